@@ -1,0 +1,46 @@
+# What every target of the project shares.
+find_path(GRAPHOPT_RAPIDJSON_INCLUDE_DIR rapidjson/document.h REQUIRED)
+
+# Private headers are included by their path from the project's root.
+function(graphopt_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} SYSTEM PRIVATE ${GRAPHOPT_RAPIDJSON_INCLUDE_DIR})
+  # A fused multiply-add would round once where the graph rounds twice.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off
+    -fno-semantic-interposition $<$<BOOL:${GRAPHOPT_WERROR}>:-Werror>)
+  # GCC 12 sees faults that are not there in std::variant, std::string and absl::InlinedVector.
+  target_compile_options(${target} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
+endfunction()
+
+# graphopt_library(NAME SOURCES...) defines graphopt::NAME.
+function(graphopt_library name)
+  add_library(graphopt_${name} STATIC ${ARGN})
+  add_library(graphopt::${name} ALIAS graphopt_${name})
+  graphopt_configure(graphopt_${name})
+  set_target_properties(graphopt_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(graphopt_${name} PUBLIC cxx_std_20)
+  install(TARGETS graphopt_${name} EXPORT graphopt)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/include)
+    target_include_directories(graphopt_${name} PUBLIC
+      $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+      $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+    install(DIRECTORY include/ TYPE INCLUDE)
+  endif()
+endfunction()
+
+# graphopt_embed(TARGET OUTPUT FILES...) writes OUTPUT, to be included inside a braced list. It
+# holds one {"name", "text"} pair for each file.
+function(graphopt_embed target output)
+  set(content "")
+  foreach(file IN LISTS ARGN)
+    file(READ ${file} text)
+    cmake_path(GET file FILENAME name)
+    string(APPEND content "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  set(path ${CMAKE_CURRENT_BINARY_DIR}/embedded/${output})
+  file(WRITE ${path}.new "${content}")
+  file(COPY_FILE ${path}.new ${path} ONLY_IF_DIFFERENT)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+endfunction()

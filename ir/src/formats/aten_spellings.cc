@@ -1,0 +1,127 @@
+#include "ir/src/formats/aten_spellings.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <ranges>
+
+namespace graphopt {
+namespace {
+
+using Aliasing = Spelling::Aliasing;
+using Arguments = Spelling::Arguments;
+
+// The ops that the op table does not list under these names, or that alias in a way of their own.
+// Keys have no namespace and no ".default".
+std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
+  std::map<std::string, Spelling, std::less<>> all;
+  const auto add = [&](std::string_view targets, Op op, Spelling spelling) {
+    spelling.op = IdOf(op);
+    for (const auto target : std::views::split(targets, ' ')) {
+      all[std::string(target.begin(), target.end())] = spelling;
+    }
+  };
+  const auto with = [](Arguments arguments, Aliasing aliasing = Aliasing::kNever) {
+    return Spelling{.op = {}, .arguments = arguments, .aliasing = aliasing};
+  };
+  const auto fill = [](int value) {
+    return Spelling{.op = {}, .arguments = Arguments::kFill, .implied = {{"fill_value", value}}};
+  };
+  const auto norm = [](bool writes, std::vector<NamedArg> implied = {}, Ints results = {}) {
+    return Spelling{.op = {},
+                    .implied = std::move(implied),
+                    .results = std::move(results),
+                    .writes_statistics = writes};
+  };
+
+  add("clone lift_fresh_copy", Op::kClone, {});
+  add("contiguous", Op::kContiguous, with(Arguments::kAsGiven, Aliasing::kIfUnchanged));
+  add("to.dtype to.device to.dtype_layout to.other type_as", Op::kCast,
+      with(Arguments::kResultDType, Aliasing::kIfUnchanged));
+  add("reshape reshape_as flatten.using_ints", Op::kReshape,
+      with(Arguments::kResultShape, Aliasing::kIfViewable));
+  add("view_as", Op::kView, with(Arguments::kResultShape, Aliasing::kAlways));
+  add("expand_as", Op::kExpand, with(Arguments::kResultShape, Aliasing::kAlways));
+  add("view.dtype", Op::kBitcast, with(Arguments::kAsGiven, Aliasing::kAlways));
+  add("_softmax", Op::kSoftmax, with(Arguments::kResultDType));
+  add("var_mean var_mean.dim", Op::kVarMean, {});
+  add("var var.dim", Op::kVar, {});
+  add("zero", Op::kCopy, {.op = {}, .implied = {{"src", 0}}});
+  add("arange arange.start arange.start_step", Op::kArange,
+      {.op = {}, .arguments = Arguments::kResultDType, .implied = {{"start", 0}}});
+
+  add("full full_like new_full scalar_tensor zeros zeros_like new_zeros empty.memory_format "
+      "empty_like new_empty empty_strided new_empty_strided empty_permuted",
+      Op::kFull, fill(0));
+  add("ones ones_like new_ones", Op::kFull, fill(1));
+
+  const std::vector<NamedArg> inference = {{"training", false}};
+  add("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats",
+      Op::kBatchNorm, norm(true));
+  add("cudnn_batch_norm _batch_norm_with_update", Op::kBatchNorm, norm(true, {}, {0, 1, 2, -1}));
+  add("_batch_norm_with_update_functional", Op::kBatchNorm, norm(false, {}, {0, 1, 2, -1, 3, 4}));
+  add("_native_batch_norm_legit_no_training", Op::kBatchNorm, norm(false, inference));
+  add("_batch_norm_no_update", Op::kBatchNorm, norm(false, inference, {0, 1, 2, -1}));
+  add("batch_norm_backward cudnn_batch_norm_backward", Op::kBatchNormBackward,
+      norm(false, {{"train", true}}));
+  return all;
+}
+
+std::optional<Spelling> FindOutOfPlace(const OpTable& ops, const std::string& name) {
+  static const auto* const kSpecial = new auto(SpecialSpellings());
+  if (const auto found = kSpecial->find(name); found != kSpecial->end()) return found->second;
+  const OpId op = ops.Find(name);
+  if (!op) return std::nullopt;
+  return Spelling{.op = op, .aliasing = IsView(OpOf(op)) ? Aliasing::kAlways : Aliasing::kNever};
+}
+
+}  // namespace
+
+std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target) {
+  constexpr std::string_view kAten = "torch.ops.aten.";
+  constexpr std::string_view kDefault = ".default";
+  if (!target.starts_with(kAten)) {
+    const OpId op = ops.Find(target);
+    return op ? std::optional(Spelling{.op = op}) : std::nullopt;
+  }
+  target.remove_prefix(kAten.size());
+  if (target.ends_with(kDefault)) target.remove_suffix(kDefault.size());
+  if (std::optional<Spelling> plain = FindOutOfPlace(ops, std::string(target))) return plain;
+
+  // "add_.Tensor" is add.Tensor in place, and "slice_copy.Tensor" is slice.Tensor with a copy.
+  const std::string_view stem = target.substr(0, target.find('.'));
+  const std::string_view overload = target.substr(stem.size());
+  for (const std::string_view suffix : {"_", "_copy"}) {
+    if (!stem.ends_with(suffix)) continue;
+    std::optional<Spelling> spelling = FindOutOfPlace(
+        ops, std::string(stem.substr(0, stem.size() - suffix.size())).append(overload));
+    if (!spelling) break;
+    spelling->in_place = suffix == "_";
+    if (!spelling->in_place) spelling->aliasing = Aliasing::kNever;
+    return spelling;
+  }
+  return std::nullopt;
+}
+
+std::optional<int> FindRecordedParam(const OpDef& def, std::string_view name, int position) {
+  if (const int index = def.FindParam(name); index >= 0) return index;
+
+  constexpr auto kIgnored = std::to_array<std::string_view>(
+      {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "implicit",
+       "cudnn_enabled", "cudnn_enable", "half_to_float", "reserve", "reserveSpace"});
+  const bool is_template = def.short_name == "cast" && name == "other";
+  if (is_template || std::ranges::count(kIgnored, name) > 0) return std::nullopt;
+
+  using Synonym = std::pair<std::string_view, std::string_view>;
+  constexpr auto kSynonyms = std::to_array<Synonym>({{"grad_output", "grad_out"},
+                                                     {"epsilon", "eps"},
+                                                     {"unbiased", "correction"},
+                                                     {"s", "fill_value"}});
+  for (const auto& [recorded, ours] : kSynonyms) {
+    if (name == recorded && def.FindParam(ours) >= 0) return def.FindParam(ours);
+  }
+  // Overloads and aliases name the same positions differently.
+  return position < std::ssize(def.params) ? position : -1;
+}
+
+}  // namespace graphopt

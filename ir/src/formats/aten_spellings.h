@@ -1,0 +1,64 @@
+// How the many ops that PyTorch records map onto the op table.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graphopt/ir/op_table.h"
+#include "ir/src/views.h"
+
+namespace graphopt {
+
+// What PyTorch recorded of a tensor.
+struct RecordedTensor {
+  std::string name;
+  DType dtype = DType::kF32;
+  StridedView layout;  // over its storage
+  std::string device;
+
+  TensorType type() const { return {dtype, layout.shape}; }
+};
+
+// A value in `arg` is an index into the importer's recorded tensors.
+struct NamedArg {
+  std::string name;
+  Arg arg;
+};
+
+struct Spelling {
+  enum class Aliasing : uint8_t {
+    kNever,
+    kAlways,
+    kIfViewable,   // reshape copies only when no strides can express the result
+    kIfUnchanged,  // contiguous and to return their operand when it already is what they want
+  };
+  // Where the arguments come from.
+  enum class Arguments : uint8_t {
+    kAsGiven,
+    kResultShape,  // the first operand, and the recorded shape
+    kResultDType,  // as given, with the recorded dtype for 'dtype'
+    kFill,         // a constant of the recorded type
+  };
+
+  OpId op;
+  Arguments arguments = Arguments::kAsGiven;
+  Aliasing aliasing = Aliasing::kNever;
+  bool in_place = false;
+  // Set before the recorded arguments, which may replace them.
+  std::vector<NamedArg> implied = {};
+  // For each recorded result, the op's result, or -1 for a workspace. Empty means in order.
+  Ints results = {};
+  // Whether a training batch norm writes its running statistics.
+  bool writes_statistics = false;
+};
+
+std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target);
+
+// The parameter that takes an argument which PyTorch recorded under `name` at `position`.
+// Gives nothing for an argument without meaning in a pure graph, and -1 for an unknown one.
+std::optional<int> FindRecordedParam(const OpDef& def, std::string_view name, int position);
+
+}  // namespace graphopt

@@ -1,0 +1,329 @@
+#include "ir/src/formats/importer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ir/src/signature.h"
+
+namespace graphopt {
+namespace {
+
+constexpr std::string_view kAssertMetadata = "torch.ops.aten._assert_tensor_metadata.default";
+
+const Arg* FindArg(const RecordedCall& call, std::string_view name) {
+  const auto found = std::ranges::find(call.args, name, &NamedArg::name);
+  return found == call.args.end() || found->arg.is_none() ? nullptr : &found->arg;
+}
+
+// The strides as a demand: empty if they are row-major.
+Ints Demand(const StridedView& layout) { return layout.IsDense() ? Ints{} : layout.strides; }
+
+bool SameStrides(const StridedView& a, const StridedView& b) {
+  if (a.shape != b.shape) return false;
+  for (int i = 0; i < a.rank(); ++i) {
+    if (a.shape[i] > 1 && a.strides[i] != b.strides[i]) return false;
+  }
+  return true;
+}
+
+bool IsNorm(Op op) {
+  return op == Op::kBatchNorm || op == Op::kBatchNormBackward || op == Op::kLayerNorm ||
+         op == Op::kLayerNormBackward;
+}
+
+}  // namespace
+
+bool Importer::Knows(std::string_view target) const {
+  return target == kAssertMetadata || FindSpelling(graph_.ops(), target);
+}
+
+ValueId Importer::Declare(RecordedTensor tensor) {
+  tensors_.push_back({std::move(tensor), {}});
+  return {static_cast<uint32_t>(tensors_.size() - 1)};
+}
+
+absl::StatusOr<Purifier::TensorId> Importer::Find(ValueId tensor) const {
+  if (const Purifier::TensorId id = tensors_[tensor.index].id) return id;
+  return Invalid("'", recorded(tensor).name, "' is used before it is computed");
+}
+
+absl::StatusOr<ValueId> Importer::Read(ValueId tensor) {
+  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
+  return purifier_.Read(id);
+}
+
+absl::StatusOr<Args> Importer::ReadAll(Args args) {
+  for (Arg& arg : args) {
+    if (arg.is_value()) {
+      GO_ASSIGN_OR_RETURN(arg, Read(arg.value()));
+    } else if (arg.kind() == Arg::Kind::kValues) {
+      std::vector<ValueId> values = arg.values();
+      for (ValueId& value : values) {
+        GO_ASSIGN_OR_RETURN(value, Read(value));
+      }
+      arg = std::move(values);
+    }
+  }
+  return args;
+}
+
+absl::Status Importer::Define(ValueId tensor, Purifier::TensorId id) {
+  Entry& entry = tensors_[tensor.index];
+  GO_ASSIGN_OR_RETURN(const ValueId value, purifier_.Read(id));
+  if (graph_.type(value) != entry.recorded.type()) {
+    return Invalid("'", entry.recorded.name, "' is recorded as ", entry.recorded.type(),
+                   " but its op gives ", graph_.type(value));
+  }
+  if (graph_.name(value).empty()) graph_.SetName(value, entry.recorded.name);
+  entry.id = id;
+  roots_.emplace(purifier_.Root(id), tensor);
+  return absl::OkStatus();
+}
+
+// As copy_ does, this casts and broadcasts.
+absl::Status Importer::Write(ValueId tensor, ValueId value) {
+  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
+  if (graph_.type(value) != recorded(tensor).type()) {
+    GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
+    GO_ASSIGN_OR_RETURN(value, graph_.Add("copy", {old, value}));
+  }
+  return purifier_.Write(id, value);
+}
+
+absl::Status Importer::AddInput(Input input, ValueId tensor, const std::string& storage) {
+  const RecordedTensor& meta = recorded(tensor);
+  input.strides = Demand(meta.layout);
+  const auto index = static_cast<int>(graph_.inputs().size());
+  GO_ASSIGN_OR_RETURN(const ValueId value, graph_.AddInput(std::move(input), meta.type()));
+  // Tied weights are one tensor under two names.
+  const auto twin =
+      storage.empty() ? inputs_.end() : std::ranges::find_if(inputs_, [&](const InputEntry& other) {
+        return other.storage == storage && recorded(other.tensor).layout == meta.layout &&
+               recorded(other.tensor).dtype == meta.dtype;
+      });
+  const Purifier::TensorId id =
+      twin != inputs_.end() ? tensors_[twin->tensor.index].id : purifier_.AddStorage(value);
+  inputs_.push_back({index, tensor, storage});
+  return Define(tensor, id);
+}
+
+absl::Status Importer::AddCall(const RecordedCall& call) {
+  const NodeId last = graph_.last();
+  GO_RETURN_IF_ERROR(call.target == kAssertMetadata ? CheckMetadata(call) : ImportCall(call));
+  for (NodeId node = graph_.last(); node != last; node = graph_.previous(node)) {
+    graph_.SetOrigin(node, {call.source, ""});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Importer::CheckMetadata(const RecordedCall& call) const {
+  if (call.args.empty() || !call.args[0].arg.is_value()) return Invalid("expected a tensor");
+  const RecordedTensor& tensor = recorded(call.args[0].arg.value());
+  const Arg* dtype = FindArg(call, "dtype");
+  const Arg* size = FindArg(call, "size");
+  if ((dtype != nullptr && *dtype != tensor.dtype) ||
+      (size != nullptr && *size != tensor.layout.shape)) {
+    return Invalid("the assertion fails: '", tensor.name, "' is ", tensor.type());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Args> Importer::Bind(const Spelling& spelling, const RecordedCall& call) const {
+  using Arguments = Spelling::Arguments;
+  const OpDef& def = graph_.ops()[spelling.op];
+  const bool has_result = !call.results.empty() && call.results[0];
+  if (spelling.arguments != Arguments::kAsGiven && !has_result) return Invalid("expected a result");
+
+  ArgBinder<Arg> binder(def);
+  for (const NamedArg& implied : spelling.implied)
+    binder.Set(def.FindParam(implied.name), implied.arg);
+  for (int i = 0; i < std::ssize(call.args); ++i) {
+    const auto& [name, arg] = call.args[i];
+    if (spelling.arguments == Arguments::kResultShape && i > 0) break;
+    if (spelling.arguments == Arguments::kFill && name != "fill_value" && name != "s") continue;
+    const std::optional<int> index =
+        FindRecordedParam(def, name, i < call.num_positional ? i : INT32_MAX);
+    if (index == -1) return Unimplemented("the argument '", name, "' is not supported");
+    if (index) binder.Set(*index, arg);
+  }
+  if (spelling.arguments == Arguments::kResultShape || spelling.arguments == Arguments::kFill) {
+    binder.Set(spelling.arguments == Arguments::kFill ? 0 : 1,
+               recorded(call.results[0]).layout.shape);
+  }
+  if (spelling.arguments == Arguments::kResultDType || spelling.arguments == Arguments::kFill) {
+    binder.Set(def.FindParam("dtype"), recorded(call.results[0]).dtype);
+  }
+  return binder.Finish<Args>(DefaultOf);
+}
+
+bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const {
+  using Aliasing = Spelling::Aliasing;
+  if (spelling.aliasing == Aliasing::kAlways) return true;
+  if (spelling.aliasing == Aliasing::kNever || call.results.empty() || !call.results[0])
+    return false;
+  const RecordedTensor& from = recorded(operand);
+  const RecordedTensor& to = recorded(call.results[0]);
+  if (spelling.aliasing == Aliasing::kIfViewable) {
+    return from.type().numel() == to.type().numel() &&
+           Compose(StridedView::Dense(to.layout.shape), from.layout).view;
+  }
+  const Arg* copy = FindArg(call, "copy");
+  return (copy == nullptr || *copy == false) && from.dtype == to.dtype &&
+         from.device == to.device && SameStrides(from.layout, to.layout);
+}
+
+absl::Status Importer::ImportCall(const RecordedCall& call) {
+  const std::optional<Spelling> found = FindSpelling(graph_.ops(), call.target);
+  if (!found) return Unimplemented("unknown op");
+  const Spelling& spelling = *found;
+  const Op op = OpOf(spelling.op);
+  GO_ASSIGN_OR_RETURN(const Args tensors, Bind(spelling, call));
+  if (op == Op::kAsStrided || op == Op::kAsStridedScatter)
+    return ImportAsStrided(spelling, call, tensors);
+
+  const ValueId self = !tensors.empty() && tensors[0].is_value() ? tensors[0].value() : ValueId{};
+  const bool aliases = self && Aliases(spelling, call, self);
+  GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
+  if (op == Op::kBatchNormBackward || op == Op::kLayerNormBackward) {
+    for (Arg& arg : args) {
+      const Statistic* statistic = arg.is_value() ? FindStatistic(arg.value()) : nullptr;
+      if (statistic != nullptr) arg = statistic->precise;
+    }
+  }
+  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(spelling.op, std::move(args)));
+
+  if (spelling.writes_statistics && tensors[5] == true && tensors[3].is_value()) {
+    for (const int i : {3, 4})
+      GO_RETURN_IF_ERROR(Write(tensors[i].value(), graph_.result(node, i)));
+  }
+  if (!spelling.in_place) {
+    return DefineResults(spelling, call, node,
+                         aliases ? tensors_[self.index].id : Purifier::TensorId{});
+  }
+  if (!self || call.results.size() != 1 || !call.results[0] || graph_.num_results(node) != 1) {
+    return Invalid("an in-place op takes and gives one tensor");
+  }
+  // An in-place view, such as t_, changes only how its operand is seen.
+  if (aliases) return DefineResults(spelling, call, node, tensors_[self.index].id);
+  GO_RETURN_IF_ERROR(Write(self, graph_.result(node)));
+  return Define(call.results[0], tensors_[self.index].id);
+}
+
+absl::Status Importer::DefineResults(const Spelling& spelling, const RecordedCall& call,
+                                     NodeId node, Purifier::TensorId viewed) {
+  for (int i = 0; i < std::ssize(call.results); ++i) {
+    if (!call.results[i]) continue;
+    const TensorType type = recorded(call.results[i]).type();
+    const int64_t index = i < std::ssize(spelling.results) ? spelling.results[i] : i;
+    if (index >= graph_.num_results(node)) return Invalid("too many results");
+    ValueId value = index < 0 ? ValueId{} : graph_.result(node, static_cast<int>(index));
+    if (IsNorm(OpOf(spelling.op)) && i > 0) {
+      GO_ASSIGN_OR_RETURN(value, FitNormResult(node, value, type));
+    }
+    GO_RETURN_IF_ERROR(Define(
+        call.results[i], viewed ? purifier_.AddView(viewed, value) : purifier_.AddStorage(value)));
+  }
+  return absl::OkStatus();
+}
+
+// The types of a norm's side results depend on PyTorch's device and release. Statistics are kept
+// in f32 for the backward pass, whatever was recorded.
+absl::StatusOr<ValueId> Importer::FitNormResult(NodeId node, ValueId value,
+                                                const TensorType& type) {
+  if (!value || type.numel() == 0) return graph_.Add("full", {type.shape, 0, type.dtype});
+  const DType dtype = graph_.type(value).dtype;
+  if (dtype == type.dtype) return value;
+  GO_ASSIGN_OR_RETURN(const ValueId rounded, graph_.Add("cast", {value, type.dtype}));
+  // Given f32 parameters, eager PyTorch returns f32 statistics although export records 16 bits.
+  bool mixed = false;
+  for (int i = 1; i < graph_.num_operands(node); ++i) {
+    mixed = mixed || graph_.type(graph_.operand(node, i)).dtype == dtype;
+  }
+  const Op op = OpOf(graph_, node);
+  if (op == Op::kBatchNorm || op == Op::kLayerNorm) statistics_[rounded] = {value, mixed};
+  return rounded;
+}
+
+const Importer::Statistic* Importer::FindStatistic(ValueId value) const {
+  while (graph_.producer(value) && OpOf(graph_, graph_.producer(value)) == Op::kAlias) {
+    value = graph_.operand(graph_.producer(value), 0);
+  }
+  const auto found = statistics_.find(value);
+  return found == statistics_.end() ? nullptr : &found->second;
+}
+
+// PyTorch's as_strided indexes the storage, and the graph's indexes its operand in row-major
+// order. They agree on the storage's first tensor, permuted into storage order.
+absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedCall& call,
+                                       Args args) {
+  const bool scatter = OpOf(spelling.op) == Op::kAsStridedScatter;
+  Arg& offset = args.back();
+  if (!args[0].is_value() || call.results.size() != 1 || !call.results[0] ||
+      !(offset.is_none() || (offset.kind() == Arg::Kind::kInt && offset.integer() >= 0))) {
+    return Invalid("expected a tensor, an offset and one result");
+  }
+  const ValueId self = args[0].value();
+  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(self));
+  const ValueId base = scatter ? self : roots_.at(purifier_.Root(id));
+  const StridedView& layout = recorded(base).layout;
+  const Ints order = StorageOrder(layout.strides);
+  if (!layout.Permuted(order).IsDense()) {
+    return Unimplemented("'", recorded(base).name, "' does not fill its storage");
+  }
+  offset = (offset.is_none() ? recorded(self).layout.offset : offset.integer()) - layout.offset;
+  args[0] = base;
+  GO_ASSIGN_OR_RETURN(args, ReadAll(std::move(args)));
+  GO_ASSIGN_OR_RETURN(const ValueId stored, graph_.Add("permute", {args[0], order}));
+  args[0] = stored;
+  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(spelling.op, std::move(args)));
+  ValueId value = graph_.result(node);
+  if (spelling.aliasing == Spelling::Aliasing::kAlways) {
+    return Define(call.results[0],
+                  purifier_.AddView(purifier_.AddView(tensors_[base.index].id, stored), value));
+  }
+  if (scatter) {
+    GO_ASSIGN_OR_RETURN(value, graph_.Add("permute", {value, InversePermutation(order)}));
+  }
+  return Define(call.results[0], purifier_.AddStorage(value));
+}
+
+absl::Status Importer::AddOutput(const Arg& arg) {
+  if (arg.kind() == Arg::Kind::kValues) return Invalid("an output is a list of tensors");
+  Output output{arg};
+  if (arg.is_value()) {
+    GO_ASSIGN_OR_RETURN(const ValueId value, Read(arg.value()));
+    const Statistic* statistic = FindStatistic(value);
+    output.arg = statistic != nullptr && statistic->returned_precise ? statistic->precise : value;
+    output.strides = Demand(recorded(arg.value()).layout);
+  }
+  graph_.AddOutput(std::move(output));
+  return absl::OkStatus();
+}
+
+absl::Status Importer::AddMutation(ValueId input, ValueId tensor) {
+  // The write waits for Finish(), because another mutation may read this input's old value.
+  GO_ASSIGN_OR_RETURN(const ValueId value, Read(tensor));
+  mutations_.emplace_back(input, value);
+  return absl::OkStatus();
+}
+
+absl::Status Importer::Finish() {
+  for (const auto& [input, value] : mutations_) GO_RETURN_IF_ERROR(Write(input, value));
+  for (const InputEntry& input : inputs_) {
+    const Purifier::TensorId id = tensors_[input.tensor.index].id;
+    if (!purifier_.WasWritten(id)) continue;
+    for (const InputEntry& other : inputs_) {
+      if (!input.storage.empty() && other.storage == input.storage &&
+          tensors_[other.tensor.index].id != id) {
+        return Unimplemented("'", recorded(input.tensor).name,
+                             "' is written, and shares its memory with '",
+                             recorded(other.tensor).name, "'");
+      }
+    }
+    GO_ASSIGN_OR_RETURN(const ValueId value, purifier_.Read(id));
+    GO_RETURN_IF_ERROR(graph_.AddWriteBack({input.index, value}));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace graphopt

@@ -1,0 +1,80 @@
+#include "ir/src/formats/purifier.h"
+
+#include <ranges>
+
+#include "ir/src/views.h"
+
+namespace graphopt {
+
+Purifier::TensorId Purifier::AddStorage(ValueId value) {
+  const TensorId id{static_cast<uint32_t>(tensors_.size())};
+  tensors_.push_back({id, {}, value, 0, {}});
+  return id;
+}
+
+Purifier::TensorId Purifier::AddView(TensorId parent, ValueId value) {
+  const TensorId root = Root(parent);
+  tensors_.push_back({root, parent, value, tensors_[root.index].version, value});
+  return {static_cast<uint32_t>(tensors_.size() - 1)};
+}
+
+absl::StatusOr<ValueId> Purifier::Read(TensorId tensor) {
+  const int version = tensors_[Root(tensor).index].version;
+  std::vector<TensorId> stale;
+  for (TensorId id = tensor; tensors_[id.index].version != version;
+       id = tensors_[id.index].parent) {
+    stale.push_back(id);
+  }
+  for (const TensorId id : std::views::reverse(stale)) {
+    ImpureTensor& view = tensors_[id.index];
+    const NodeId first = graph_.producer(view.recipe);
+    Args args = graph_.args(first);
+    args[0] = tensors_[view.parent.index].value;
+    GO_ASSIGN_OR_RETURN(const NodeId again, graph_.AddNode(graph_.op(first), std::move(args)));
+    view.value =
+        graph_.result(again, static_cast<int>(view.recipe.index - graph_.result(first).index));
+    view.version = version;
+  }
+  return tensors_[tensor.index].value;
+}
+
+absl::Status Purifier::Write(TensorId tensor, ValueId value) {
+  // Brings every tensor on the way to the root up to date.
+  if (const TensorId parent = tensors_[tensor.index].parent)
+    GO_RETURN_IF_ERROR(Read(parent).status());
+  const int version = tensors_[Root(tensor).index].version + 1;
+  while (true) {
+    ImpureTensor& written = tensors_[tensor.index];
+    written.value = value;
+    written.version = version;
+    tensor = written.parent;
+    if (!tensor) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(value,
+                        WriteIntoParent(written.recipe, tensors_[tensor.index].value, value));
+  }
+}
+
+absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent, ValueId value) {
+  const NodeId node = graph_.producer(recipe);
+  const Op op = OpOf(graph_, node);
+  const Args args = graph_.args(node);
+  const Call call(graph_, args);
+  const TensorType& type = graph_.type(parent);
+  if (op == Op::kCast) return value;
+  if (op == Op::kBitcast) return graph_.Add("bitcast", {value, type.dtype});
+  if (op == Op::kSelect) return graph_.Add("select_scatter", {parent, value, args[1], args[2]});
+  if (op == Op::kSlice) {
+    return graph_.Add("slice_scatter", {parent, value, args[1], args[2], args[3], args[4]});
+  }
+  if (const std::optional<Ints> dims = PermutationOf(op, call)) {
+    return graph_.Add("permute", {value, InversePermutation(*dims)});
+  }
+  const StridedView view = ViewOf(graph_, recipe).value_or(StridedView{});
+  if (view.IsDense() && Product(view.shape) == type.numel()) {
+    return view.shape == type.shape ? value : graph_.Add("reshape", {value, type.shape});
+  }
+  if (view.MayOverlap()) return Unimplemented("cannot write through a view whose elements overlap");
+  return graph_.Add("as_strided_scatter", {parent, value, view.shape, view.strides, view.offset});
+}
+
+}  // namespace graphopt

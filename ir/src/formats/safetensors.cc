@@ -1,0 +1,82 @@
+// safetensors: an 8-byte length, a JSON header of that length, and the tensors' bytes.
+#include <algorithm>
+#include <cstring>
+
+#include "ir/src/dtypes.h"
+#include "ir/src/formats/formats.h"
+#include "ir/src/formats/json.h"
+
+namespace graphopt {
+namespace {
+
+absl::StatusOr<Tensor> DecodeEntry(const Json& entry, std::string_view data) {
+  GO_ASSIGN_OR_RETURN(const std::string_view name, entry["dtype"].String());
+  const auto info = std::ranges::find(AllDTypes(), name, &DTypeInfo::safetensors_name);
+  if (info == AllDTypes().end()) return Unimplemented("dtype ", name, " is not supported");
+  GO_ASSIGN_OR_RETURN(const Ints shape, entry["shape"].IntList(&Json::Int));
+  GO_ASSIGN_OR_RETURN(const Ints range, entry["data_offsets"].IntList(&Json::Int));
+  if (range.size() != 2 || range[0] < 0 || range[0] > range[1]) {
+    return Invalid("data_offsets ", range, " is not a range");
+  }
+  if (range[1] > std::ssize(data))
+    return Invalid("its data is past the end; the file is truncated");
+  return TensorFromBytes({info->dtype, shape}, data.substr(range[0], range[1] - range[0]));
+}
+
+}  // namespace
+
+absl::StatusOr<TensorMap> DecodeSafetensors(std::string_view bytes) {
+  uint64_t length = 0;
+  if (bytes.size() <= sizeof length || bytes[sizeof length] != '{') {
+    return Invalid("not a safetensors file");
+  }
+  std::memcpy(&length, bytes.data(), sizeof length);
+  bytes.remove_prefix(sizeof length);
+  if (length > bytes.size()) return Invalid("the safetensors header is truncated");
+
+  rapidjson::Document document;
+  GO_ASSIGN_OR_RETURN(const Json header, ParseJson(bytes.substr(0, length), document));
+  GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, header.Items());
+  TensorMap tensors;
+  for (const Json& entry : entries) {
+    if (entry.key() == "__metadata__") continue;
+    GO_ASSIGN_OR_RETURN(Tensor tensor,
+                        At(DecodeEntry(entry, bytes.substr(length)), "tensor '", entry.key(), "'"));
+    if (!tensors.emplace(entry.key(), std::move(tensor)).second) {
+      return Invalid("two tensors are named '", entry.key(), "'");
+    }
+  }
+  return tensors;
+}
+
+std::string EncodeSafetensors(const TensorMap& tensors) {
+  // Widest first, so that every tensor is aligned although the format allows no gaps.
+  std::vector<const TensorMap::value_type*> entries;
+  for (const auto& entry : tensors) entries.push_back(&entry);
+  std::ranges::stable_sort(entries, std::greater(),
+                           [](const auto* entry) { return SizeBytes(entry->second.dtype()); });
+  JsonWriter json;
+  int64_t offset = 0;
+  json.Object([&] {
+    for (const auto* entry : entries) {
+      const TensorType& type = entry->second.type();
+      json.Write(entry->first);
+      json.Object([&] {
+        json.Field("dtype", Info(type.dtype).safetensors_name);
+        json.ListField("shape", type.shape);
+        json.ListField("data_offsets", Ints{offset, offset + type.size_bytes()});
+      });
+      offset += type.size_bytes();
+    }
+  });
+  std::string header = json.text();
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = header.size();
+  std::string bytes(reinterpret_cast<const char*>(&length), sizeof length);
+  bytes.reserve(sizeof length + length + offset);
+  bytes += header;
+  for (const auto* entry : entries) bytes += BytesOf(entry->second);
+  return bytes;
+}
+
+}  // namespace graphopt
