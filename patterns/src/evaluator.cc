@@ -1,0 +1,227 @@
+#include "patterns/src/evaluator.h"
+
+#include <algorithm>
+#include <compare>
+#include <utility>
+
+#include "ir/src/ops.h"
+
+namespace graphopt {
+namespace {
+
+using Kind = Expr::Kind;
+
+bool IsInteger(const Arg& arg) { return arg.is_number() && arg.kind() != Arg::Kind::kFloat; }
+bool IsInts(const Arg& arg) { return arg.kind() == Arg::Kind::kInts; }
+bool IsList(const Arg& arg) { return IsInts(arg) || arg.kind() == Arg::Kind::kValues; }
+
+Args Items(const Arg& list) {
+  return IsInts(list) ? Args(list.ints().begin(), list.ints().end())
+                      : Args(list.values().begin(), list.values().end());
+}
+
+absl::StatusOr<Arg> MakeList(std::span<const Arg> items) {
+  Ints ints;
+  std::vector<ValueId> values;
+  for (const Arg& item : items) {
+    if (item.is_value()) values.push_back(item.value());
+    if (IsInteger(item)) ints.push_back(item.integer());
+  }
+  if (ints.size() == items.size()) return Arg(std::move(ints));
+  if (values.size() == items.size()) return Arg(std::move(values));
+  return Invalid("a list holds either integers or tensors");
+}
+
+absl::StatusOr<Arg> Index(const Arg& list, const Arg& index) {
+  if (!IsList(list) || !IsInteger(index)) return Invalid("cannot index ", list, " by ", index);
+  const Args items = Items(list);
+  const int64_t position = index.integer() + (index.integer() < 0 ? std::ssize(items) : 0);
+  if (position < 0 || position >= std::ssize(items))
+    return Invalid("no item ", index, " in ", list);
+  return items[position];
+}
+
+absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
+  const auto is_bound = [](const Arg& bound) { return bound.is_none() || IsInteger(bound); };
+  if (!IsList(list) || !is_bound(start) || !is_bound(end)) return Invalid("cannot slice ", list);
+  const Args items = Items(list);
+  const int64_t size = std::ssize(items);
+  const auto resolve = [&](const Arg& bound, int64_t otherwise) {
+    if (bound.is_none()) return otherwise;
+    return std::clamp<int64_t>(bound.integer() + (bound.integer() < 0 ? size : 0), 0, size);
+  };
+  const int64_t first = resolve(start, 0);
+  return MakeList(std::span(items).subspan(first, std::max(resolve(end, size), first) - first));
+}
+
+absl::StatusOr<Arg> Compare(Kind kind, const Arg& a, const Arg& b) {
+  const bool numbers = a.is_number() && b.is_number();
+  if (!numbers) {
+    if (kind == Kind::kEqual || kind == Kind::kNotEqual)
+      return Arg((a == b) == (kind == Kind::kEqual));
+    return Invalid("cannot order ", a, " and ", b);
+  }
+  const std::partial_ordering order =
+      IsInteger(a) && IsInteger(b) ? a.integer() <=> b.integer() : a.number() <=> b.number();
+  switch (kind) {
+    case Kind::kEqual: return Arg(std::is_eq(order));
+    case Kind::kNotEqual: return Arg(std::is_neq(order));
+    case Kind::kLess: return Arg(std::is_lt(order));
+    case Kind::kLessEqual: return Arg(std::is_lteq(order));
+    case Kind::kGreater: return Arg(std::is_gt(order));
+    default: return Arg(std::is_gteq(order));
+  }
+}
+
+absl::StatusOr<Arg> IntegerArithmetic(Kind kind, int64_t a, int64_t b) {
+  int64_t result = 0;
+  bool failed = false;
+  if (kind == Kind::kAdd) failed = __builtin_add_overflow(a, b, &result);
+  if (kind == Kind::kSubtract) failed = __builtin_sub_overflow(a, b, &result);
+  if (kind == Kind::kMultiply) failed = __builtin_mul_overflow(a, b, &result);
+  if (kind == Kind::kFloorDivide) {
+    failed = b == 0 || (a == INT64_MIN && b == -1);
+    if (!failed) result = a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+  }
+  if (failed) return Invalid("integer overflow or division by zero");
+  return Arg(result);
+}
+
+// Lists join with + and repeat with *.
+absl::StatusOr<Arg> ListArithmetic(Kind kind, const Arg& a, const Arg& b) {
+  constexpr int64_t kMaxItems = 1 << 20;
+  const Args left = Items(a);
+  Args items;
+  if (kind == Kind::kAdd && IsList(b)) {
+    items = Items(b);
+    items.insert(items.begin(), left.begin(), left.end());
+  } else if (kind == Kind::kMultiply && IsInteger(b) &&
+             b.integer() <= kMaxItems / (std::ssize(left) + 1)) {
+    for (int64_t i = 0; i < b.integer(); ++i) items.insert(items.end(), left.begin(), left.end());
+  } else {
+    return Invalid("cannot combine ", a, " and ", b);
+  }
+  return MakeList(items);
+}
+
+absl::StatusOr<Arg> ConstantArithmetic(Kind kind, const Arg& a, const Arg& b) {
+  if (IsList(a)) return ListArithmetic(kind, a, b);
+  if (IsInteger(a) && IsInteger(b) && kind != Kind::kDivide)
+    return IntegerArithmetic(kind, a.integer(), b.integer());
+  if (!a.is_number() || !b.is_number() || kind == Kind::kFloorDivide)
+    return Invalid("cannot combine ", a, " and ", b);
+  switch (kind) {
+    case Kind::kAdd: return Arg(a.number() + b.number());
+    case Kind::kSubtract: return Arg(a.number() - b.number());
+    case Kind::kMultiply: return Arg(a.number() * b.number());
+    default: return Arg(a.number() / b.number());
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) {
+  switch (expr.kind) {
+    case Kind::kLiteral: return expr.literal;
+    case Kind::kName: return frame[expr.slot];
+    case Kind::kIf: {
+      GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
+      return Evaluate(expr.children[condition ? 1 : 2], frame);
+    }
+    case Kind::kNot:
+    case Kind::kAnd:
+    case Kind::kOr: return Test(expr, frame);
+    default: break;
+  }
+  Args operands;
+  for (const Expr& child : expr.children) {
+    if (child.kind == Kind::kName || child.kind == Kind::kLiteral) {
+      operands.push_back(child.kind == Kind::kName ? frame[child.slot] : child.literal);
+    } else {
+      GO_ASSIGN_OR_RETURN(operands.emplace_back(), Evaluate(child, frame));
+    }
+  }
+  return Apply(expr, operands);
+}
+
+absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
+  if (expr.kind == Kind::kNot || expr.kind == Kind::kAnd || expr.kind == Kind::kOr) {
+    GO_ASSIGN_OR_RETURN(const bool first, Test(expr.children[0], frame));
+    if (expr.kind == Kind::kNot) return !first;
+    return first == (expr.kind == Kind::kOr) ? first : Test(expr.children[1], frame);
+  }
+  GO_ASSIGN_OR_RETURN(const Arg value, Evaluate(expr, frame));
+  if (value.kind() != Arg::Kind::kBool) return Invalid("expected True or False, found ", value);
+  return value.flag();
+}
+
+absl::Status Evaluator::Let(const Statement& statement, std::span<Arg> frame) {
+  GO_ASSIGN_OR_RETURN(Arg value, Evaluate(statement.expr, frame));
+  if (statement.slots.size() == 1) {
+    frame[statement.slots[0]] = std::move(value);
+    return absl::OkStatus();
+  }
+  const Args items = IsList(value) ? Items(value) : Args{};
+  if (items.size() != statement.slots.size()) {
+    return Invalid("expected ", statement.slots.size(), " values in 'let ", statement.text, "'");
+  }
+  for (size_t i = 0; i < items.size(); ++i) frame[statement.slots[i]] = items[i];
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
+  switch (expr.kind) {
+    case Kind::kList: return MakeList(operands);
+    case Kind::kOp: return match_.Add(expr.op, std::move(operands));
+    case Kind::kFunction:
+      asked_far = asked_far || !expr.function->local;
+      return At(expr.function->call(match_, operands), expr.text);
+    case Kind::kDefinition:
+      operands.resize(expr.definition->num_slots);
+      for (const Statement& let : expr.definition->lets) GO_RETURN_IF_ERROR(Let(let, operands));
+      return Evaluate(expr.definition->result, operands);
+    case Kind::kIndex: return Index(operands[0], operands[1]);
+    case Kind::kSlice: return Slice(operands[0], operands[1], operands[2]);
+    default: break;
+  }
+  if (expr.kind >= Kind::kEqual) return Compare(expr.kind, operands[0], operands[1]);
+  if (std::ranges::any_of(operands, &Arg::is_value)) return TensorArithmetic(expr.kind, operands);
+  if (expr.kind == Kind::kNegate) return ConstantArithmetic(Kind::kMultiply, operands[0], -1);
+  return ConstantArithmetic(expr.kind, operands[0], operands[1]);
+}
+
+absl::StatusOr<Arg> Evaluator::TensorArithmetic(Kind kind, Args& operands) {
+  if (!building) return Invalid("arithmetic on tensors adds a node, which a check cannot do");
+  // PyTorch, and so every pattern, has the number second.
+  if ((kind == Kind::kAdd || kind == Kind::kMultiply) && !operands[0].is_value()) {
+    std::swap(operands[0], operands[1]);
+  }
+  switch (kind) {
+    case Kind::kNegate: return match_.Add(IdOf(Op::kNeg), std::move(operands));
+    case Kind::kAdd: return match_.Add(IdOf(Op::kAdd), std::move(operands));
+    case Kind::kSubtract: return match_.Add(IdOf(Op::kSub), std::move(operands));
+    case Kind::kMultiply: return match_.Add(IdOf(Op::kMul), std::move(operands));
+    case Kind::kDivide: return match_.Add(IdOf(Op::kDiv), std::move(operands));
+    default: return Invalid("'//' takes integers, not tensors");
+  }
+}
+
+std::string Evaluator::WhyFalse(const Expr& expr, std::span<Arg> frame) {
+  if (expr.kind == Kind::kAnd) {
+    return WhyFalse(expr.children[Test(expr.children[0], frame).value_or(false) ? 1 : 0], frame);
+  }
+  const bool negated = expr.kind == Kind::kNot;
+  const Expr& part = negated ? expr.children[0] : expr;
+  std::vector<std::string> facts;
+  for (const Expr& child : part.children) {
+    if (child.kind == Kind::kLiteral || child.text.empty()) continue;
+    const absl::StatusOr<Arg> value = Evaluate(child, frame);
+    if (value.ok() && !value->is_value() && value->kind() != Arg::Kind::kValues) {
+      facts.push_back(Cat(child.text, " is ", *value));
+    }
+  }
+  return Cat(part.text.empty() ? "the check" : part.text, negated ? " is true" : " is false",
+             facts.empty() ? "" : Cat(" (", Join(facts), ")"));
+}
+
+}  // namespace graphopt

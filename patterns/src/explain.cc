@@ -1,0 +1,88 @@
+// Says why a rule did not fire, by running the same matcher again on the graph at its fixpoint.
+#include <algorithm>
+#include <utility>
+
+#include "ir/src/formats/formats.h"
+#include "patterns/src/driver.h"
+#include "patterns/src/rewriter.h"
+#include "patterns/src/rule_index.h"
+
+namespace graphopt {
+namespace {
+
+class Deaf final : public Rewriter::Listener {
+  void NodeChanged(NodeId /*node*/) override {}
+  void Refused(const Rule& /*rule*/, NodeId /*node*/, const absl::Status& /*why*/) override {}
+  void WillRewrite(const Rewrite& /*rewrite*/) override {}
+};
+
+// A line about a node that is about to be replaced. It names only the node's own values, which
+// takes constant time.
+Explanation::Site FiredAt(const Graph& graph, NodeId node) {
+  const std::string_view name = graph.name(graph.result(node));
+  return {Cat(name, name.empty() ? "" : " = ", graph.op_def(node).short_name, "(...)"),
+          std::string(graph.origin(node).source), ""};
+}
+
+std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int root) {
+  std::vector<bool> wanted(graph.ops().size());
+  ForEachTopCall(rule.roots[root].pattern, [&](const Pattern& call) {
+    ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
+  });
+  const std::vector<std::string> names = UniqueNames(graph);
+  Deaf listener;
+  Rewriter rewriter(graph, listener);
+  std::vector<std::pair<int, Explanation::Site>> misses;
+  for (const NodeId node : graph.nodes()) {
+    if (!wanted[graph.op(node).index]) continue;
+    NearestMiss miss{names};
+    rewriter.set_miss(&miss);
+    // At a fixpoint nothing fires. If something does, `names` is out of date.
+    if (rewriter.TryRule(rule, root, node)) break;
+    if (miss.reason.empty()) continue;
+    misses.push_back(
+        {miss.progress,
+         {PrintNode(graph, node, names), std::string(graph.origin(node).source), miss.reason}});
+  }
+  std::ranges::stable_sort(misses, std::greater(), [](const auto& miss) { return miss.first; });
+  std::vector<Explanation::Site> sites;
+  sites.reserve(misses.size());
+  for (auto& [progress, site] : misses) sites.push_back(std::move(site));
+  return sites;
+}
+
+}  // namespace
+
+absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry,
+                                    std::string_view rule, const OptimizeOptions& options) {
+  const auto found = registry.contents().rules_by_name.find(rule);
+  if (found == registry.contents().rules_by_name.end())
+    return Invalid("there is no rule named '", rule, "'");
+  const Rule& wanted = *found->second;
+  const bool lowering = std::ranges::min(wanted.info.phases) == Phase::kLower;
+
+  Explanation explanation;
+  if (!lowering) explanation.disabled = WhyDisabled(wanted.info, options);
+  if (!explanation.disabled.empty()) return explanation;
+
+  OptimizeOptions watched = options;
+  watched.max_rewrites = std::nullopt;
+  watched.on_rewrite = [&](const Graph& now, const Rewrite& rewrite) {
+    if (&rewrite.rule == &wanted.info)
+      explanation.fired.push_back(FiredAt(now, rewrite.matched[0]));
+  };
+  Graph copy = graph;
+  GO_RETURN_IF_ERROR(Optimize(copy, registry, watched).status());
+  if (lowering) {
+    GO_RETURN_IF_ERROR(
+        RunPhases(copy, registry, Phase::kLower, Phase::kLower, {.on_rewrite = watched.on_rewrite})
+            .status());
+  }
+  // The other roots have something to say only where the first is nowhere to be seen.
+  for (int root = 0; root < std::ssize(wanted.roots) && explanation.misses.empty(); ++root) {
+    explanation.misses = FindMisses(copy, wanted, root);
+  }
+  return explanation;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,173 @@
+// Parses the expressions of checks and replacements. Operators bind as in Python.
+#include <array>
+#include <utility>
+
+#include "patterns/src/parser.h"
+
+namespace graphopt {
+namespace {
+
+using Kind = Expr::Kind;
+
+struct Operator {
+  std::string_view symbol;
+  Kind kind;
+  int level;  // higher binds tighter
+};
+
+constexpr int kNotLevel = 2;
+constexpr int kComparisonLevel = 3;
+constexpr int kNegateLevel = 6;
+constexpr auto kOperators = std::to_array<Operator>({
+    {"or", Kind::kOr, 0},
+    {"and", Kind::kAnd, 1},
+    {"==", Kind::kEqual, kComparisonLevel},
+    {"!=", Kind::kNotEqual, kComparisonLevel},
+    {"<", Kind::kLess, kComparisonLevel},
+    {"<=", Kind::kLessEqual, kComparisonLevel},
+    {">", Kind::kGreater, kComparisonLevel},
+    {">=", Kind::kGreaterEqual, kComparisonLevel},
+    {"+", Kind::kAdd, 4},
+    {"-", Kind::kSubtract, 4},
+    {"*", Kind::kMultiply, 5},
+    {"/", Kind::kDivide, 5},
+    {"//", Kind::kFloorDivide, 5},
+});
+
+template <typename... Children>
+Expr Make(Kind kind, Children... children) {
+  Expr expr{kind};
+  (expr.children.push_back(std::move(children)), ...);
+  return expr;
+}
+
+const Operator* NextOperator(const Lexer& lexer, int lowest_level) {
+  for (const Operator& op : kOperators) {
+    if (op.level >= lowest_level && lexer.Sees(op.symbol)) return &op;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+absl::StatusOr<Expr> RuleParser::ParseExpr() {
+  GO_ASSIGN_OR_RETURN(Expr then, ParseOperators(0));
+  if (!lexer_.Accept("if")) return then;
+  GO_ASSIGN_OR_RETURN(Expr condition, ParseOperators(0));
+  GO_RETURN_IF_ERROR(lexer_.Expect("else"));
+  GO_ASSIGN_OR_RETURN(Expr otherwise, ParseExpr());
+  return Make(Kind::kIf, std::move(condition), std::move(then), std::move(otherwise));
+}
+
+// Takes the operators of `level` and above.
+absl::StatusOr<Expr> RuleParser::ParseOperators(int level) {
+  GO_RETURN_IF_ERROR(Spend(1));
+  const Token first = lexer_.peek();
+  Expr left;
+  const bool negate = lexer_.Sees("-") && !lexer_.SeesConstant();
+  if (negate || (level <= kNotLevel && lexer_.Sees("not"))) {
+    lexer_.Next();
+    GO_ASSIGN_OR_RETURN(Expr operand, ParseOperators(negate ? kNegateLevel : kNotLevel));
+    left = Make(negate ? Kind::kNegate : Kind::kNot, std::move(operand));
+  } else {
+    GO_ASSIGN_OR_RETURN(left, ParsePostfix());
+  }
+  bool compared = false;
+  while (true) {
+    if (left.kind != Kind::kLiteral) left.text = lexer_.TextSince(first);
+    const Operator* op = NextOperator(lexer_, level);
+    if (op == nullptr) return left;
+    if (op->level == kComparisonLevel && std::exchange(compared, true)) {
+      return lexer_.Error(lexer_.peek(), "comparisons do not chain; join them with 'and'");
+    }
+    lexer_.Next();
+    GO_ASSIGN_OR_RETURN(Expr right, ParseOperators(op->level + 1));
+    left = Make(op->kind, std::move(left), std::move(right));
+  }
+}
+
+absl::StatusOr<Expr> RuleParser::ParsePostfix() {
+  GO_ASSIGN_OR_RETURN(Expr expr, ParsePrimary());
+  while (lexer_.Accept("[")) {
+    GO_RETURN_IF_ERROR(Spend(1));
+    GO_ASSIGN_OR_RETURN(Expr start, lexer_.Sees(":") ? Expr{} : ParseExpr());
+    if (lexer_.Accept(":")) {
+      GO_ASSIGN_OR_RETURN(Expr end, lexer_.Sees("]") ? Expr{} : ParseExpr());
+      expr = Make(Kind::kSlice, std::move(expr), std::move(start), std::move(end));
+    } else {
+      expr = Make(Kind::kIndex, std::move(expr), std::move(start));
+    }
+    GO_RETURN_IF_ERROR(lexer_.Expect("]"));
+  }
+  return expr;
+}
+
+absl::StatusOr<std::vector<Expr>> RuleParser::ParseExprList(std::string_view close) {
+  std::vector<Expr> items;
+  lexer_.Next();
+  GO_RETURN_IF_ERROR(lexer_.List(close, [&]() -> absl::Status {
+    GO_ASSIGN_OR_RETURN(items.emplace_back(), ParseExpr());
+    return absl::OkStatus();
+  }));
+  return items;
+}
+
+absl::StatusOr<Expr> RuleParser::ParsePrimary() {
+  Expr expr;
+  if (lexer_.Accept("(")) {
+    GO_ASSIGN_OR_RETURN(expr, ParseExpr());
+    GO_RETURN_IF_ERROR(lexer_.Expect(")"));
+  } else if (lexer_.Sees("[")) {
+    expr.kind = Kind::kList;
+    GO_ASSIGN_OR_RETURN(expr.children, ParseExprList("]"));
+  } else if (lexer_.SeesConstant()) {
+    GO_ASSIGN_OR_RETURN(expr.literal, lexer_.ExpectConstant());
+  } else if (lexer_.peek().is_name() && lexer_.SeesSecond("(")) {
+    return ParseCall();
+  } else {
+    GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("an expression"));
+    expr.kind = Kind::kName;
+    expr.slot = FindName(name.text);
+    if (expr.slot < 0)
+      return lexer_.Error(name, "'", name.text, "' is not bound by the pattern or a 'let'");
+  }
+  return expr;
+}
+
+absl::StatusOr<Expr> RuleParser::ParseCall() {
+  const Token name = lexer_.Next();
+  Expr call;
+  if (const OpId op = contents_.ops->Find(name.text)) {
+    if (!(*contents_.ops)[op].pure)
+      return lexer_.Error(name, "a rule cannot add '", name.text, "', which is not pure");
+    call.kind = Kind::kOp;
+    call.op = op;
+    builds_ = true;
+    GO_ASSIGN_OR_RETURN(call.children, ParseArguments<Expr>(name, op, [&] { return ParseExpr(); }));
+    return call;
+  }
+  int arity = 0;
+  if (const auto found = contents_.functions.find(name.text); found != contents_.functions.end()) {
+    call.kind = Kind::kFunction;
+    call.function = found->second;
+    arity = call.function->arity;
+    builds_ = builds_ || call.function->builds;
+  } else if (const auto defined = contents_.definitions.find(name.text);
+             defined != contents_.definitions.end()) {
+    call.kind = Kind::kDefinition;
+    call.definition = defined->second;
+    arity = call.definition->arity;
+    builds_ = builds_ || call.definition->builds;
+    GO_RETURN_IF_ERROR(Spend(call.definition->size));
+  } else {
+    return UnknownCall(name);
+  }
+  GO_ASSIGN_OR_RETURN(call.children, ParseExprList(")"));
+  if (std::ssize(call.children) != arity) {
+    return lexer_.Error(name, "'", name.text, "' takes ", arity, " arguments, found ",
+                        call.children.size());
+  }
+  return call;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,246 @@
+// docs/rule-language.md lists these functions.
+#include "patterns/src/functions.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "ir/src/dtypes.h"
+#include "ir/src/ops.h"
+#include "ir/src/status.h"
+#include "ir/src/views.h"
+
+namespace graphopt {
+namespace {
+
+using Result = absl::StatusOr<Arg>;
+
+// How an argument reaches a parameter of each C++ type.
+template <typename T>
+struct Parameter;
+template <>
+struct Parameter<Arg> {
+  static bool Fits(const Arg& /*arg*/) { return true; }
+  static const Arg& Get(const Match& /*match*/, const Arg& arg) { return arg; }
+  static constexpr std::string_view kName = "anything";
+};
+template <>
+struct Parameter<ValueId> {
+  static bool Fits(const Arg& arg) { return arg.is_value(); }
+  static ValueId Get(const Match& /*match*/, const Arg& arg) { return arg.value(); }
+  static constexpr std::string_view kName = "a tensor";
+};
+template <>
+struct Parameter<TensorType> : Parameter<ValueId> {
+  static const TensorType& Get(const Match& match, const Arg& arg) {
+    return match.graph().type(arg.value());
+  }
+};
+template <>
+struct Parameter<DType> {
+  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kDType; }
+  static DType Get(const Match& /*match*/, const Arg& arg) { return arg.dtype(); }
+  static constexpr std::string_view kName = "a dtype";
+};
+template <>
+struct Parameter<int64_t> {
+  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kInt; }
+  static int64_t Get(const Match& /*match*/, const Arg& arg) { return arg.integer(); }
+  static constexpr std::string_view kName = "an integer";
+};
+template <>
+struct Parameter<Ints> {
+  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kInts; }
+  static const Ints& Get(const Match& /*match*/, const Arg& arg) { return arg.ints(); }
+  static constexpr std::string_view kName = "a list of integers";
+};
+
+// A function that takes `const Match&` reads, and one that takes `Match&` builds.
+template <typename R, typename M, typename... Params>
+FunctionDef Wrap(R (*function)(M&, Params...)) {
+  const auto call = [function](Match& match, std::span<const Arg> args) -> Result {
+    return [&]<size_t... I>(std::index_sequence<I...>) -> Result {
+      for (const auto& [index, fits, name] :
+           {std::tuple(I, Parameter<std::decay_t<Params>>::Fits(args[I]),
+                       Parameter<std::decay_t<Params>>::kName)...}) {
+        if (!fits)
+          return Invalid("expected ", name, ", found ",
+                         args[index].is_value() ? "a tensor" : ToString(args[index]));
+      }
+      return function(match, Parameter<std::decay_t<Params>>::Get(match, args[I])...);
+    }(std::index_sequence_for<Params...>());
+  };
+  return {sizeof...(Params), !std::is_const_v<M>, true, call};
+}
+
+// The number that every element of `arg` is, or None.
+Arg Splat(const Match& match, const Arg& arg) {
+  const Graph& graph = match.graph();
+  if (!arg.is_value()) return arg.is_number() ? arg : Arg();
+  const TensorType& type = graph.type(arg.value());
+  if (type.dtype == DType::kU64) return {};
+  if (const NodeId node = graph.producer(arg.value())) {
+    return OpOf(graph, node) == Op::kFull ? CastNumber(graph.arg(node, 1), type.dtype) : Arg();
+  }
+  const Input& input = *graph.input(arg.value());
+  if (input.kind != Input::Kind::kConstant || !input.data || type.numel() != 1) return {};
+  for (const WriteBack& write : graph.write_backs()) {
+    if (&graph.inputs()[write.input] == &input) return {};
+  }
+  return IsFloat(type.dtype) ? Arg(input.data.GetFloat(0)) : Arg(input.data.GetInt(0));
+}
+
+Result Rounded(const Match& /*match*/, const Arg& number, DType dtype) {
+  if (number.is_none()) return number;
+  if (!number.is_number()) return Invalid("expected a number or None");
+  return CastNumber(number, dtype);
+}
+
+Result Convert(Match& match, const Arg& arg, DType dtype) {
+  if (!arg.is_value()) return Rounded(match, arg, dtype);
+  return match.graph().type(arg.value()).dtype == dtype ? arg
+                                                        : match.Add(IdOf(Op::kCast), {arg, dtype});
+}
+
+Result Pick(const Match& /*match*/, const Ints& items, const Ints& indices) {
+  Ints picked;
+  for (const int64_t index : indices) {
+    if (index < -std::ssize(items) || index >= std::ssize(items))
+      return Invalid("no item ", index, " in ", items);
+    picked.push_back(items[index < 0 ? index + items.size() : index]);
+  }
+  return Arg(std::move(picked));
+}
+
+Result Range(const Match& /*match*/, int64_t first, int64_t end) {
+  Ints items;
+  for (int64_t item = first; item < end; ++item) {
+    if (items.size() == kMaxRank) return Invalid("a range can have at most ", kMaxRank, " items");
+    items.push_back(item);
+  }
+  return Arg(std::move(items));
+}
+
+Result Length(const Match& /*match*/, const Arg& list) {
+  if (list.kind() == Arg::Kind::kInts) return Arg(std::ssize(list.ints()));
+  if (list.kind() == Arg::Kind::kValues) return Arg(std::ssize(list.values()));
+  return Invalid("expected a list");
+}
+
+Result Size(const Match& match, const TensorType& type, int64_t dim) {
+  GO_ASSIGN_OR_RETURN(const Arg sizes, Pick(match, type.shape, {dim}));
+  return Arg(sizes.ints()[0]);
+}
+
+// Asks `ask(op, call)` of the node that computes `value`.
+template <typename F>
+Result AskProducer(const Match& match, ValueId value, const F& ask) {
+  const NodeId node = match.graph().producer(value);
+  if (!node) return Invalid("expected the result of an op, found an input");
+  const Args args = match.graph().args(node);
+  return ask(OpOf(match.graph(), node), Call(match.graph(), args));
+}
+
+Result Permutation(const Match& match, ValueId value) {
+  return AskProducer(match, value, [](Op op, const Call& call) -> Result {
+    if (std::optional<Ints> dims = PermutationOf(op, call)) return Arg(*std::move(dims));
+    return Invalid("expected the result of an op that reorders dims");
+  });
+}
+
+Result ReducedDimList(const Match& match, ValueId value) {
+  return AskProducer(match, value, [](Op op, const Call& call) -> Result {
+    if (!IsReduction(op)) return Invalid("expected the result of a reduction");
+    return Arg(ReducedDimsOf(op, call)->dims);
+  });
+}
+
+Result CommonType(const Match& match, ValueId value) {
+  return AskProducer(match, value, [](Op op, const Call& call) -> Result {
+    if (op == Op::kCustom || !call.graph().ops()[IdOf(op)].pointwise) {
+      return Invalid("expected the result of a built-in pointwise op");
+    }
+    return Arg(CommonDType(op, call));
+  });
+}
+
+Result KeepsOrder(const Match& /*match*/, const TensorType& type, const Ints& dims) {
+  GO_ASSIGN_OR_RETURN(const Ints wrapped, WrapDims(dims, type.rank()));
+  int64_t last = -1;
+  for (const int64_t dim : wrapped) {
+    if (type.rank() > 0 && type.shape[dim] != 1 && std::exchange(last, dim) > dim)
+      return Arg(false);
+  }
+  return Arg(true);
+}
+
+Result Roll(Match& match, ValueId value, const Ints& shifts, const Ints& dims) {
+  const TensorType& type = match.graph().type(value);
+  if (shifts.size() != dims.size() || type.rank() == 0)
+    return Invalid("shifts and dims must pair up");
+  Arg rolled = value;
+  for (size_t i = 0; i < dims.size() && type.numel() > 0; ++i) {
+    GO_ASSIGN_OR_RETURN(const int dim, WrapDim(dims[i], type.rank()));
+    const int64_t cut = -(shifts[i] % type.shape[dim]);
+    GO_ASSIGN_OR_RETURN(const Arg head, match.Add(IdOf(Op::kSlice), {rolled, dim, cut}));
+    GO_ASSIGN_OR_RETURN(const Arg tail, match.Add(IdOf(Op::kSlice), {rolled, dim, 0, cut}));
+    GO_ASSIGN_OR_RETURN(rolled,
+                        match.Add(IdOf(Op::kCat), {std::vector{head.value(), tail.value()}, dim}));
+  }
+  return rolled;
+}
+
+}  // namespace
+
+void AddBuiltinFunctions(Registry::Contents& contents) {
+  const auto add = [&](const char* name, auto function, bool local = true) {
+    FunctionDef def = Wrap(+function);
+    def.local = local;
+    contents.functions[name] = std::make_shared<const FunctionDef>(std::move(def));
+  };
+  using M = const Match&;
+
+  add("dtype", [](M, const TensorType& type) -> Arg { return type.dtype; });
+  add("shape", [](M, const TensorType& type) -> Arg { return type.shape; });
+  add("rank", [](M, const TensorType& type) -> Arg { return type.rank(); });
+  add("numel", [](M, const TensorType& type) -> Arg { return type.numel(); });
+  add("size", Size);
+  add("is_tensor", [](M, const Arg& arg) -> Arg { return arg.is_value(); });
+  add("same_type", [](M, const TensorType& a, const TensorType& b) -> Arg { return a == b; });
+  add("splat", Splat);
+
+  add("is_float", [](M, DType dtype) -> Arg { return IsFloat(dtype); });
+  add("is_fp8", [](M, DType dtype) -> Arg { return IsFp8(dtype); });
+  add("bytes", [](M, DType dtype) -> Arg { return SizeBytes(dtype); });
+  add("epsilon", [](M, DType dtype) -> Arg { return std::ldexp(1.0, 1 - Info(dtype).digits); });
+  add("compute_type", [](M, DType dtype) -> Arg { return ComputeDType(dtype); });
+  add("holds_every_value",
+      [](M, DType wide, DType narrow) -> Arg { return HoldsEveryValue(wide, narrow); });
+  add("rounded", Rounded);
+
+  add("len", Length);
+  add("range", Range);
+  add("pick", Pick);
+  add("product", [](M, const Ints& items) -> Arg { return Product(items); });
+
+  add("permutation", Permutation);
+  add("keeps_order", KeepsOrder);
+  add("reduced_dims", ReducedDimList);
+  add("common_type", CommonType);
+  add("can_sink_permute",
+      [](M match, ValueId value) -> Arg { return CanSinkPermute(match.graph(), value); });
+  add("uses", [](M match, ValueId value) -> Arg { return match.graph().num_uses(value); }, false);
+  add(
+      "depends_on",
+      [](M match, const Arg& value, ValueId source) -> Arg {
+        return value.is_value() && match.DependsOn(value.value(), source);
+      },
+      false);
+
+  add("convert", Convert);
+  add("sink_permute", SinkPermute);
+  add("roll_by_slices", Roll);
+}
+
+}  // namespace graphopt

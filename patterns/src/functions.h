@@ -1,0 +1,17 @@
+// The functions that every rule file can call.
+#pragma once
+
+#include "patterns/src/rule.h"
+
+namespace graphopt {
+
+void AddBuiltinFunctions(Registry::Contents& contents);
+
+// permute_sinking.cc
+
+// Whether the pointwise node that computes `value` can run before the permute of its operands.
+bool CanSinkPermute(const Graph& graph, ValueId value);
+// Builds that node on the unpermuted operands, and the permute after it.
+absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value);
+
+}  // namespace graphopt

@@ -1,0 +1,68 @@
+// Moves a permute from the operands of a pointwise op to its result.
+#include <algorithm>
+
+#include "ir/src/ops.h"
+#include "ir/src/status.h"
+#include "ir/src/views.h"
+#include "patterns/src/functions.h"
+
+namespace graphopt {
+namespace {
+
+// The dims of a permute that computes `operand` in the full shape, or null. Equal constants have
+// one address.
+const Arg* FullPermute(const Graph& graph, ValueId operand, const Ints& shape) {
+  const NodeId node = graph.producer(operand);
+  if (!node || OpOf(graph, node) != Op::kPermute || graph.type(operand).shape != shape)
+    return nullptr;
+  return graph.constant_arg(node, 1);
+}
+
+const Arg* SharedPermute(const Graph& graph, ValueId value) {
+  const NodeId node = graph.producer(value);
+  if (!node || !graph.op_def(node).pointwise) return nullptr;
+  const Arg* shared = nullptr;
+  for (int i = 0; i < graph.num_operands(node); ++i) {
+    const ValueId operand = graph.operand(node, i);
+    if (const Arg* dims = FullPermute(graph, operand, graph.type(value).shape)) {
+      if (shared != nullptr && shared != dims) return nullptr;
+      shared = dims;
+    } else if (std::ranges::count_if(graph.type(operand).shape,
+                                     [](int64_t size) { return size != 1; }) > 1) {
+      // It would need a permute of its own. A vector or a scalar needs only a reshape.
+      return nullptr;
+    }
+  }
+  return shared;
+}
+
+}  // namespace
+
+bool CanSinkPermute(const Graph& graph, ValueId value) {
+  return SharedPermute(graph, value) != nullptr;
+}
+
+absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value) {
+  const Graph& graph = match.graph();
+  const Arg* shared = SharedPermute(graph, value);
+  if (shared == nullptr) return Invalid("the operands share no permute");
+  const TensorType& type = graph.type(value);
+  GO_ASSIGN_OR_RETURN(const Ints dims, WrapDims(shared->ints(), type.rank()));
+  const NodeId node = graph.producer(value);
+  Args args = graph.args(node);
+  for (Arg& arg : args) {
+    if (arg.kind() == Arg::Kind::kValues) return Invalid("a pointwise op cannot take a list");
+    if (!arg.is_value()) continue;
+    if (FullPermute(graph, arg.value(), type.shape) != nullptr) {
+      arg = graph.operand(graph.producer(arg.value()), 0);
+    } else if (Ints shape = graph.type(arg.value()).shape; Product(shape) != 1) {
+      shape.insert(shape.begin(), type.shape.size() - shape.size(), 1);
+      shape = StridedView::Dense(shape).Permuted(InversePermutation(dims)).shape;
+      GO_ASSIGN_OR_RETURN(arg, match.Add(IdOf(Op::kReshape), {arg, shape}));
+    }
+  }
+  GO_ASSIGN_OR_RETURN(const Arg unpermuted, match.Add(graph.op(node), std::move(args)));
+  return match.Add(IdOf(Op::kPermute), {unpermuted, dims});
+}
+
+}  // namespace graphopt

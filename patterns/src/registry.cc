@@ -1,0 +1,168 @@
+#include "graphopt/patterns/registry.h"
+
+#include <map>
+#include <utility>
+
+#include "ir/src/file.h"
+#include "patterns/src/functions.h"
+#include "patterns/src/parser.h"
+
+namespace graphopt {
+
+// Writes terms in the rule language, so that both ways to register share one parser.
+class TermPrinter {
+ public:
+  std::string Patterns(const Terms& terms) {
+    matching_ = true;
+    return List(terms);
+  }
+
+  // The 'let' statements, and then 'replace'.
+  std::string Replacement(const Terms& terms) {
+    matching_ = false;
+    const std::string values = List(terms);
+    return Cat(lets_, "  replace ", values);
+  }
+
+ private:
+  std::string List(const Terms& terms) {
+    std::vector<std::string> parts;
+    parts.reserve(terms.size());
+    for (const Term& term : terms) parts.push_back(Print(term));
+    return Join(parts);
+  }
+
+  // A call gets a name where it first appears, and goes by that name afterwards.
+  std::string Print(const Term& term) {
+    const Term::Parts& parts = *term.parts_;
+    if (const auto named = names_.find(&parts); named != names_.end()) return named->second;
+    std::string text;
+    switch (parts.kind) {
+      case Term::Kind::kConstant: return parts.text;
+      case Term::Kind::kName: return SpellName(parts.text);
+      case Term::Kind::kList: return Cat("[", List(parts.children), "]");
+      case Term::Kind::kCall: text = Call(parts); break;
+      case Term::Kind::kResult:
+        // A pattern's name stands for one result, so each result spells out its call.
+        text = Cat(matching_ ? Call(*parts.children[0].parts_) : Print(parts.children[0]), "[",
+                   parts.text, "]");
+    }
+    const std::string name = names_[&parts] = Cat("_", names_.size() + 1);
+    if (matching_) return Cat(text, " as ", name);
+    Append(lets_, "  let ", name, " = ", text, "\n");
+    return name;
+  }
+
+  std::string Call(const Term::Parts& call) {
+    return Cat(SpellName(call.text), "(", List(call.children), ")");
+  }
+
+  bool matching_ = true;
+  std::map<const Term::Parts*, std::string> names_;
+  std::string lets_;
+};
+
+namespace {
+
+struct EmbeddedFile {
+  std::string_view name;
+  std::string_view text;
+};
+
+absl::Status Parse(Registry::Contents& contents, std::string_view text, std::string_view file_name,
+                   const ExtraCheck& extra_check) {
+  const size_t num_rules = contents.rules.size();
+  auto definitions = contents.definitions;
+  auto patterns = contents.patterns;
+  const absl::Status status = RuleParser(text, file_name, contents).ParseFile(extra_check);
+  if (status.ok()) return status;
+  contents.definitions = std::move(definitions);
+  contents.patterns = std::move(patterns);
+  for (; contents.rules.size() > num_rules; contents.rules.pop_back()) {
+    contents.rules_by_name.erase(contents.rules.back()->info.name);
+  }
+  return status;
+}
+
+absl::Status AddCallable(Registry::Contents& contents, std::string name, FunctionDef def) {
+  if (!IsPlainName(name) || def.arity < 0) return Invalid("'", name, "' cannot name a function");
+  if (contents.IsTaken(name))
+    return absl::AlreadyExistsError(Cat("'", name, "' is already defined"));
+  contents.functions[std::move(name)] = std::make_shared<const FunctionDef>(std::move(def));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string ToString(Numerics numerics) {
+  return std::array{"exact", "rounding", "lossy"}[static_cast<size_t>(numerics)];
+}
+
+std::string ToString(Phase phase) {
+  return std::array{"canonicalize", "rewrite", "decompose", "lower"}[static_cast<size_t>(phase)];
+}
+
+Registry::Registry(std::shared_ptr<const OpTable> ops) : contents_(std::make_unique<Contents>()) {
+  contents_->ops = std::move(ops);
+  AddBuiltinFunctions(*contents_);
+}
+
+Registry Registry::Builtin(std::shared_ptr<const OpTable> ops) {
+  Registry registry(std::move(ops));
+  for (const EmbeddedFile& file : std::initializer_list<EmbeddedFile>{
+#include "builtin_rules.inc"
+       }) {
+    const absl::Status status = registry.AddRules(file.text, file.name);
+    if (!status.ok()) CheckFailed(__FILE__, __LINE__, status.ToString().c_str());
+  }
+  return registry;
+}
+
+Registry::Registry(const Registry& other)
+    : contents_(std::make_unique<Contents>(*other.contents_)) {}
+
+Registry& Registry::operator=(const Registry& other) {
+  if (this != &other) *contents_ = *other.contents_;
+  return *this;
+}
+
+Registry::~Registry() = default;
+
+absl::Status Registry::AddRules(std::string_view text, std::string_view file_name) {
+  return Parse(*contents_, text, file_name, nullptr);
+}
+
+absl::Status Registry::LoadRules(const std::filesystem::path& path) {
+  GO_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  return AddRules(text, path.string());
+}
+
+absl::Status Registry::AddFunction(std::string name, int arity, Function function) {
+  return AddCallable(*contents_, std::move(name), {.arity = arity, .call = std::move(function)});
+}
+
+absl::Status Registry::AddBuilder(std::string name, int arity, Builder builder) {
+  return AddCallable(*contents_, std::move(name),
+                     {.arity = arity, .builds = true, .call = std::move(builder)});
+}
+
+absl::Status Registry::AddReplacement(const RuleInfo& info, const Terms& search,
+                                      const Terms& replace, const ExtraCheck& extra_check) {
+  TermPrinter printer;
+  std::string text = Cat("phase ", Join(info.phases), "\nrule ", SpellName(info.name), " ",
+                         info.numerics, info.shared ? " shared" : "", " priority ", info.priority,
+                         " {\n  match ", printer.Patterns(search), "\n");
+  Append(text, printer.Replacement(replace), "\n}");
+  return Parse(*contents_, text, Cat("<", info.name, ">"), extra_check);
+}
+
+std::vector<RuleInfo> Registry::rules() const {
+  std::vector<RuleInfo> all;
+  all.reserve(contents_->rules.size());
+  for (const auto& rule : contents_->rules) all.push_back(rule->info);
+  return all;
+}
+
+const std::shared_ptr<const OpTable>& Registry::ops() const { return contents_->ops; }
+
+}  // namespace graphopt

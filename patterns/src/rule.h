@@ -1,0 +1,165 @@
+// Rules as the parser leaves them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graphopt/patterns/registry.h"
+
+namespace graphopt {
+
+// Describes one argument: a tensor value, a list or a constant.
+struct Pattern {
+  enum class Kind : uint8_t {
+    kAny,
+    kName,  // binds `slot`, or must equal what is bound there
+    kLiteral,
+    kCall,    // one child for each parameter of `op`; with no op, any pointwise op
+    kAll,     // every child matches
+    kEither,  // the children are tried in order
+    kDType,   // the child matches the tensor's dtype
+    kShape,   // the child matches the tensor's shape
+    kList,    // one child for each item, of which one may be kRest
+    kRest,    // the child matches a run of a list's items
+    kViews,   // the child matches behind any number of view ops
+  };
+  // Whether a call's node may have users outside the match.
+  enum class Sharing : uint8_t { kAsTheRuleSays, kShared, kSingle };
+
+  Kind kind = Kind::kAny;
+  std::vector<Pattern> children = {};
+  int slot = -1;
+  Arg literal = {};
+  OpId op = {};
+  int result = -1;  // which result of the call; -1 for the first, or at a root for all of them
+  Sharing sharing = Sharing::kAsTheRuleSays;
+  int line = 0;
+  int column = 0;
+};
+
+struct FunctionDef {
+  int arity = 0;
+  bool builds = false;
+  // Whether the answer can change only when a node of the match, or one just before it, does.
+  bool local = false;
+  Registry::Builder call;
+};
+
+struct Definition;
+
+struct Expr {
+  enum class Kind : uint8_t {
+    kLiteral,
+    kName,
+    kList,
+    kOp,
+    kFunction,
+    kDefinition,
+    kIndex,
+    kSlice,  // list, start, end
+    kIf,     // condition, then, else
+    kNot,
+    kNegate,
+    kAnd,
+    kOr,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    kFloorDivide,
+    kEqual,
+    kNotEqual,
+    kLess,
+    kLessEqual,
+    kGreater,
+    kGreaterEqual,
+  };
+
+  Kind kind = Kind::kLiteral;
+  std::vector<Expr> children = {};
+  int slot = -1;
+  Arg literal = {};
+  OpId op = {};
+  std::shared_ptr<const FunctionDef> function = {};
+  std::shared_ptr<const Definition> definition = {};
+  std::string text = {};  // of a call or a comparison, for messages
+};
+
+// `let slots = expr`, or with no slots, `where expr`.
+struct Statement {
+  std::vector<int> slots;
+  Expr expr;
+  std::string text;
+};
+
+// A function written in the rule language. Its parameters are its first slots.
+struct Definition {
+  int arity = 0;
+  int num_slots = 0;
+  int size = 0;  // in parsed nodes, with those of the definitions that it calls
+  bool builds = false;
+  std::vector<Statement> lets;
+  Expr result;
+};
+
+// A named sub-pattern. Its parameters are its first names.
+struct NamedPattern {
+  int arity = 0;
+  std::vector<std::string> names;
+  Pattern pattern;
+};
+
+struct Root {
+  Pattern pattern;
+  int result = -1;
+  // The slots that every match of the pattern binds to an argument, from which it can be found.
+  std::vector<int> links;
+};
+
+struct Rule {
+  RuleInfo info;
+  std::string file_name;
+  std::vector<std::string> names;  // by slot
+  std::vector<Root> roots;
+  std::vector<Statement> checks;  // all that comes before the first statement that adds a node
+  ExtraCheck extra_check;
+  std::vector<Statement> lets;
+  std::vector<Expr> replacements;
+  std::vector<std::string> examples;  // graphs as text, for the rule checker
+
+  bool InPhase(Phase phase) const { return std::ranges::count(info.phases, phase) > 0; }
+};
+
+struct Registry::Contents {
+  template <typename T>
+  using Table = std::map<std::string, std::shared_ptr<const T>, std::less<>>;
+
+  std::shared_ptr<const OpTable> ops;
+  Table<FunctionDef> functions;
+  Table<Definition> definitions;
+  Table<NamedPattern> patterns;
+  Table<Rule> rules_by_name;
+  std::vector<std::shared_ptr<const Rule>> rules;
+
+  // Whether a call could already mean something by this name.
+  bool IsTaken(std::string_view name) const {
+    return ops->Find(name) || functions.contains(name) || definitions.contains(name) ||
+           patterns.contains(name);
+  }
+};
+
+// Calls `visit` on each kCall pattern that can be the top of `pattern`.
+template <typename F>
+void ForEachTopCall(const Pattern& pattern, const F& visit) {
+  if (pattern.kind == Pattern::Kind::kCall) {
+    visit(pattern);
+  } else if (pattern.kind == Pattern::Kind::kAll || pattern.kind == Pattern::Kind::kEither) {
+    for (const Pattern& child : pattern.children) ForEachTopCall(child, visit);
+  }
+}
+
+}  // namespace graphopt
