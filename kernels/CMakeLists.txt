@@ -1,0 +1,20 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+graphopt_library(kernels ${sources})
+target_link_libraries(graphopt_kernels PUBLIC graphopt::ir PRIVATE absl::strings OpenMP::OpenMP_CXX)
+
+file(GLOB device_sources CONFIGURE_DEPENDS src/scalar_ops.h src/cuda/device/*)
+graphopt_embed(graphopt_kernels device_sources.inc ${device_sources})
+
+# No flag here changes a result: the first two only promise that errno and exception flags are not
+# read, which lets loops with comparisons and square roots be vectorized. Buffers are bytes that
+# loops view as elements.
+set_source_files_properties(src/cpu/map_loops.cc src/cpu/reduce_loops.cc src/cpu/worker.cc PROPERTIES
+  COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3")
+
+include(CheckLibraryExists)
+check_library_exists(mvec _ZGVdN8v_erff "" GRAPHOPT_HAVE_LIBMVEC)
+if(GRAPHOPT_HAVE_LIBMVEC)
+  # Only GCC can be told of the vector forms.
+  target_compile_definitions(graphopt_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:GRAPHOPT_HAVE_LIBMVEC>)
+  target_link_libraries(graphopt_kernels PRIVATE mvec)
+endif()

@@ -1,0 +1,153 @@
+// Loops that reduce many elements to one.
+#include <array>
+#include <limits>
+#include <type_traits>
+
+#include "kernels/src/cpu/targets.h"
+
+namespace graphopt::cpu {
+namespace {
+
+using ops::BitCast;
+
+template <typename T>
+using Wide = std::conditional_t<ops::kIsReal<T>, ops::F64, ops::I64>;
+
+// Adds term(0) to term(count - 1) in a fixed number of lanes, so that every instruction set adds
+// in the same order.
+template <typename Total, typename Term>
+GO_INLINE Total SumInLanes(int64_t count, Term term) {
+  constexpr int kLanes = 16;
+  std::array<Total, kLanes> lanes{};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane)
+      lanes[lane] = ops::Add::Apply(lanes[lane], term(i + lane));
+  }
+  Total total = 0;
+  for (int lane = 0; i > 0 && lane < kLanes; ++lane) total = ops::Add::Apply(total, lanes[lane]);
+  for (; i < count; ++i) total = ops::Add::Apply(total, term(i));
+  return total;
+}
+
+// Signed integers in the same order as the floats, with NaNs beyond the infinities. Integer
+// extremes vectorize, and float extremes that keep NaN do not. It is its own inverse.
+template <typename Key>
+GO_INLINE Key Ordered(Key bits) {
+  return bits ^ ((bits >> (8 * sizeof(Key) - 1)) & std::numeric_limits<Key>::max());
+}
+
+template <typename Op, typename T>
+GO_INLINE T Extreme(const T* elements, int64_t count) {
+  using Key = std::conditional_t<sizeof(T) == 4, ops::I32, ops::I64>;
+  const auto reorder = [](Key key) { return ops::kIsReal<T> ? Ordered(key) : key; };
+  Key low = std::numeric_limits<Key>::max();
+  Key high = std::numeric_limits<Key>::min();
+  for (int64_t i = 0; i < count; ++i) {
+    const Key key = reorder(BitCast<Key>(elements[i]));
+    low = key < low ? key : low;
+    high = key > high ? key : high;
+  }
+  return Op::Apply(BitCast<T>(reorder(low)), BitCast<T>(reorder(high)));
+}
+
+// For Add, Maximum and Minimum.
+template <typename Op, typename T>
+struct Plain {
+  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
+    const auto* elements = static_cast<const T*>(data);
+    if constexpr (ops::kSame<Op, ops::Add>) {
+      return {count, BitCast<int64_t>(SumInLanes<Wide<T>>(
+                         count, [=](int64_t i) -> Wide<T> { return elements[i]; }))};
+    } else {
+      return {count, BitCast<int64_t>(Wide<T>{Extreme<Op>(elements, count)})};
+    }
+  }
+
+  GO_INLINE static void AddRow(void* data, double* /*squares*/, int64_t rows, const void* row,
+                               int64_t count) {
+    auto* __restrict values = static_cast<Wide<T>*>(data);
+    const auto* __restrict elements = static_cast<const T*>(row);
+    // A sum starts from +0, whatever the sign of its first term.
+    for (int64_t i = 0; rows == 0 && i < count; ++i)
+      values[i] = ops::kSame<Op, ops::Add> ? 0 : elements[i];
+    for (int64_t i = 0; i < count; ++i) values[i] = Op::Apply(values[i], Wide<T>{elements[i]});
+  }
+
+  static void Merge(Partial& into, const Partial& other) {
+    const Wide<T> merged = Op::Apply(BitCast<Wide<T>>(into.value), BitCast<Wide<T>>(other.value));
+    into = {into.count + other.count, into.count == 0 ? other.value : BitCast<int64_t>(merged)};
+  }
+
+  static void Finish(const Partial& partial, int /*result*/, double /*correction*/, void* out) {
+    *static_cast<T*>(out) = static_cast<T>(BitCast<Wide<T>>(partial.value));
+  }
+};
+
+template <typename T>
+struct Variance {
+  static ops::Moments<double> Unpack(const Partial& partial) {
+    return {static_cast<double>(partial.count), BitCast<double>(partial.value), partial.squares};
+  }
+
+  // The elements are in the cache, so a second look at them is cheap.
+  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
+    const auto* elements = static_cast<const T*>(data);
+    const double mean =
+        SumInLanes<double>(count, [=](int64_t i) -> double { return elements[i]; }) /
+        static_cast<double>(count);
+    return {count, BitCast<int64_t>(mean), SumInLanes<double>(count, [=](int64_t i) {
+              return (elements[i] - mean) * (elements[i] - mean);
+            })};
+  }
+
+  GO_INLINE static void AddRow(void* data, double* __restrict squares, int64_t rows,
+                               const void* row, int64_t count) {
+    auto* __restrict means = static_cast<double*>(data);
+    const auto* __restrict elements = static_cast<const T*>(row);
+    for (int64_t i = 0; rows == 0 && i < count; ++i) means[i] = squares[i] = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      ops::Moments<double> moments{static_cast<double>(rows), means[i], squares[i]};
+      moments.Merge({1, elements[i], 0});
+      means[i] = moments.mean;
+      squares[i] = moments.squares;
+    }
+  }
+
+  static void Merge(Partial& into, const Partial& other) {
+    ops::Moments<double> moments = Unpack(into);
+    moments.Merge(Unpack(other));
+    into = {into.count + other.count, BitCast<int64_t>(moments.mean), moments.squares};
+  }
+
+  static void Finish(const Partial& partial, int result, double correction, void* out) {
+    const ops::Moments<double> moments = Unpack(partial);
+    *static_cast<T*>(out) =
+        static_cast<T>(result == 0 ? moments.Variance(correction) : moments.mean);
+  }
+};
+
+template <typename R>
+ReduceLoops LoopsOf(Isa isa) {
+  return {ForIsa<R::Reduce>(isa), ForIsa<R::AddRow>(isa), R::Merge, R::Finish};
+}
+
+template <typename T>
+ReduceLoops LoopsFor(Reduction::Kind kind, Isa isa) {
+  if constexpr (ops::kIsReal<T>) {
+    if (kind == Reduction::Kind::kVariance) return LoopsOf<Variance<T>>(isa);
+  }
+  if (kind == Reduction::Kind::kSum) return LoopsOf<Plain<ops::Add, T>>(isa);
+  return kind == Reduction::Kind::kMax ? LoopsOf<Plain<ops::Maximum, T>>(isa)
+                                       : LoopsOf<Plain<ops::Minimum, T>>(isa);
+}
+
+}  // namespace
+
+ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa) {
+  if (dtype == DType::kI64) return LoopsFor<ops::I64>(kind, isa);
+  return dtype == DType::kF32 ? LoopsFor<ops::F32>(kind, isa) : LoopsFor<ops::F64>(kind, isa);
+}
+
+}  // namespace graphopt::cpu

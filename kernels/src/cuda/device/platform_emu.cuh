@@ -1,0 +1,87 @@
+// The names of platform_gpu.cuh, for the host compiler. emu_host.h comes before this.
+#define GO_INLINE inline
+#define GO_UNROLL
+#define GO_KERNEL(name, count) \
+  extern "C" __attribute__((visibility("default"))) void name(const Pointers<count>& args)
+#define GO_HAS_FP8_CONVERSION 1
+
+// <math.h> would take longer to compile than most kernels.
+#define GO_DECLARE(name)           \
+  extern "C" float name##f(float); \
+  extern "C" double name(double)
+GO_DECLARE(fabs);
+GO_DECLARE(floor);
+GO_DECLARE(ceil);
+GO_DECLARE(rint);
+GO_DECLARE(trunc);
+GO_DECLARE(sqrt);
+GO_DECLARE(exp);
+GO_DECLARE(exp2);
+GO_DECLARE(expm1);
+GO_DECLARE(log);
+GO_DECLARE(log2);
+GO_DECLARE(log1p);
+GO_DECLARE(sin);
+GO_DECLARE(cos);
+GO_DECLARE(tanh);
+GO_DECLARE(erf);
+extern "C" float powf(float, float);
+extern "C" double pow(double, double);
+#define memcpy __builtin_memcpy
+
+extern "C" {
+__attribute__((visibility("default"))) graphopt::EmuHost* graphopt_emu_host;
+}
+
+namespace graphopt::ops {
+
+inline unsigned ThreadIndex() { return graphopt_emu_host->thread; }
+inline unsigned BlockIndex() { return graphopt_emu_host->block; }
+inline char* SharedMemory() { return graphopt_emu_host->shared; }
+inline void Barrier() { graphopt_emu_host->barrier(graphopt_emu_host); }
+inline unsigned ShuffleXor(unsigned value, int mask) {
+  return graphopt_emu_host->shuffle_xor(graphopt_emu_host, value, mask);
+}
+
+template <typename T>
+T ReadGlobal(const T* from, int site) {
+  return graphopt_emu_host->touch(graphopt_emu_host, from, sizeof(T), alignof(T), site, false)
+             ? *from
+             : T{};
+}
+
+template <typename T>
+void WriteGlobal(T* to, const T& value, int site) {
+  if (graphopt_emu_host->touch(graphopt_emu_host, to, sizeof(T), alignof(T), site, true))
+    *to = value;
+}
+
+inline unsigned ReadCoherent(const unsigned* from, int site) { return ReadGlobal(from, site); }
+inline void Fence() {}
+
+inline unsigned CountArrival(unsigned* counter, unsigned last, int site) {
+  const unsigned old = ReadGlobal(counter, site);
+  WriteGlobal(counter, old >= last ? 0 : old + 1, site);
+  return old;
+}
+
+// cvt.rn.satfinite by its definition, sharing nothing with the casts of scalar_ops.h.
+inline unsigned SaturatingCode(float value, int fraction_bits, int bias, float largest) {
+  if (value != value) return 0x7F;
+  const float magnitude = fabsf(value) < largest ? fabsf(value) : largest;
+  const int least = 1 - bias;
+  const int exponent =
+      magnitude == 0 || __builtin_ilogbf(magnitude) < least ? least : __builtin_ilogbf(magnitude);
+  const auto units =
+      static_cast<unsigned>(rintf(__builtin_ldexpf(magnitude, fraction_bits - exponent)));
+  return (__builtin_signbit(value) ? 0x80 : 0) | (((exponent - least) << fraction_bits) + units);
+}
+
+inline unsigned short PackE4M3(float low, float high) {
+  return SaturatingCode(low, 3, 7, 448) | SaturatingCode(high, 3, 7, 448) << 8;
+}
+inline unsigned short PackE5M2(float low, float high) {
+  return SaturatingCode(low, 2, 15, 57344) | SaturatingCode(high, 2, 15, 57344) << 8;
+}
+
+}  // namespace graphopt::ops

@@ -1,0 +1,54 @@
+// What the skeletons need of a GPU. platform_emu.cuh gives the same names on the host.
+#define GO_INLINE __device__ __forceinline__
+#define GO_UNROLL _Pragma("unroll")
+#define GO_KERNEL(name, count) \
+  extern "C" __global__ void __launch_bounds__(kBlockThreads) name(Pointers<count> args)
+#define GO_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
+
+namespace graphopt::ops {
+
+GO_INLINE unsigned ThreadIndex() { return threadIdx.x; }
+GO_INLINE unsigned BlockIndex() { return blockIdx.x; }
+GO_INLINE void Barrier() { __syncthreads(); }
+GO_INLINE unsigned ShuffleXor(unsigned value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+GO_INLINE char* SharedMemory() {
+  extern __shared__ __align__(16) char shared[];
+  return shared;
+}
+
+// `site` tells the emulator which load or store of the kernel this is.
+template <typename T>
+GO_INLINE T ReadGlobal(const T* from, int /*site*/) {
+  return *from;
+}
+template <typename T>
+GO_INLINE void WriteGlobal(T* to, const T& value, int /*site*/) {
+  *to = value;
+}
+// For what another block of this launch wrote: the L1 cache may be out of date.
+GO_INLINE unsigned ReadCoherent(const unsigned* from, int /*site*/) { return __ldcg(from); }
+GO_INLINE void Fence() { __threadfence(); }
+// Gives the old count, and wraps to 0 after `last`.
+GO_INLINE unsigned CountArrival(unsigned* counter, unsigned last, int /*site*/) {
+  return atomicInc(counter, last);
+}
+
+#if GO_HAS_FP8_CONVERSION
+// Saturating. The instruction puts its first source in the high byte.
+GO_INLINE unsigned short PackE4M3(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GO_INLINE unsigned short PackE5M2(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+}  // namespace graphopt::ops

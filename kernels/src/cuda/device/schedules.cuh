@@ -1,0 +1,146 @@
+// The skeletons: which thread visits which elements. A generated body fills in the rest.
+namespace graphopt::ops {
+
+// The row schedule, and with one row the flat one. `RowThreads` neighbouring threads share a row,
+// and a long row is dealt out to `Pieces` blocks. A vector never crosses the end of a dim.
+template <typename Index, Index Rows, Index Columns, int Lanes, int RowThreads, int Pieces,
+          int RowBlocks>
+struct RowSchedule {
+  static constexpr int kRowsPerBlock = kBlockThreads / RowThreads;
+  static constexpr Index kStride = Index{RowThreads} * Pieces * Lanes;
+  static constexpr Index kSteps = (Columns + kStride - 1) / kStride;
+
+  // All threads of a block go round together, since the body has barriers. Those past the last
+  // row repeat it as inactive.
+  template <typename Body>
+  GO_INLINE static void ForEachRow(Body body) {
+    for (Index first = Index{BlockIndex()} / Pieces * kRowsPerBlock; first < Rows;
+         first += Index{RowBlocks} * kRowsPerBlock) {
+      const Index row = first + ThreadIndex() / RowThreads;
+      body(row < Rows ? row : Rows - 1, row < Rows);
+    }
+  }
+
+  // With `Unrolled`, the step is a constant, so the body can index registers with it.
+  template <bool Unrolled, typename Body>
+  GO_INLINE static void ForEachVector(bool active, Body body) {
+    const Index first =
+        (Index{BlockIndex()} % Pieces * RowThreads + ThreadIndex() % RowThreads) * Lanes;
+    if constexpr (Unrolled) {
+      GO_UNROLL
+      for (int step = 0; step < static_cast<int>(kSteps); ++step) {
+        if (active && first + step * kStride < Columns) body(first + step * kStride, step);
+      }
+    } else {
+      for (Index column = first; active && column < Columns; column += kStride) body(column, 0);
+    }
+  }
+
+  // Afterwards every thread of the row holds the merge of this block's part of it.
+  template <typename R, typename Finish>
+  GO_INLINE static void FinishRow(R& mine, Index row, bool active, const Meeting& meeting,
+                                  Finish finish) {
+    mine = MergeGroup<RowThreads>(mine);
+    if constexpr (Pieces > 1) {
+      MergeBlocks<Pieces>(mine, row, BlockIndex() % Pieces, meeting, finish);
+    } else if (active && ThreadIndex() % RowThreads == 0) {
+      finish(mine);
+    }
+  }
+};
+
+// A square of elements in shared memory, written along one side and read along the other. An odd
+// number of 4-byte banks to a line spreads a column over all of them.
+template <typename T>
+struct Staging {
+  static constexpr int kSide = 64;
+  static constexpr int kLine = kSide + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);
+  T* cells;
+
+  template <int Lanes, bool Down>
+  GO_INLINE Vec<T, Lanes> Get(int row, int column) const {
+    Vec<T, Lanes> values;
+    GO_UNROLL
+    for (int i = 0; i < Lanes; ++i)
+      values.lanes[i] = cells[row * kLine + column + (Down ? i * kLine : i)];
+    return values;
+  }
+
+  template <int Lanes, bool Down, int Given>
+  GO_INLINE void Put(int row, int column, const Vec<T, Given>& values) const {
+    GO_UNROLL
+    for (int i = 0; i < Lanes; ++i)
+      cells[row * kLine + column + (Down ? i * kLine : i)] = values[i];
+  }
+};
+
+// The tile schedule. A block keeps to one strip of `LineThreads` vectors across, and takes every
+// `Pieces`-th tile down it.
+template <typename Index, Index Rows, Index Columns, int Lanes, int LineThreads, int TileRows,
+          int Pieces>
+struct TileSchedule {
+  static constexpr int kWidth = LineThreads * Lanes;
+  static constexpr int kLines = kBlockThreads / LineThreads;
+  static constexpr Index kStrips = (Columns + kWidth - 1) / kWidth;
+
+  GO_INLINE static Index Strip() { return BlockIndex() % kStrips; }
+  GO_INLINE static Index Piece() { return BlockIndex() / kStrips; }
+
+  template <typename Body>
+  GO_INLINE static void ForEachTile(Body body) {
+    for (Index top = Piece() * TileRows; top < Rows; top += Index{Pieces} * TileRows) body(top);
+  }
+
+  // The body gets a vector's place in the whole and in the tile.
+  template <typename Body>
+  GO_INLINE static void ForEachVector(Index top, Body body) {
+    const int across = ThreadIndex() % LineThreads * Lanes;
+    const Index column = Strip() * kWidth + across;
+    for (int down = ThreadIndex() / LineThreads; down < TileRows; down += kLines) {
+      if (top + down < Rows && column < Columns) body(top + down, column, down, across);
+    }
+  }
+
+  // The same for vectors that run down the tile.
+  template <int DownLanes, typename Body>
+  GO_INLINE static void ForEachVectorDown(Index top, Body body) {
+    constexpr int kColumnThreads = TileRows / DownLanes;
+    const int down = ThreadIndex() % kColumnThreads * DownLanes;
+    for (int across = ThreadIndex() / kColumnThreads; across < kWidth;
+         across += kBlockThreads / kColumnThreads) {
+      const Index column = Strip() * kWidth + across;
+      if (top + down < Rows && column < Columns) body(top + down, column, down, across);
+    }
+  }
+
+  template <typename R, typename T, int Given>
+  GO_INLINE static void TakeColumns(R (&mine)[Lanes], const Vec<T, Given>& values) {
+    GO_UNROLL
+    for (int i = 0; i < Lanes; ++i) mine[i].template Take<1>(Vec<T>{{values[i]}});
+  }
+
+  template <typename R, typename Finish>
+  GO_INLINE static void FinishColumns(const R (&mine)[Lanes], const Meeting& meeting,
+                                      Finish finish) {
+    R* lines = reinterpret_cast<R*>(SharedMemory());
+    GO_UNROLL
+    for (int i = 0; i < Lanes; ++i) lines[ThreadIndex() * Lanes + i] = mine[i];
+    Barrier();
+    const Index column = Strip() * kWidth + ThreadIndex();
+    const bool owner = ThreadIndex() < kWidth && column < Columns;
+    R total;
+    for (int line = 0; owner && line < kLines; ++line)
+      total.Merge(lines[line * kWidth + ThreadIndex()]);
+    Barrier();
+    if constexpr (Pieces > 1) {
+      if (owner) meeting.Leave(I64{Columns} * Piece() + column, total);
+      if (!meeting.IsLast(Strip(), Pieces)) return;
+      total = R();
+      for (I64 piece = 0; owner && piece < Pieces; ++piece)
+        total.Merge(meeting.Collect<R>(piece * Columns + column));
+    }
+    if (owner) finish(total, column);
+  }
+};
+
+}  // namespace graphopt::ops

@@ -1,0 +1,196 @@
+#include "kernels/src/cuda/geometry.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace graphopt::cuda {
+namespace {
+
+// Eight blocks for each of an H100's 132 multiprocessors fill it once.
+constexpr int64_t kResidentBlocks = int64_t{132} * 8;
+constexpr int kWarpThreads = 32;
+// Vectors for each thread in a row, before more threads are spent on it.
+constexpr int64_t kVectorsPerThread = 4;
+// Of the 255 that a thread may have, the registers for loads kept between passes.
+constexpr int64_t kKeptRegisters = 96;
+// Staging in device/schedules.cuh.
+constexpr int kStagingSide = 64;
+// More needs an opt-in for each kernel.
+constexpr int kMaxSharedBytes = 48 * 1024;
+// One thread merges a column's pieces in turn.
+constexpr int64_t kMaxColumnPieces = 256;
+
+int PowerOfTwoAtLeast(int64_t count, int cap) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, cap))));
+}
+
+int LanesDividing(int64_t size, int most) {
+  return std::min(most, 1 << std::min(std::countr_zero(static_cast<uint64_t>(size)), 8));
+}
+
+int ReducerBytes(const Kernel& kernel, const Reduction& reduction) {
+  return SizeBytes(kernel.instrs[reduction.value].dtype) *
+         (reduction.kind == Reduction::Kind::kVariance ? 3 : 1);
+}
+
+// Eight lanes make a 16-byte load of 16-bit elements. Long programs, 64-bit elements and many
+// reductions along columns would run out of registers with so many.
+int MostLanes(const Kernel& kernel) {
+  int64_t registers = 0;
+  for (const Instr& instr : kernel.instrs) {
+    if (instr.scope != Scope::kElement) continue;
+    if (SizeBytes(instr.dtype) == 8) return 2;
+    registers += instr.primitive == Primitive::kLoad ? 1 : 0;
+  }
+  for (const Reduction& reduction : kernel.reductions) {
+    if (reduction.extent != Reduction::Extent::kColumn) continue;
+    if (SizeBytes(kernel.instrs[reduction.value].dtype) == 8) return 2;
+    registers += ReducerBytes(kernel, reduction) / 4;
+  }
+  return registers > 24 ? 2 : registers > 10 || kernel.instrs.size() > 120 ? 4 : 8;
+}
+
+bool NeedsWideIndex(const Kernel& kernel) {
+  // Leaves room for a loop counter to step past the end.
+  constexpr int64_t kLimit = int64_t{1} << 31;
+  const auto reaches_far = [&](const auto& user) {
+    int64_t last = user.access.offset;
+    for (size_t i = 0; i < user.access.strides.size(); ++i)
+      last += user.access.strides[i] * (kernel.dims[i] - 1);
+    return last >= kLimit;
+  };
+  return Product(kernel.dims) >= kLimit || std::ranges::any_of(kernel.instrs, reaches_far) ||
+         std::ranges::any_of(kernel.stores, reaches_far);
+}
+
+void LayOutRows(const Kernel& kernel, Geometry& geometry) {
+  const int64_t vectors = kernel.columns() / geometry.lanes;
+  geometry.line_threads =
+      std::max(PowerOfTwoAtLeast(vectors, kWarpThreads),
+               PowerOfTwoAtLeast(CeilDiv(vectors, kVectorsPerThread), kBlockThreads));
+  if (kernel.num_passes == 1 && geometry.line_threads == kBlockThreads) {
+    geometry.pieces = std::clamp<int64_t>(vectors / (kBlockThreads * kVectorsPerThread), 1,
+                                          std::max<int64_t>(kResidentBlocks / kernel.rows(), 1));
+  }
+  geometry.row_blocks =
+      std::min(CeilDiv(kernel.rows(), kBlockThreads / geometry.line_threads), kResidentBlocks);
+  geometry.blocks = geometry.row_blocks * geometry.pieces;
+}
+
+// A load that several passes need is kept in registers if they suffice, and otherwise repeated.
+void KeepLoads(const Kernel& kernel, Geometry& geometry) {
+  std::vector<int> passes(kernel.instrs.size());
+  for (int pass = 0; pass < kernel.num_passes; ++pass) {
+    for (const int i : kernel.ElementInstrs(pass)) ++passes[i];
+  }
+  constexpr int64_t kMostUnrolledSteps = 8;
+  const int64_t steps = CeilDiv(kernel.columns(), int64_t{geometry.line_threads} * geometry.lanes);
+  int64_t registers = 0;
+  for (size_t i = 0; i < passes.size(); ++i) {
+    const Instr& instr = kernel.instrs[i];
+    if (instr.primitive != Primitive::kLoad || passes[i] < 2) continue;
+    registers += steps * geometry.lanes * CeilDiv(SizeBytes(instr.dtype), 4);
+    geometry.kept[i] = registers <= kKeptRegisters && steps <= kMostUnrolledSteps;
+    if (!geometry.kept[i])
+      geometry.traffic.bytes_read += (passes[i] - 1) * kernel.Footprint(instr.access, instr.dtype);
+  }
+}
+
+// What does not fit shared memory is gathered or scattered directly.
+void StageTransposes(const Kernel& kernel, Geometry& geometry) {
+  const auto stage = [&](std::map<int, int>& staged, int key, const Access& access, DType dtype) {
+    const int bytes =
+        kStagingSide * (kStagingSide * SizeBytes(dtype) + std::max(4, SizeBytes(dtype)));
+    if (!kernel.IsTransposed(access) || geometry.shared_bytes + bytes > kMaxSharedBytes) return;
+    staged[key] = geometry.shared_bytes;
+    geometry.shared_bytes += bytes;
+  };
+  for (int i = 0; i < std::ssize(kernel.stores); ++i) {
+    stage(geometry.staged_stores, i, kernel.stores[i].access,
+          kernel.instrs[kernel.stores[i].value].dtype);
+  }
+  for (int i = 0; i < std::ssize(kernel.instrs); ++i) {
+    const Instr& instr = kernel.instrs[i];
+    if (instr.primitive == Primitive::kLoad)
+      stage(geometry.staged_loads, i, instr.access, instr.dtype);
+  }
+}
+
+void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
+  StageTransposes(kernel, geometry);
+  if (geometry.shared_bytes > 0) {
+    geometry.line_threads = kStagingSide / geometry.lanes;
+    geometry.tile_rows = kStagingSide;
+    geometry.down_lanes = LanesDividing(kernel.dims[kernel.num_row_dims - 1], 16);
+  } else {
+    geometry.line_threads = PowerOfTwoAtLeast(kernel.columns() / geometry.lanes, kWarpThreads);
+    geometry.tile_rows =
+        kBlockThreads / geometry.line_threads * static_cast<int>(kVectorsPerThread);
+  }
+  const int64_t strips = CeilDiv(kernel.columns(), int64_t{geometry.line_threads} * geometry.lanes);
+  geometry.pieces =
+      std::min(CeilDiv(kernel.rows(), geometry.tile_rows), CeilDiv(kResidentBlocks, strips));
+  if (std::ranges::count(kernel.reductions, Reduction::Extent::kColumn, &Reduction::extent) > 0) {
+    // Each piece writes and reads back a row of partial results, which should be small beside the
+    // rows that it covers.
+    constexpr int64_t kLeastRowsPerPiece = 128;
+    geometry.pieces =
+        std::min({geometry.pieces, kMaxColumnPieces, CeilDiv(kernel.rows(), kLeastRowsPerPiece)});
+  }
+  geometry.blocks = strips * geometry.pieces;
+}
+
+void PlaceMeetings(const Kernel& kernel, Geometry& geometry) {
+  for (const Reduction& reduction : kernel.reductions) {
+    const int reducer_bytes = ReducerBytes(kernel, reduction);
+    int64_t results = 1;
+    int64_t counters = 1;
+    int64_t pieces = geometry.blocks;
+    int shared_reducers = kBlockThreads / kWarpThreads;
+    if (reduction.extent == Reduction::Extent::kRow) {
+      results = counters = kernel.rows();
+      pieces = geometry.pieces;
+    } else if (reduction.extent == Reduction::Extent::kColumn) {
+      results = kernel.columns();
+      counters = geometry.blocks / geometry.pieces;
+      pieces = geometry.pieces;
+      shared_reducers = kBlockThreads * geometry.lanes;
+    }
+    // Reductions finish after the last tile, so they reuse the staging memory.
+    geometry.shared_bytes = std::max(geometry.shared_bytes, shared_reducers * reducer_bytes);
+    geometry.meetings.push_back({geometry.scratch_bytes, geometry.num_counters});
+    if (pieces == 1) continue;
+    const int64_t bytes = results * pieces * reducer_bytes;
+    geometry.scratch_bytes += RoundUp(bytes, 16);
+    geometry.num_counters += counters;
+    geometry.traffic.bytes_read += bytes + 4 * counters;
+    geometry.traffic.bytes_written += bytes + 4 * counters;
+  }
+}
+
+}  // namespace
+
+Geometry ChooseGeometry(const Kernel& kernel) {
+  Geometry geometry;
+  geometry.wide_index = NeedsWideIndex(kernel);
+  geometry.lanes = LanesDividing(kernel.dims.back(), MostLanes(kernel));
+  geometry.traffic = LeastTraffic(kernel);
+  geometry.kept.resize(kernel.instrs.size());
+  if (kernel.schedule == Kernel::Schedule::kTile) {
+    LayOutTiles(kernel, geometry);
+  } else {
+    LayOutRows(kernel, geometry);
+    KeepLoads(kernel, geometry);
+  }
+  PlaceMeetings(kernel, geometry);
+  return geometry;
+}
+
+bool IsVectorAccess(const Access& access, int dim, int lanes) {
+  for (int i = 0; i < std::ssize(access.strides); ++i) {
+    if (i == dim ? access.strides[i] != 1 : access.strides[i] % lanes != 0) return false;
+  }
+  return access.offset % lanes == 0;
+}
+
+}  // namespace graphopt::cuda

@@ -1,0 +1,281 @@
+// The primitives on single elements, for the CPU loops and the CUDA kernels alike.
+//
+// NVRTC has no standard headers, so this includes none. Its includer first defines GO_INLINE and
+// declares memcpy and C's math functions. The code selects and does not branch, so that a loop over
+// it can be vectorized.
+#ifndef GRAPHOPT_SCALAR_OPS_H_
+#define GRAPHOPT_SCALAR_OPS_H_
+
+namespace graphopt::ops {
+
+using U8 = unsigned char;
+using I8 = signed char;
+using U16 = unsigned short;
+using I16 = short;
+using U32 = unsigned;
+using I32 = int;
+using U64 = unsigned long long;
+using I64 = long long;
+using F32 = float;
+using F64 = double;
+// Narrow floats are held as their bits, so moving one changes nothing.
+enum class F16 : U16 {};
+enum class BF16 : U16 {};
+enum class E4M3FN : U8 {};
+enum class E5M2 : U8 {};
+enum class E4M3FNUZ : U8 {};
+enum class E5M2FNUZ : U8 {};
+enum class E8M0 : U8 {};
+
+template <typename A, typename B>
+inline constexpr bool kSame = false;
+template <typename A>
+inline constexpr bool kSame<A, A> = true;
+template <typename T>
+inline constexpr bool kIsReal = kSame<T, F32> || kSame<T, F64>;
+
+template <typename To, typename From>
+GO_INLINE To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline constexpr I32 kInfinityBits = 0x7F800000;
+inline constexpr I32 kNaNBits = 0x7FC00000;
+inline constexpr I32 kMagnitudeMask = 0x7FFFFFFF;
+
+// Formats with a sign and fewer exponent bits than f32. `Largest` and `Overflow` are the codes of
+// the largest finite value and of what lies beyond it.
+template <int Width, int Fraction, int Bias, int Largest, int Overflow>
+struct SmallFloat {
+  static constexpr I32 kSign = 1 << (Width - 1);
+  // The "fnuz" formats have one zero, and use the other's code for NaN.
+  static constexpr bool kOneZero = Overflow == kSign;
+  static constexpr int kDropped = 23 - Fraction;
+  static constexpr I32 kRebias = (127 - Bias) << 23;
+  // The last place of this f32 is worth the format's least subnormal.
+  static constexpr I32 kAligner = kRebias + ((kDropped + 1) << 23);
+
+  GO_INLINE static I32 Encode(F32 value) {
+    const I32 bits = BitCast<I32>(value);
+    const I32 magnitude = bits & kMagnitudeMask;
+    const I32 subnormal = BitCast<I32>(BitCast<F32>(magnitude) + BitCast<F32>(kAligner)) - kAligner;
+    const I32 half = (1 << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1);
+    I32 code =
+        magnitude < kRebias + (1 << 23) ? subnormal : (magnitude - kRebias + half) >> kDropped;
+    code = code > Largest ? Overflow : code;
+    if constexpr (!kOneZero) code = magnitude > kInfinityBits ? kSign - 1 : code;
+    return kOneZero && code == 0 ? 0 : code | ((bits >> 31) & kSign);
+  }
+
+  GO_INLINE static F32 Decode(I32 code) {
+    const I32 magnitude = code & (kSign - 1);
+    const I32 subnormal = BitCast<I32>(BitCast<F32>(kAligner + magnitude) - BitCast<F32>(kAligner));
+    I32 bits = magnitude < (1 << Fraction) ? subnormal : (magnitude << kDropped) + kRebias;
+    bits = (kOneZero ? code == kSign : magnitude > Largest) ? kNaNBits : bits;
+    if constexpr (!kOneZero && Overflow != Largest)
+      bits = magnitude == Overflow ? kInfinityBits : bits;
+    return BitCast<F32>(static_cast<U32>(bits) | static_cast<U32>(code & kSign) << (32 - Width));
+  }
+};
+
+template <typename T>
+struct Format;
+template <>
+struct Format<F16> : SmallFloat<16, 10, 15, 0x7BFF, 0x7C00> {};
+template <>
+struct Format<E4M3FN> : SmallFloat<8, 3, 7, 0x7E, 0x7E> {};
+template <>
+struct Format<E5M2> : SmallFloat<8, 2, 15, 0x7B, 0x7C> {};
+template <>
+struct Format<E4M3FNUZ> : SmallFloat<8, 3, 8, 0x7F, 0x80> {};
+template <>
+struct Format<E5M2FNUZ> : SmallFloat<8, 2, 16, 0x7F, 0x80> {};
+
+template <>
+struct Format<BF16> {
+  GO_INLINE static I32 Encode(F32 value) {
+    const U32 bits = BitCast<U32>(value);
+    const auto rounded = static_cast<I32>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+    return value != value ? 0x7FFF : rounded;
+  }
+  GO_INLINE static F32 Decode(I32 code) { return BitCast<F32>(static_cast<U32>(code) << 16); }
+};
+
+template <>
+struct Format<E8M0> {
+  // Ties go up, except the one at 2^-127, which is an f32 subnormal.
+  GO_INLINE static I32 Encode(F32 value) {
+    constexpr I32 kHalf = 0x400000;
+    const I32 magnitude = BitCast<I32>(value) & kMagnitudeMask;
+    const I32 capped = magnitude < kInfinityBits ? magnitude : kInfinityBits;
+    return capped == kHalf ? 0 : (capped + kHalf) >> 23;
+  }
+  GO_INLINE static F32 Decode(I32 code) {
+    return BitCast<F32>(code == 0 ? 0x400000 : code == 0xFF ? kNaNBits : code << 23);
+  }
+};
+
+template <typename T>
+inline constexpr bool kIsNarrow = __is_enum(T);
+
+template <typename To>
+struct Convert {
+  template <typename From>
+  GO_INLINE static To Apply(From value) {
+    if constexpr (kIsNarrow<To>) {
+      return static_cast<To>(Format<To>::Encode(value));
+    } else if constexpr (kIsNarrow<From>) {
+      return Format<From>::Decode(static_cast<I32>(value));
+    } else if constexpr (kIsReal<From> && kSame<To, U64>) {
+      const bool high = value >= From{0x1p63} && value < From{0x1p64};
+      return high ? static_cast<U64>(value) : Convert<I64>::Apply(value);
+    } else if constexpr (kIsReal<From> && !kIsReal<To>) {
+      // Out of range, give the least integer, as x86 does.
+      constexpr From kLimit = sizeof(To) == 4 ? 0x1p31 : 0x1p63;
+      return static_cast<To>(value < kLimit && value > -kLimit ? value : -kLimit);
+    } else {
+      return static_cast<To>(value);
+    }
+  }
+};
+
+template <typename To>
+struct Bitcast {
+  template <typename From>
+  GO_INLINE static To Apply(From value) {
+    return BitCast<To>(value);
+  }
+};
+
+struct Select {
+  template <typename T>
+  GO_INLINE static T Apply(U8 condition, T a, T b) {
+    return condition != 0 ? a : b;
+  }
+};
+
+#define GO_MATH(Name, single, twice)                        \
+  struct Name {                                             \
+    GO_INLINE static F32 Apply(F32 a) { return single(a); } \
+    GO_INLINE static F64 Apply(F64 a) { return twice(a); }  \
+  }
+GO_MATH(Floor, floorf, floor);
+GO_MATH(Ceil, ceilf, ceil);
+GO_MATH(Round, rintf, rint);
+GO_MATH(Trunc, truncf, trunc);
+GO_MATH(Sqrt, sqrtf, sqrt);
+GO_MATH(Exp, expf, exp);
+GO_MATH(Exp2, exp2f, exp2);
+GO_MATH(Expm1, expm1f, expm1);
+GO_MATH(Log, logf, log);
+GO_MATH(Log2, log2f, log2);
+GO_MATH(Log1p, log1pf, log1p);
+GO_MATH(Sin, sinf, sin);
+GO_MATH(Cos, cosf, cos);
+GO_MATH(Tanh, tanhf, tanh);
+GO_MATH(Erf, erff, erf);
+#undef GO_MATH
+
+// Integers wrap around, which in C++ only unsigned ones may.
+template <typename T>
+GO_INLINE auto Wrapping(T value) {
+  if constexpr (kIsReal<T>) {
+    return value;
+  } else {
+    return static_cast<U64>(value);
+  }
+}
+
+struct Neg {
+  template <typename T>
+  GO_INLINE static T Apply(T a) {
+    return static_cast<T>(-Wrapping(a));
+  }
+};
+
+struct Abs {
+  GO_INLINE static F32 Apply(F32 a) { return fabsf(a); }
+  GO_INLINE static F64 Apply(F64 a) { return fabs(a); }
+  GO_INLINE static I64 Apply(I64 a) { return a < 0 ? Neg::Apply(a) : a; }
+};
+
+struct Pow {
+  GO_INLINE static F32 Apply(F32 a, F32 b) { return powf(a, b); }
+  GO_INLINE static F64 Apply(F64 a, F64 b) { return pow(a, b); }
+  GO_INLINE static I64 Apply(I64 a, I64 b) {
+    if (b < 0 && a != 1 && a != -1) return 0;
+    U64 result = 1;
+    for (U64 base = a, rest = b; rest != 0; rest >>= 1, base *= base)
+      result *= (rest & 1) != 0 ? base : 1;
+    return static_cast<I64>(result);
+  }
+};
+
+// Equal floats differ at most in the sign of zero. This keeps it if both have it, or if either has.
+template <bool Both, typename T>
+GO_INLINE T MergeSigns(T a, T b) {
+  if constexpr (kSame<T, F32>) {
+    return BitCast<T>(Both ? BitCast<U32>(a) & BitCast<U32>(b) : BitCast<U32>(a) | BitCast<U32>(b));
+  } else {
+    return BitCast<T>(Both ? BitCast<U64>(a) & BitCast<U64>(b) : BitCast<U64>(a) | BitCast<U64>(b));
+  }
+}
+
+#define GO_BINARY(Name, Result, ...)           \
+  struct Name {                                \
+    template <typename T>                      \
+    GO_INLINE static Result Apply(T a, T b) {  \
+      return static_cast<Result>(__VA_ARGS__); \
+    }                                          \
+  }
+GO_BINARY(Add, T, Wrapping(a) + Wrapping(b));
+GO_BINARY(Sub, T, Wrapping(a) - Wrapping(b));
+GO_BINARY(Mul, T, Wrapping(a) * Wrapping(b));
+GO_BINARY(Div, T, a / b);
+// These four keep NaN. The first two also put +0 above -0, so that they commute.
+GO_BINARY(Maximum, T, a == b ? MergeSigns<true>(a, b) : a < b || b != b ? b : a);
+GO_BINARY(Minimum, T, a == b ? MergeSigns<false>(a, b) : a > b || b != b ? b : a);
+GO_BINARY(ClampMin, T, a < b || b != b ? b : a);
+GO_BINARY(ClampMax, T, a > b || b != b ? b : a);
+GO_BINARY(Eq, U8, a == b);
+GO_BINARY(Ne, U8, a != b);
+GO_BINARY(Lt, U8, a < b);
+GO_BINARY(Le, U8, a <= b);
+GO_BINARY(Gt, U8, a > b);
+GO_BINARY(Ge, U8, a >= b);
+GO_BINARY(BitwiseAnd, T, a& b);
+GO_BINARY(BitwiseOr, T, a | b);
+GO_BINARY(BitwiseXor, T, a ^ b);
+GO_BINARY(ShiftLeft, T, Wrapping(b) < 64 ? Wrapping(a) << b : 0);
+GO_BINARY(ShiftRight, T, static_cast<I64>(a) >> (Wrapping(b) < 64 ? b : 63));
+#undef GO_BINARY
+
+// The count, mean and sum of squared deviations of some numbers. Merging follows Chan, Golub and
+// LeVeque, "Updating formulae and a pairwise algorithm for computing sample variances" (1979).
+template <typename T>
+struct Moments {
+  T count = 0;
+  T mean = 0;
+  T squares = 0;
+
+  GO_INLINE void Merge(const Moments& other) {
+    const T total = count + other.count;
+    const T share = total > 0 ? other.count / total : 0;
+    const T delta = other.mean - mean;
+    // An infinite mean must stay so, as it does in a sum, and not turn into inf - inf.
+    mean = delta - delta == 0 ? mean + delta * share : mean + other.mean;
+    squares += other.squares + delta * share * count * delta;
+    count = total;
+  }
+
+  GO_INLINE T Variance(T correction) const {
+    return squares / (count > correction ? count - correction : 0);
+  }
+};
+
+}  // namespace graphopt::ops
+
+#endif  // GRAPHOPT_SCALAR_OPS_H_
