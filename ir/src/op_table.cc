@@ -11,22 +11,23 @@
 namespace graphopt {
 namespace {
 
-// Commutative ops are pointwise too.
-enum class Traits : uint8_t { kPlain, kPointwise, kCommutative, kView };
+enum Trait : uint8_t { kPlain = 0, kPointwise = 1, kCommutative = 2, kView = 4, kInexact = 8 };
 
 struct Row {
   std::string_view signature;
   infer::Function* infer;
-  Traits traits;
+  int traits;
   std::string_view other_names;
 };
 
 constexpr auto kRows = std::to_array<Row>({
 #define GO_OP(name, signature, inference, traits, other_names) \
-  {signature, infer::inference, Traits::traits, other_names},
+  {signature, infer::inference, traits, other_names},
 #include "ir/src/ops.def"
 #undef GO_OP
 });
+
+bool Has(Op op, Trait trait) { return (kRows[static_cast<size_t>(op)].traits & trait) != 0; }
 
 // "torch.ops.aten.abs.default" is filed under "abs", and "acme.mix.default" under "acme.mix".
 std::string_view Key(std::string_view name) {
@@ -44,9 +45,8 @@ std::string_view BareName(std::string_view name) {
 
 }  // namespace
 
-bool IsView(Op op) {
-  return op != Op::kCustom && kRows[static_cast<size_t>(op)].traits == Traits::kView;
-}
+bool IsView(Op op) { return op != Op::kCustom && Has(op, kView); }
+bool IsInexact(Op op) { return op == Op::kCustom || Has(op, kInexact); }
 
 bool IsReduction(Op op) {
   return op != Op::kCustom && kRows[static_cast<size_t>(op)].infer == infer::Reduction;
@@ -67,8 +67,8 @@ OpTable::OpTable() {
     def.signature = row.signature;
     GO_CHECK(ParseSignature(def).ok());
     def.infer = [&row, id](const Call& call) { return row.infer(OpOf(id), call); };
-    def.pointwise = row.traits == Traits::kPointwise || row.traits == Traits::kCommutative;
-    def.commutes = row.traits == Traits::kCommutative ? infer::Commutes : nullptr;
+    def.pointwise = Has(OpOf(id), kPointwise);
+    def.commutes = Has(OpOf(id), kCommutative) ? infer::Commutes : nullptr;
     by_name_.emplace(Key(def.name), id);
     for (const auto name : std::views::split(row.other_names, ' ')) {
       by_name_.emplace(Key({name.begin(), name.end()}), id);

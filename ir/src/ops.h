@@ -22,6 +22,8 @@ inline Op OpOf(const Graph& graph, NodeId node) { return OpOf(graph.op(node)); }
 
 bool IsView(Op op);
 bool IsReduction(Op op);
+// Whether right implementations of the op may differ in the last bits of their results.
+bool IsInexact(Op op);
 
 // The dtype to which a built-in pointwise op casts its operands before it widens them to
 // ComputeDType(). For a call that has passed type inference.

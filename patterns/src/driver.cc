@@ -199,17 +199,19 @@ class Driver final : private Rewriter::Listener {
   Report report_;
 };
 
-absl::Status CheckGlobs(const std::vector<std::string>& globs, const Registry& registry) {
-  for (const std::string& glob : globs) {
-    if (std::ranges::none_of(registry.contents().rules,
-                             [&](const auto& rule) { return MatchesGlob(glob, rule->info); })) {
-      return Invalid("no rule's name matches '", glob, "'");
+}  // namespace
+
+absl::Status CheckGlobs(const OptimizeOptions& options, const Registry& registry) {
+  for (const std::vector<std::string>* globs : {&options.only, &options.disable}) {
+    for (const std::string& glob : *globs) {
+      const auto matches = [&](const auto& rule) { return MatchesGlob(glob, rule->info); };
+      if (std::ranges::none_of(registry.contents().rules, matches)) {
+        return Invalid("no rule's name matches '", glob, "'");
+      }
     }
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 std::string WhyDisabled(const RuleInfo& rule, const OptimizeOptions& options) {
   const auto matches = [&](const std::string& glob) { return MatchesGlob(glob, rule); };
@@ -226,8 +228,7 @@ absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase f
                                  const OptimizeOptions& options) {
   if (graph.shared_ops() != registry.ops())
     return Invalid("the graph and the registry use different op tables");
-  GO_RETURN_IF_ERROR(CheckGlobs(options.only, registry));
-  GO_RETURN_IF_ERROR(CheckGlobs(options.disable, registry));
+  GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
   Driver driver(graph, options);
   for (int number = static_cast<int>(first); number <= static_cast<int>(last); ++number) {
     const auto phase = static_cast<Phase>(number);

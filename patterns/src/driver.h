@@ -9,6 +9,8 @@
 
 namespace graphopt {
 
+// Refuses a glob that matches no rule.
+absl::Status CheckGlobs(const OptimizeOptions& options, const Registry& registry);
 // Why `options` keep a rule from running, or an empty string.
 std::string WhyDisabled(const RuleInfo& rule, const OptimizeOptions& options);
 

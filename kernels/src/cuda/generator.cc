@@ -265,7 +265,7 @@ class Generator {
     ForEachReduction(Reduction::Extent::kColumn,
                      [&](int i) { Line(ReducerType(i), " r", i, "[", lanes_, "];"); });
     Open("S::ForEachTile([&](Index top) {");
-    for (const auto [i, offset] : geometry_.staged_loads) {
+    for (const auto& [i, offset] : geometry_.staged_loads) {
       const Instr& instr = kernel_.instrs[i];
       DeclareStaging("in", i, instr.dtype, offset);
       Open("S::ForEachVectorDown<", down_lanes, ">", kVisitor);
@@ -273,14 +273,14 @@ class Generator {
            LoadText(instr.access, instr.dtype, down_dim, down_lanes), ");");
       Close();
     }
-    for (const auto [i, offset] : geometry_.staged_stores) {
+    for (const auto& [i, offset] : geometry_.staged_stores) {
       DeclareStaging("out", i, kernel_.instrs[kernel_.stores[i].value].dtype, offset);
     }
     if (!geometry_.staged_loads.empty()) Line("Barrier();");
     Open("S::ForEachVector", kVisitor);
     ElementBody(0);
     if (!geometry_.staged_stores.empty()) Line("Barrier();");
-    for (const auto [i, offset] : geometry_.staged_stores) {
+    for (const auto& [i, offset] : geometry_.staged_stores) {
       const auto& [value, access] = kernel_.stores[i];
       Open("S::ForEachVectorDown<", down_lanes, ">", kVisitor);
       StoreLine(access, kernel_.instrs[value].dtype, down_dim, down_lanes,

@@ -1,0 +1,27 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+graphopt_library(runtime ${sources})
+target_link_libraries(graphopt_runtime
+  PUBLIC graphopt::patterns
+  PRIVATE graphopt::kernels graphopt::onednn OpenMP::OpenMP_CXX absl::cleanup ${CMAKE_DL_LIBS})
+
+if(GRAPHOPT_CUDA)
+  find_package(CUDAToolkit 12.8 QUIET)
+endif()
+if(NOT GRAPHOPT_CUDA OR NOT TARGET CUDA::nvrtc OR NOT TARGET CUDA::cublasLt)
+  message(STATUS "graphopt: building without the CUDA back end")
+  return()
+endif()
+
+file(GLOB module_sources CONFIGURE_DEPENDS module/*.cc)
+add_library(graphopt_cuda MODULE ${module_sources})
+graphopt_configure(graphopt_cuda)
+set_target_properties(graphopt_cuda PROPERTIES
+  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+target_link_libraries(graphopt_cuda PRIVATE graphopt::ir absl::cleanup CUDA::cudart CUDA::nvrtc CUDA::cublasLt)
+install(TARGETS graphopt_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+
+# A program that links the runtime finds the module through its run path.
+add_dependencies(graphopt_runtime graphopt_cuda)
+target_link_options(graphopt_runtime INTERFACE
+  "$<BUILD_INTERFACE:LINKER:-rpath,$<TARGET_FILE_DIR:graphopt_cuda>>"
+  "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}>")

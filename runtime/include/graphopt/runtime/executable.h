@@ -1,0 +1,82 @@
+// Planning and running graphs.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "graphopt/ir/graph.h"
+#include "graphopt/ir/tensor.h"
+#include "graphopt/patterns/registry.h"
+
+namespace graphopt {
+
+// kAuto is kCuda where there is a GPU, and kCpu elsewhere. kCudaEmu runs the CUDA kernels on the
+// host, slowly, to check them. kReference is plain scalar code, one node at a time.
+enum class Device : uint8_t { kAuto, kCuda, kCudaEmu, kCpu, kReference };
+
+std::string ToString(Device device);
+
+struct RunOptions {
+  Device device = Device::kAuto;
+  // For kCpu. 0 means OpenMP's default.
+  int threads = 0;
+  // The GPU to plan for or to emulate when there is no real one: 90 is an H100.
+  int compute_capability = 90;
+};
+
+struct PlanSummary {
+  // One launch or library call.
+  struct Step {
+    std::string kind;  // "kernel", "gemm", "library", or "copy" if it only moves or fills data
+    std::string description;
+    int64_t bytes_read = 0;
+    int64_t bytes_written = 0;
+    std::string fallback = {};  // if it does not run as the graph asks, how and why
+  };
+
+  Device device = Device::kReference;  // never kAuto
+  std::string device_name;
+  std::vector<Step> setup;  // on constants alone, so taken only once
+  std::vector<Step> steps;
+  int64_t peak_bytes = 0;
+};
+
+// The steps that a run would take. Needs no GPU, even for kCuda.
+absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& registry,
+                                         const RunOptions& options = {});
+
+// A graph made ready to run, with its own copy of the buffers that it writes. One thread may use
+// it at a time; compile one for each thread.
+class Executable {
+ public:
+  // Lowers a copy of the graph with the registry's rules. It does not call Optimize().
+  static absl::StatusOr<Executable> Compile(const Graph& graph, const Registry& registry,
+                                            const RunOptions& options = {});
+
+  Executable(Executable&& other) noexcept;
+  Executable& operator=(Executable&& other) noexcept;
+  ~Executable();
+
+  // Takes the user inputs, and any weight without data, by name, and changes none of them. Gives
+  //   output_N      the N-th output, if it is a tensor
+  //   state.TARGET  each buffer, and each other weight that was written, after the run
+  //   input.NAME    each user input that was written
+  // The next run starts from that state. Results stay as they are while the caller holds them.
+  absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+
+  const PlanSummary& plan() const;
+
+ private:
+  struct State;
+  explicit Executable(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+// A tensor for each input that Run() needs. The same seed gives the same tensors.
+TensorMap RandomInputs(const Graph& graph, uint64_t seed);
+
+}  // namespace graphopt

@@ -1,0 +1,132 @@
+// The seam on a real GPU.
+#include <algorithm>
+#include <array>
+
+#include "kernels/src/cuda/geometry.h"
+#include "runtime/module/module.h"
+
+namespace graphopt::cuda {
+namespace {
+
+// Uses the GPU that is current in the thread that opens it, from whichever thread calls.
+class Gpu final : public Seam {
+ public:
+  absl::Status Open() {
+    // On an error the count is left as it is.
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0) {
+      return absl::FailedPreconditionError(
+          Cat("no GPU: ", cudaGetErrorString(error != cudaSuccess ? error : cudaErrorNoDevice)));
+    }
+    GO_RETURN_IF_ERROR(Check(cudaGetDevice(&device_), "cudaGetDevice"));
+    GO_RETURN_IF_ERROR(
+        Check(cudaGetDeviceProperties(&properties_, device_), "cudaGetDeviceProperties"));
+    return Check(CreateInto(stream_, cudaStreamCreateWithFlags, cudaStreamNonBlocking),
+                 "cudaStreamCreateWithFlags");
+  }
+
+  std::string name() const override { return Cat(properties_.name, ", sm_", compute_capability()); }
+  int compute_capability() const override { return 10 * properties_.major + properties_.minor; }
+  bool is_gpu() const override { return true; }
+
+  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    GO_RETURN_IF_ERROR(
+        Check(CreateInto(memory_.emplace_back(), cudaMalloc, std::max<size_t>(size_bytes, 1)),
+              "cudaMalloc"));
+    return static_cast<std::byte*>(memory_.back().get());
+  }
+
+  absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
+    return Copy(to, from, size_bytes, cudaMemcpyHostToDevice);
+  }
+  absl::Status Download(void* to, const void* from, size_t size_bytes) override {
+    return Copy(to, from, size_bytes, cudaMemcpyDeviceToHost);
+  }
+  absl::Status Synchronize() override {
+    return Check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
+  }
+
+  absl::Status Load(const std::string& source, const std::vector<std::string>& names) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    GO_ASSIGN_OR_RETURN(binary_, CompileWithNvrtc(source, compute_capability()));
+    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary_.cubin.data(),
+                                        nullptr, nullptr, 0U, nullptr, nullptr, 0U),
+                             "cudaLibraryLoadData"));
+    for (const std::string& name : names) {
+      GO_RETURN_IF_ERROR(
+          Check(cudaLibraryGetKernel(&kernels_.emplace_back(), library_.get(), name.c_str()),
+                "cudaLibraryGetKernel"));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    // The one parameter is the whole array, by value.
+    std::array<void*, 1> parameters = {
+        const_cast<void*>(static_cast<const void*>(pointers.data()))};
+    return Check(cudaLaunchKernel(kernels_[kernel], dim3(shape.blocks), dim3(kBlockThreads),
+                                  parameters.data(), shape.shared_bytes, stream_.get()),
+                 "cudaLaunchKernel");
+  }
+
+  absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return matmuls_.Prepare(problem);
+  }
+
+  absl::Status Matmul(int matmul, const LtOperands& operands) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return matmuls_.Run(matmul, operands, stream_.get());
+  }
+
+ private:
+  absl::Status MakeCurrent() const { return Check(cudaSetDevice(device_), "cudaSetDevice"); }
+
+  absl::Status Copy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return size_bytes == 0 ? absl::OkStatus()
+                           : Check(cudaMemcpyAsync(to, from, size_bytes, kind, stream_.get()),
+                                   "cudaMemcpyAsync");
+  }
+
+  int device_ = 0;
+  cudaDeviceProp properties_{};
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Module::Binary binary_;
+  Owned<cudaLibrary_t, cudaLibraryUnload> library_;
+  std::vector<cudaKernel_t> kernels_;
+  LtMatmuls matmuls_;
+  // Last, so freed first: cudaFree waits for the work that is still queued.
+  std::vector<Owned<void*, cudaFree>> memory_;
+};
+
+class NvidiaModule final : public Module {
+  absl::StatusOr<Binary> Compile(const std::string& source, int compute_capability) const override {
+    return CompileWithNvrtc(source, compute_capability);
+  }
+
+  absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const override {
+    auto gpu = std::make_unique<Gpu>();
+    GO_RETURN_IF_ERROR(gpu->Open());
+    return gpu;
+  }
+};
+
+}  // namespace
+
+absl::Status Check(cudaError_t error, std::string_view call) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  const std::string message = Cat(call, ": ", cudaGetErrorString(error));
+  return error == cudaErrorMemoryAllocation ? absl::ResourceExhaustedError(message)
+                                            : absl::InternalError(message);
+}
+
+extern "C" __attribute__((visibility("default"))) const Module* GO_CUDA_MODULE_ENTRY() {
+  static const NvidiaModule kModule;
+  return &kModule;
+}
+
+}  // namespace graphopt::cuda

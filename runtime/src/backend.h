@@ -1,0 +1,41 @@
+// What the interpreter needs of a device, and the interpreter.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/src/engine.h"
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+
+class Backend : public Target {
+ public:
+  // Starts one step, given the addresses of its buffers.
+  using Launcher = std::function<absl::Status(std::span<void* const>)>;
+
+  virtual std::string name() const = 0;
+  // Whether steps can use a Tensor's own memory.
+  virtual bool sees_host_memory() const = 0;
+
+  // Aligned to kBufferAlignment, and freed with the back end.
+  virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
+  virtual absl::Status Upload(void* to, const Tensor& from) = 0;
+  virtual absl::Status Download(Tensor& to, const void* from) = 0;
+  // Waits for all steps and copies, and reports any that failed.
+  virtual absl::Status Finish() = 0;
+
+  // Called once. Launchers are valid while the back end is.
+  virtual absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) = 0;
+};
+
+std::unique_ptr<Backend> MakeCpuBackend(int threads);
+
+// Takes the plan's setup steps. Runs then allocate only for results that the caller still holds.
+absl::StatusOr<std::unique_ptr<Engine>> MakeInterpreter(const Graph& graph, Plan plan,
+                                                        std::unique_ptr<Backend> backend);
+
+}  // namespace graphopt

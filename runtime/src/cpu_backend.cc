@@ -1,0 +1,113 @@
+// The CPU: block programs for kernels, and oneDNN for products.
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+
+#include "absl/cleanup/cleanup.h"
+#include "kernels/src/cpu/block_program.h"
+#include "runtime/src/backend.h"
+#include "runtime/src/host_memory.h"
+
+namespace graphopt {
+namespace {
+
+absl::Status RunGemm(const Gemm& gemm, std::span<void* const> buffers, int threads) {
+  // oneDNN takes the calling thread's OpenMP setting.
+  const absl::Cleanup restore = [old = omp_get_max_threads()] { omp_set_num_threads(old); };
+  omp_set_num_threads(threads);
+  for (int64_t item = 0; item < gemm.batch; ++item) {
+    const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
+      return static_cast<const float*>(buffers[buffer]) + operand.offset +
+             item * operand.batch_stride;
+    };
+    const dnnl_status_t status =
+        dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
+                   gemm.k, 1, start(gemm.a, Gemm::kA), gemm.a.leading_stride,
+                   start(gemm.b, Gemm::kB), gemm.b.leading_stride, 0,
+                   static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n, gemm.n);
+    if (status != dnnl_success)
+      return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
+  }
+  return absl::OkStatus();
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int threads) : threads_(threads > 0 ? threads : omp_get_max_threads()) {}
+
+  std::string name() const override {
+    constexpr std::array kNames = {"baseline", "AVX2", "AVX-512"};
+    return Cat(threads_, threads_ == 1 ? " thread, " : " threads, ",
+               kNames[static_cast<size_t>(cpu::BestIsa())]);
+  }
+
+  std::string Refusal(const Gemm& gemm) override {
+    return gemm.a.dtype == DType::kF32 && gemm.result == DType::kF32
+               ? ""
+               : "the CPU's library multiplies only f32";
+  }
+
+  // Its scratch memory is small, stays in the cache, and is not part of the plan.
+  KernelCost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }
+
+  bool sees_host_memory() const override { return true; }
+
+  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+    GO_ASSIGN_OR_RETURN(blocks_.emplace_back(), AllocateOnHost(size_bytes));
+    return blocks_.back().get();
+  }
+
+  absl::Status Upload(void* to, const Tensor& from) override {
+    std::memcpy(to, from.data(), from.bytes().size());
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(Tensor& to, const void* from) override {
+    std::memcpy(to.data(), from, to.bytes().size());
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() override { return absl::OkStatus(); }
+
+  absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) override {
+    std::vector<Launcher> launchers;
+    int64_t scratch_bytes = 0;
+    for (const Step* step : steps) {
+      if (const auto* gemm = std::get_if<Gemm>(&step->work)) {
+        launchers.emplace_back([this, gemm](std::span<void* const> buffers) {
+          return RunGemm(*gemm, buffers, threads_);
+        });
+        continue;
+      }
+      const cpu::BlockProgram& program =
+          programs_.emplace_back(std::get<Kernel>(step->work), cpu::BestIsa());
+      scratch_bytes = std::max(scratch_bytes, program.ScratchBytes(threads_));
+      launchers.emplace_back([this, &program](std::span<void* const> buffers) {
+        program.Run(buffers, scratch_, threads_);
+        return absl::OkStatus();
+      });
+    }
+    GO_ASSIGN_OR_RETURN(scratch_, Allocate(scratch_bytes));
+    // Loops run past the end of a short block, into whatever is there.
+    std::memset(scratch_, 0, scratch_bytes);
+    return launchers;
+  }
+
+ private:
+  const int threads_;
+  std::vector<HostMemory> blocks_;
+  std::deque<cpu::BlockProgram> programs_;
+  std::byte* scratch_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeCpuBackend(int threads) {
+  return std::make_unique<CpuBackend>(threads);
+}
+
+}  // namespace graphopt

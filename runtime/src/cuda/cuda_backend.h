@@ -1,0 +1,48 @@
+// The CUDA back end, and the two things that it can run on.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/src/backend.h"
+#include "runtime/src/cuda/seam.h"
+
+namespace graphopt::cuda {
+
+std::unique_ptr<Backend> MakeBackend(std::unique_ptr<Seam> seam);
+
+// The kernels of some steps, without a platform's text. Equal kernels are there once.
+struct Source {
+  std::string text;
+  std::vector<std::string> names;
+  std::vector<int> kernel_of;  // by step: a position in `names`, or -1
+};
+Source GenerateSource(std::span<const Step* const> steps);
+
+// lt_problem.cc
+
+LtProblem DescribeForLt(const Gemm& gemm);
+// Which of cuBLASLt's documented rules the problem breaks, or an empty string. Its setters check
+// none of them, and there is no heuristic to ask without a GPU.
+std::string BrokenRule(const LtProblem& problem, int compute_capability);
+
+// module_loader.cc
+
+absl::StatusOr<const Module*> LoadModule();
+// FailedPrecondition, with the reason, if there is no GPU to use.
+absl::StatusOr<std::unique_ptr<Seam>> OpenGpu();
+
+// emulator.cc
+
+struct EmulatorOptions {
+  int compute_capability = 90;
+  // Runs blocks, warps and lanes from the last to the first.
+  bool reversed = false;
+  // If set, gets an entry for each launch and matmul: the different bytes that each of its loads
+  // and stores touched, added up.
+  std::vector<Traffic>* traffic = nullptr;
+};
+std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options);
+
+}  // namespace graphopt::cuda

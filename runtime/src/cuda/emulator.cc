@@ -1,0 +1,219 @@
+// The seam without a GPU: the same kernels, compiled for the host, and cuBLASLt by its definition.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/cuda/emu_block.h"
+#include "runtime/src/cuda/host_compiler.h"
+#include "runtime/src/host_memory.h"
+
+namespace graphopt::cuda {
+namespace {
+
+// Fills memory that nothing has written. It is a NaN in every signed float type but the fnuz ones.
+constexpr int kPoison = 0xFF;
+constexpr int kMaxSharedBytes = 48 * 1024;
+// Follows a block's shared memory, to show writes past its end.
+constexpr int kSharedGuardBytes = 4096;
+
+class Emulator final : public Seam, private EmuHost {
+ public:
+  explicit Emulator(const EmulatorOptions& options) : EmuHost{}, options_(options) {
+    barrier = [](EmuHost* host) { Self(host).block_->Barrier(); };
+    shuffle_xor = [](EmuHost* host, unsigned value, int mask) {
+      return Self(host).block_->ShuffleXor(value, mask);
+    };
+    touch = [](EmuHost* host, const void* address, unsigned size, unsigned alignment, int site,
+               bool write) { return Self(host).Touch(address, size, alignment, site, write); };
+  }
+
+  std::string name() const override {
+    return Cat("sm_", options_.compute_capability, " emulated on the host");
+  }
+  int compute_capability() const override { return options_.compute_capability; }
+  bool is_gpu() const override { return false; }
+
+  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+    GO_ASSIGN_OR_RETURN(HostMemory memory, AllocateOnHost(size_bytes));
+    std::byte* start = memory.get();
+    std::memset(start, kPoison, size_bytes);
+    allocations_[start] = {std::move(memory), size_bytes};
+    return start;
+  }
+
+  absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
+    return Copy(to, from, size_bytes, to);
+  }
+  absl::Status Download(void* to, const void* from, size_t size_bytes) override {
+    return Copy(to, from, size_bytes, from);
+  }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+
+  absl::Status Load(const std::string& source, const std::vector<std::string>& names) override {
+    GO_ASSIGN_OR_RETURN(library_, CompileAndLoad(source));
+    void* host = dlsym(library_.get(), "graphopt_emu_host");
+    if (host == nullptr) return Internal("the module lacks the emulator's platform");
+    *static_cast<EmuHost**>(host) = this;
+    for (const std::string& name : names) {
+      kernels_.push_back(reinterpret_cast<Entry>(dlsym(library_.get(), name.c_str())));
+      if (kernels_.back() == nullptr) return Internal("the module has no kernel ", name);
+    }
+    block_ = std::make_unique<EmuBlock>(static_cast<EmuHost&>(*this), options_.reversed);
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) override {
+    GO_RETURN_IF_ERROR(fault_);
+    if (shape.blocks < 1 || shape.blocks > INT32_MAX || shape.shared_bytes > kMaxSharedBytes) {
+      return Internal("cannot launch ", shape.blocks, " blocks with ", shape.shared_bytes,
+                      " bytes of shared memory");
+    }
+    GO_ASSIGN_OR_RETURN(const HostMemory memory,
+                        AllocateOnHost(shape.shared_bytes + kSharedGuardBytes));
+    shared = reinterpret_cast<char*>(memory.get());
+    const std::function<void()> body = [&] { kernels_[kernel](pointers.data()); };
+    for (int64_t i = 0; i < shape.blocks && fault_.ok(); ++i) {
+      block = options_.reversed ? shape.blocks - 1 - i : i;
+      std::memset(shared, kPoison, shape.shared_bytes + kSharedGuardBytes);
+      fault_.Update(block_->Run(body));
+      if (std::count(shared + shape.shared_bytes, shared + shape.shared_bytes + kSharedGuardBytes,
+                     static_cast<char>(kPoison)) != kSharedGuardBytes) {
+        fault_.Update(Internal("a write past the end of shared memory"));
+      }
+    }
+    return EndStep();
+  }
+
+  absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
+    const std::string rule = BrokenRule(problem, options_.compute_capability);
+    if (!rule.empty()) return Unimplemented(rule);
+    matmuls_.push_back(problem);
+    return static_cast<int>(matmuls_.size()) - 1;
+  }
+
+  absl::Status Matmul(int matmul, const LtOperands& operands) override {
+    const LtProblem& problem = matmuls_[matmul];
+    const auto& [a, b, d, batch, scaled, fast_accum] = problem;
+    const auto scale_at = [&](const float* address, int site) {
+      return scaled && Touch(address, 4, 16, site, false) ? *address : 1.0;
+    };
+    const double scale = scale_at(operands.scale_a, 3) * scale_at(operands.scale_b, 4);
+    for (const auto& [start, matrix] : {std::pair(operands.a, a), std::pair(operands.b, b),
+                                        std::pair<const void*, LtProblem::Matrix>(operands.d, d)}) {
+      if (reinterpret_cast<uintptr_t>(start) % matrix.alignment != 0)
+        return Internal("a matrix is less aligned than declared");
+    }
+    const int64_t inner = a.transposed ? a.rows : a.columns;
+    Tensor element({d.dtype, {}});
+    for (int64_t item = 0; item < batch && fault_.ok(); ++item) {
+      const std::vector<double> left = ReadLines(a, operands.a, item, !a.transposed, 0);
+      const std::vector<double> right = ReadLines(b, operands.b, item, b.transposed, 1);
+      for (int64_t column = 0; column < d.columns; ++column) {
+        for (int64_t row = 0; row < d.rows; ++row) {
+          double total = 0;
+          for (int64_t k = 0; k < inner; ++k)
+            total += left[row * inner + k] * right[column * inner + k];
+          element.SetFloat(0, scale * total);
+          std::byte* address = static_cast<std::byte*>(operands.d) + Offset(d, item, row, column);
+          if (Touch(address, SizeBytes(d.dtype), 1, 2, true))
+            std::memcpy(address, element.data(), SizeBytes(d.dtype));
+        }
+      }
+    }
+    return EndStep();
+  }
+
+ private:
+  using Entry = void (*)(void* const*);
+  struct Allocation {
+    HostMemory memory;
+    int64_t size_bytes = 0;
+  };
+
+  static Emulator& Self(EmuHost* host) { return *static_cast<Emulator*>(host); }
+
+  bool IsAllocated(const void* address, size_t size) const {
+    const auto* start = static_cast<const std::byte*>(address);
+    const auto after = allocations_.upper_bound(start);
+    if (after == allocations_.begin()) return false;
+    const auto& [base, allocation] = *std::prev(after);
+    return reinterpret_cast<uintptr_t>(start) + size <=
+           reinterpret_cast<uintptr_t>(base) + allocation.size_bytes;
+  }
+
+  absl::Status Copy(void* to, const void* from, size_t size_bytes, const void* on_device) const {
+    if (!IsAllocated(on_device, size_bytes))
+      return Internal("a copy reaches outside device memory");
+    std::memcpy(to, from, size_bytes);
+    return absl::OkStatus();
+  }
+
+  bool Touch(const void* address, unsigned size, unsigned alignment, int site, bool write) {
+    const bool aligned = reinterpret_cast<uintptr_t>(address) % alignment == 0;
+    if (!aligned || !IsAllocated(address, size)) {
+      fault_.Update(Internal(write ? "a write of " : "a read of ", size, " bytes is ",
+                             aligned ? "outside device memory" : "misaligned"));
+      return false;
+    }
+    if (options_.traffic != nullptr) touched_.emplace_back(write, site, address, size);
+    return true;
+  }
+
+  absl::Status EndStep() {
+    if (options_.traffic != nullptr) {
+      std::ranges::sort(touched_);
+      touched_.erase(std::ranges::unique(touched_).begin(), touched_.end());
+      Traffic& traffic = options_.traffic->emplace_back();
+      for (const auto& [write, site, address, size] : touched_)
+        (write ? traffic.bytes_written : traffic.bytes_read) += size;
+      touched_.clear();
+    }
+    return fault_;
+  }
+
+  static int64_t Offset(const LtProblem::Matrix& matrix, int64_t item, int64_t row,
+                        int64_t column) {
+    return (item * matrix.batch_stride + column * matrix.leading + row) * SizeBytes(matrix.dtype);
+  }
+
+  // One matrix of the batch, row after row or else column after column.
+  std::vector<double> ReadLines(const LtProblem::Matrix& matrix, const void* start, int64_t item,
+                                bool by_rows, int site) {
+    std::vector<double> values(matrix.rows * matrix.columns);
+    Tensor element({matrix.dtype, {}});
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      for (int64_t row = 0; row < matrix.rows; ++row) {
+        const std::byte* address =
+            static_cast<const std::byte*>(start) + Offset(matrix, item, row, column);
+        if (Touch(address, SizeBytes(matrix.dtype), 1, site, false))
+          std::memcpy(element.data(), address, SizeBytes(matrix.dtype));
+        values[by_rows ? row * matrix.columns + column : column * matrix.rows + row] =
+            element.GetFloat(0);
+      }
+    }
+    return values;
+  }
+
+  const EmulatorOptions options_;
+  std::map<const std::byte*, Allocation> allocations_;
+  std::shared_ptr<void> library_;
+  std::vector<Entry> kernels_;
+  std::unique_ptr<EmuBlock> block_;
+  std::vector<LtProblem> matmuls_;
+  std::vector<std::tuple<bool, int, const void*, unsigned>> touched_;
+  // As on a GPU, the first fault spoils everything after it.
+  absl::Status fault_;
+};
+
+}  // namespace
+
+std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options) {
+  return std::make_unique<Emulator>(options);
+}
+
+}  // namespace graphopt::cuda

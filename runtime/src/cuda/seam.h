@@ -1,0 +1,100 @@
+// All calls into CUDA. A GPU and the emulator each implement them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graphopt/ir/types.h"
+#include "ir/src/status.h"
+
+namespace graphopt::cuda {
+
+// One cuBLASLt call, in cuBLASLt's own terms: D = scale_a * scale_b * op(A) op(B), column-major.
+struct LtProblem {
+  struct Matrix {
+    DType dtype = DType::kF32;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t leading = 0;
+    int64_t batch_stride = 0;
+    bool transposed = false;
+    // Of its address, in bytes: a power of two up to 256.
+    uint32_t alignment = 256;
+
+    bool operator==(const Matrix&) const = default;
+  };
+
+  Matrix a;
+  Matrix b;
+  Matrix d;
+  int64_t batch = 1;
+  bool scaled = false;
+  bool fast_accum = false;
+
+  bool operator==(const LtProblem&) const = default;
+};
+
+struct LtOperands {
+  const void* a = nullptr;
+  const void* b = nullptr;
+  void* d = nullptr;
+  const float* scale_a = nullptr;
+  const float* scale_b = nullptr;
+};
+
+struct LaunchShape {
+  int64_t blocks = 1;
+  int shared_bytes = 0;
+};
+
+// Work is queued in order. Memory, kernels and matmuls live as long as the seam.
+class Seam {
+ public:
+  virtual ~Seam() = default;
+
+  virtual std::string name() const = 0;
+  // 90 for an H100.
+  virtual int compute_capability() const = 0;
+  // Decides which platform text a module's source starts with.
+  virtual bool is_gpu() const = 0;
+
+  virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
+  virtual absl::Status Upload(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Download(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Synchronize() = 0;
+
+  // Compiles and loads the one module. Its kernels are then launched by their position in `names`.
+  virtual absl::Status Load(const std::string& source, const std::vector<std::string>& names) = 0;
+  virtual absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) = 0;
+
+  // Gives a number for Matmul(), or Unimplemented if the library has no kernel for the problem.
+  virtual absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) = 0;
+  virtual absl::Status Matmul(int matmul, const LtOperands& operands) = 0;
+};
+
+// What libgraphopt_cuda.so offers. It is loaded on demand, because merely linking NVIDIA's
+// libraries slows every start.
+class Module {
+ public:
+  struct Binary {
+    std::string cubin;
+    std::string ptx;
+    std::string log;  // with each kernel's registers and spills
+  };
+
+  virtual ~Module() = default;
+  // Needs no GPU.
+  virtual absl::StatusOr<Binary> Compile(const std::string& source,
+                                         int compute_capability) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const = 0;
+};
+
+// The module exports a function of this name that gives a const Module*. The suffix changes
+// whenever this file does, so that a stale module is refused.
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_1
+
+}  // namespace graphopt::cuda

@@ -1,0 +1,209 @@
+#include "graphopt/runtime/executable.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "graphopt/patterns/optimize.h"
+#include "runtime/src/backend.h"
+#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/reference/reference.h"
+
+namespace graphopt {
+namespace {
+
+// Names every op that `can_run` refuses, before any work starts.
+absl::Status CheckOps(const Graph& graph, Device device, bool (*can_run)(const Graph&, NodeId),
+                      const Report& lowering = {}) {
+  std::set<std::string> refused;
+  for (const NodeId node : graph.nodes()) {
+    if (!can_run(graph, node)) refused.insert(graph.op_def(node).name);
+  }
+  if (refused.empty()) return absl::OkStatus();
+  std::string message =
+      Cat("no lowering rule takes these ops to what ", device, " runs: ", Join(refused));
+  for (const auto& [rule, refusals] : lowering.refusals)
+    Append(message, "; ", rule, " was refused: ", refusals.first_reason);
+  return Unimplemented(message);
+}
+
+// The reference device lowers only if it must, so that it is no party to what it checks.
+absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device) {
+  GO_RETURN_IF_ERROR(Verify(graph));
+  const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
+  if (device == Device::kReference && CheckOps(graph, device, can_run).ok()) return graph;
+  Graph lowered = graph;
+  GO_ASSIGN_OR_RETURN(const Report report, Lower(lowered, registry));
+  GO_RETURN_IF_ERROR(CheckOps(lowered, device, can_run, report));
+  return lowered;
+}
+
+PlanSummary SummarizeNodes(const Graph& graph) {
+  PlanSummary summary;
+  summary.device_name = "one node at a time";
+  int64_t live_bytes = 0;
+  for (const Input& input : graph.inputs())
+    live_bytes += input.value ? graph.type(input.value).size_bytes() : 0;
+  summary.peak_bytes = live_bytes;
+  std::vector<int> uses_seen(graph.value_id_limit());
+  for (const NodeId node : graph.nodes()) {
+    PlanSummary::Step step{IsView(OpOf(graph, node)) ? "copy" : "kernel", graph.op_def(node).name};
+    for (int i = 0; i < graph.num_results(node); ++i)
+      step.bytes_written += graph.type(graph.result(node, i)).size_bytes();
+    summary.peak_bytes = std::max(summary.peak_bytes, live_bytes += step.bytes_written);
+    for (int i = 0; i < graph.num_operands(node); ++i) {
+      const ValueId operand = graph.operand(node, i);
+      step.bytes_read += graph.type(operand).size_bytes();
+      if (graph.producer(operand) && ++uses_seen[operand.index] == graph.num_uses(operand))
+        live_bytes -= graph.type(operand).size_bytes();
+    }
+    summary.steps.push_back(std::move(step));
+  }
+  return summary;
+}
+
+// A lowered graph with its plan, before anything is compiled or allocated.
+struct Draft {
+  Graph graph;
+  std::unique_ptr<Backend> backend;  // none for the reference device
+  Plan plan;
+  PlanSummary summary;
+};
+
+absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
+                                const RunOptions& options, bool will_run) {
+  Draft draft;
+  Device device = options.device;
+  std::string remark;
+  if (device == Device::kAuto || device == Device::kCuda) {
+    absl::StatusOr<std::unique_ptr<cuda::Seam>> gpu = cuda::OpenGpu();
+    if (gpu.ok()) {
+      draft.backend = cuda::MakeBackend(*std::move(gpu));
+    } else if (device == Device::kAuto) {
+      remark = Cat("; ", gpu.status().message());
+    } else if (will_run) {
+      return At(gpu.status(), "cannot run on cuda");
+    } else {
+      draft.backend =
+          cuda::MakeBackend(cuda::MakeEmulator({.compute_capability = options.compute_capability}));
+    }
+    device = draft.backend ? Device::kCuda : Device::kCpu;
+    if (!gpu.ok() && draft.backend)
+      draft.summary.device_name =
+          Cat("planned for sm_", options.compute_capability, " without a GPU");
+  }
+  if (device == Device::kCpu) draft.backend = MakeCpuBackend(options.threads);
+  if (device == Device::kCudaEmu)
+    draft.backend =
+        cuda::MakeBackend(cuda::MakeEmulator({.compute_capability = options.compute_capability}));
+
+  GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, device));
+  if (!draft.backend) {
+    draft.summary = SummarizeNodes(draft.graph);
+    return draft;
+  }
+  const std::string name = draft.summary.device_name.empty() ? draft.backend->name() + remark
+                                                             : draft.summary.device_name;
+  GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));
+  draft.summary = Summarize(draft.plan);
+  draft.summary.device = device;
+  draft.summary.device_name = name;
+  return draft;
+}
+
+}  // namespace
+
+Interface::Interface(const Graph& graph) {
+  const std::vector<Output> outputs = graph.outputs();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].arg.is_value()) results.push_back({Cat("output_", i), outputs[i].arg.value()});
+  }
+  std::vector<ValueId> written(graph.inputs().size());
+  for (const WriteBack& write : graph.write_backs()) written[write.input] = write.value;
+  for (int i = 0; i < std::ssize(written); ++i) {
+    const Input& input = graph.inputs()[i];
+    if (!written[i] && input.kind != Input::Kind::kBuffer) continue;
+    results.push_back(
+        {input.kind == Input::Kind::kUser ? "input." + input.name : "state." + input.target,
+         written[i] ? written[i] : input.value, written[i] && input.data ? i : -1});
+  }
+}
+
+std::string ToString(Device device) {
+  return std::array{"auto", "cuda", "cuda-emu", "cpu", "reference"}[static_cast<size_t>(device)];
+}
+
+absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& registry,
+                                         const RunOptions& options) {
+  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, false));
+  return std::move(draft.summary);
+}
+
+struct Executable::State {
+  struct Slot {
+    std::string name;
+    int position;
+    TensorType type;
+  };
+
+  std::vector<Slot> supplied;
+  size_t num_inputs = 0;
+  std::vector<Interface::Result> results;
+  PlanSummary summary;
+  std::unique_ptr<Engine> engine;
+};
+
+absl::StatusOr<Executable> Executable::Compile(const Graph& graph, const Registry& registry,
+                                               const RunOptions& options) {
+  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, true));
+  auto state = std::make_unique<State>();
+  for (const Input& input : graph.inputs()) {
+    if (Interface::IsSupplied(input))
+      state->supplied.push_back(
+          {input.name, static_cast<int>(state->num_inputs), graph.type(input.value)});
+    ++state->num_inputs;
+  }
+  state->results = Interface(draft.graph).results;
+  state->summary = std::move(draft.summary);
+  if (draft.backend) {
+    GO_ASSIGN_OR_RETURN(state->engine, MakeInterpreter(draft.graph, std::move(draft.plan),
+                                                       std::move(draft.backend)));
+  } else {
+    state->engine = reference::MakeEngine(std::move(draft.graph));
+  }
+  return Executable(std::move(state));
+}
+
+Executable::Executable(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Executable::Executable(Executable&& other) noexcept = default;
+Executable& Executable::operator=(Executable&& other) noexcept = default;
+Executable::~Executable() = default;
+
+const PlanSummary& Executable::plan() const { return state_->summary; }
+
+absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) {
+  for (const auto& [name, tensor] : inputs) {
+    if (std::ranges::count(state_->supplied, name, &State::Slot::name) > 0) continue;
+    std::vector<std::string_view> names;
+    for (const State::Slot& slot : state_->supplied) names.push_back(slot.name);
+    return Invalid("the graph takes no input named '", name, "'; it takes ",
+                   names.empty() ? "none" : Join(names));
+  }
+  std::vector<Tensor> ordered(state_->num_inputs);
+  for (const auto& [name, position, type] : state_->supplied) {
+    const auto given = inputs.find(name);
+    if (given == inputs.end() || !given->second)
+      return Invalid("the input '", name, "' (", type, ") is missing");
+    if (given->second.type() != type)
+      return Invalid("input '", name, "': expected ", type, ", found ", given->second.type());
+    ordered[position] = given->second;
+  }
+  GO_ASSIGN_OR_RETURN(std::vector<Tensor> results, state_->engine->Run(ordered));
+  TensorMap named;
+  for (size_t i = 0; i < results.size(); ++i)
+    named[state_->results[i].name] = std::move(results[i]);
+  return named;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,15 @@
+// Groups a graph's work into steps, for every back end alike.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+
+// Gives a plan without costs, scratch memory or arena. `fallbacks` go to the steps of their nodes.
+absl::StatusOr<Plan> Fuse(const Graph& graph, Target& target,
+                          const std::map<NodeId, std::string>& fallbacks);
+
+}  // namespace graphopt

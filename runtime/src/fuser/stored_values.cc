@@ -1,0 +1,135 @@
+// Decides between keeping a value in memory and computing it again wherever it is used.
+#include <algorithm>
+
+#include "runtime/src/fuser/tasks.h"
+
+namespace graphopt {
+namespace {
+
+// These bound a kernel's size, and the depth to which its builder recurses.
+constexpr size_t kMaxNodes = 64;
+constexpr size_t kMaxLoads = 12;
+// A value with several users is worth storing once it takes this many nodes.
+constexpr size_t kCostlyNodes = 32;
+
+// What computing a value takes, as sorted sets.
+struct Recipe {
+  std::vector<ValueId> nodes;
+  std::vector<ValueId> loads;
+};
+
+void Include(std::vector<ValueId>& set, const std::vector<ValueId>& more) {
+  const auto middle = set.insert(set.end(), more.begin(), more.end());
+  std::ranges::inplace_merge(set, middle);
+  set.erase(std::ranges::unique(set).begin(), set.end());
+}
+
+class Chooser {
+ public:
+  Chooser(const Graph& graph, std::vector<bool> forced)
+      : graph_(graph), stored_(std::move(forced)), recipes_(graph.value_id_limit()) {}
+
+  std::vector<bool> Run(const Interface& interface) {
+    for (const Input& input : graph_.inputs()) {
+      if (input.value) stored_[input.value.index] = true;
+    }
+    for (const Interface::Result& result : interface.results) stored_[result.value.index] = true;
+    const std::vector<NodeId> nodes = graph_.nodes();
+    for (const NodeId node : nodes) MarkRequired(node);
+    for (const NodeId node : nodes) {
+      for (int i = 0; IsInlined(node) && i < graph_.num_results(node); ++i)
+        Weigh(node, graph_.result(node, i));
+    }
+    return std::move(stored_);
+  }
+
+ private:
+  bool IsInlined(NodeId node) const {
+    const Op op = OpOf(graph_, node);
+    return graph_.op_def(node).pointwise || IsView(op) || op == Op::kFull || op == Op::kArange;
+  }
+
+  // An extreme that only feeds another of its kind is taken in the same sweep.
+  bool IsFirstStage(NodeId node) const {
+    const Op op = OpOf(graph_, node);
+    const ValueId value = graph_.result(node);
+    if ((op != Op::kAmax && op != Op::kAmin) || graph_.num_uses(value) != 1) return false;
+    const NodeId user = graph_.user(graph_.first_use(value));
+    return user && OpOf(graph_, user) == op;
+  }
+
+  void MarkRequired(NodeId node) {
+    for (int i = 0; !IsInlined(node) && !IsFirstStage(node) && i < graph_.num_results(node); ++i) {
+      stored_[graph_.result(node, i).index] = true;
+    }
+    for (int i = 0; OpOf(graph_, node) == Op::kGemm && i < graph_.num_operands(node); ++i) {
+      // A library reads a matrix through its views, and a scale where it lies.
+      ValueId base = graph_.operand(node, i);
+      while (i < 2 && !stored_[base.index] && IsView(OpOf(graph_, graph_.producer(base)))) {
+        base = graph_.operand(graph_.producer(base), 0);
+      }
+      stored_[base.index] = true;
+    }
+  }
+
+  bool IsRowReduction(ValueId value) const {
+    const NodeId node = graph_.producer(value);
+    if (!node || !IsReduction(OpOf(graph_, node))) return false;
+    const Args args = graph_.args(node);
+    const Call call(graph_, args);
+    const Ints dims = ReducedDimsOf(OpOf(graph_, node), call)->dims;
+    return !dims.empty() && dims[0] + std::ssize(dims) == call.type(0).rank() &&
+           call.type(0).numel() <= kMaxReusedRow * graph_.type(value).numel();
+  }
+
+  // A small value would otherwise be computed again for every element that it is broadcast to.
+  // Not so one that comes from a row's reductions, which a row kernel computes once a row.
+  bool IsWorthStoringForBroadcast(ValueId value) const {
+    const Recipe& recipe = recipes_[value.index];
+    const auto computes = [&](ValueId part) {
+      const NodeId node = graph_.producer(part);
+      return graph_.op_def(node).pointwise && OpOf(graph_, node) != Op::kCast;
+    };
+    return graph_.type(value).numel() > 1 && std::ranges::count_if(recipe.nodes, computes) > 1 &&
+           std::ranges::none_of(recipe.loads, [&](ValueId load) { return IsRowReduction(load); });
+  }
+
+  void Weigh(NodeId node, ValueId value) {
+    const TensorType& type = graph_.type(value);
+    Recipe& recipe = recipes_[value.index] = {{value}, {}};
+    for (int i = 0; i < graph_.num_operands(node); ++i) {
+      const ValueId operand = graph_.operand(node, i);
+      if (graph_.type(operand).numel() < type.numel() && IsWorthStoringForBroadcast(operand))
+        stored_[operand.index] = true;
+      if (stored_[operand.index]) {
+        Include(recipe.loads, {operand});
+      } else {
+        Include(recipe.nodes, recipes_[operand.index].nodes);
+        Include(recipe.loads, recipes_[operand.index].loads);
+      }
+    }
+    int64_t bytes_loaded = 0;
+    for (const ValueId load : recipe.loads) bytes_loaded += graph_.type(load).size_bytes();
+    // Storing costs a write and a read. If all users land in one kernel, it is dropped again.
+    const bool costly =
+        bytes_loaded / 5 * 2 > type.size_bytes() || recipe.nodes.size() > kCostlyNodes;
+    const bool reused =
+        graph_.num_uses(value) > 1 && type.numel() > 1 && graph_.op_def(node).pointwise;
+    if ((reused && costly) || recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads)
+      stored_[value.index] = true;
+    if (stored_[value.index]) recipe = {};
+  }
+
+  const Graph& graph_;
+  std::vector<bool> stored_;
+  std::vector<Recipe> recipes_;
+};
+
+}  // namespace
+
+std::vector<bool> ChooseStoredValues(const Graph& graph, const Interface& interface,
+                                     std::vector<bool> forced) {
+  return Chooser(graph, std::move(forced)).Run(interface);
+}
+
+}  // namespace graphopt

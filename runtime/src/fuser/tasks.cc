@@ -1,0 +1,296 @@
+#include "runtime/src/fuser/tasks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "runtime/src/gemms.h"
+
+namespace graphopt {
+namespace {
+
+class TaskMaker {
+ public:
+  TaskMaker(const Graph& graph, const std::vector<bool>& stored, Target& target)
+      : graph_(graph), stored_(stored), target_(target) {
+    list_.buffer_of.assign(graph.value_id_limit(), -1);
+  }
+
+  TaskList Run(const Interface& interface) {
+    AddInputs(interface);
+    for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
+      node_ = node;
+      AddNode();
+    }
+    node_ = {};
+    for (const Interface::Result& result : interface.results) {
+      int buffer = list_.buffer_of[result.value.index];
+      // An input's buffer is the caller's, or outlives the run, or is about to be overwritten.
+      if (const Buffer::Kind kind = list_.buffers[buffer].kind;
+          list_.buffers[buffer].input >= 0 && kind != Buffer::Kind::kWeight) {
+        const int source = std::exchange(buffer, NewBuffer(result.value));
+        Push(CopyTask(graph_, result.value, source, buffer));
+      }
+      if (result.carried_to < 0 && list_.buffers[buffer].input < 0)
+        list_.buffers[buffer].kind = Buffer::Kind::kResult;
+      list_.results.push_back(buffer);
+    }
+    return std::move(list_);
+  }
+
+ private:
+  void AddInputs(const Interface& interface) {
+    for (const Input& input : graph_.inputs()) {
+      Buffer buffer{Buffer::Kind::kUnused, 0, static_cast<int>(list_.buffers.size())};
+      if (input.value) {
+        buffer.kind = input.data ? Buffer::Kind::kWeight : Buffer::Kind::kSupplied;
+        buffer.size_bytes = graph_.type(input.value).size_bytes();
+        list_.buffer_of[input.value.index] = buffer.input;
+      }
+      list_.buffers.push_back(buffer);
+      list_.writers.emplace_back();
+    }
+    for (const Interface::Result& result : interface.results) {
+      if (result.carried_to >= 0) list_.buffers[result.carried_to].kind = Buffer::Kind::kState;
+    }
+  }
+
+  int NewBuffer(ValueId value) {
+    list_.buffers.push_back({Buffer::Kind::kTemporary, graph_.type(value).size_bytes()});
+    list_.writers.emplace_back();
+    return static_cast<int>(list_.buffers.size()) - 1;
+  }
+
+  int Define(ValueId value) { return list_.buffer_of[value.index] = NewBuffer(value); }
+
+  // Gives the task's number, or -1 if there is nothing to do.
+  int Push(Task task) {
+    if (Product(task.shape) == 0) return -1;
+    task.node = node_;
+    for (const int buffer : task.buffers)
+      list_.writers[buffer].push_back(static_cast<int>(list_.tasks.size()));
+    list_.tasks.push_back(std::move(task));
+    return static_cast<int>(list_.tasks.size()) - 1;
+  }
+
+  // Starts a task that takes `value` along `route`. Permutes and reshapes at the top of the value
+  // become part of the route, so that tasks on one tensor run in one order and can share a kernel.
+  Task Route(ValueId value, std::vector<Task::Link> route, bool defining = false) const {
+    Task task{.base = value,
+              .route = std::move(route),
+              .dtype = graph_.type(value).dtype,
+              .label = value};
+    while (graph_.producer(task.base) &&
+           ((defining && task.base == value) || !stored_[task.base.index])) {
+      const NodeId node = graph_.producer(task.base);
+      const std::optional<StridedView> view = ViewOf(graph_, task.base);
+      if (!view) break;
+      const ValueId source = graph_.operand(node, 0);
+      const Args args = graph_.args(node);
+      if (const std::optional<Ints> dims = PermutationOf(OpOf(graph_, node), Call(graph_, args))) {
+        task.route.insert(
+            task.route.begin(),
+            {StridedView::Dense(view->shape).Permuted(InversePermutation(*dims)), source});
+      } else if (!IsReshape(task.base)) {
+        break;
+      }
+      task.base = source;
+    }
+    task.shape = graph_.type(task.base).shape;
+    task.defines_base = defining && task.base == value;
+    return task;
+  }
+
+  bool IsReshape(ValueId value) const {
+    const std::optional<StridedView> view = ViewOf(graph_, value);
+    return view && view->IsDense() &&
+           Product(view->shape) == graph_.type(graph_.operand(graph_.producer(value), 0)).numel();
+  }
+
+  // Stores `value`, cast to `dtype`, at `layout` in a buffer.
+  int Write(ValueId value, DType dtype, const StridedView& layout, int buffer, int after = -1) {
+    Task task = Route(value, {{layout, value}});
+    task.dtype = dtype;
+    task.buffers = {buffer};
+    task.after = after;
+    return Push(std::move(task));
+  }
+
+  void AddNode() {
+    const Op op = OpOf(graph_, node_);
+    const Args args = graph_.args(node_);
+    const Call call(graph_, args);
+    if (op == Op::kGemm) return AddGemm();
+    if (op == Op::kCat || op == Op::kStack) return AddJoin(op, call);
+    if (op == Op::kSliceScatter || op == Op::kSelectScatter || op == Op::kAsStridedScatter) {
+      const TensorType& type = call.type(0);
+      const int buffer = Define(graph_.result(node_));
+      const int whole = Write(args[0].value(), type.dtype, StridedView::Dense(type.shape), buffer);
+      Write(args[1].value(), type.dtype, *ScatterTarget(op, call), buffer, whole);
+      return;
+    }
+    for (int i = 0; i < graph_.num_results(node_); ++i) {
+      if (!stored_[graph_.result(node_, i).index]) continue;
+      if (IsReduction(op)) return AddReduction(op, call);
+      AddValue(graph_.result(node_, i));
+    }
+  }
+
+  void AddValue(ValueId value) {
+    Task task = Route(value, {}, true);
+    if (!task.defines_base && task.route.empty() && stored_[task.base.index]) {
+      list_.buffer_of[value.index] = list_.buffer_of[task.base.index];
+      return;
+    }
+    task.buffers = {Define(value)};
+    Push(std::move(task));
+  }
+
+  void AddJoin(Op op, const Call& call) {
+    const TensorType& type = graph_.type(graph_.result(node_));
+    const int buffer = Define(graph_.result(node_));
+    if (type.numel() == 0) return;
+    const int dim = *WrapDim(call[1].integer(), type.rank());
+    const StridedView whole = StridedView::Dense(type.shape);
+    int64_t start = 0;
+    for (const ValueId piece : call[0].values()) {
+      if (graph_.type(piece).numel() == 0) continue;
+      StridedView part = whole;
+      part.offset = start * whole.strides[dim];
+      part.shape[dim] = op == Op::kStack ? 1 : graph_.type(piece).shape[dim];
+      start += part.shape[dim];
+      Write(piece, type.dtype, part, buffer);
+    }
+  }
+
+  // Takes each element of a reduction's operand to the number of its result.
+  Task::Link ReductionLink(NodeId node) const {
+    const Args args = graph_.args(node);
+    const Call call(graph_, args);
+    Ints kept = call.type(0).shape;
+    for (const ReducedDims reduced = *ReducedDimsOf(OpOf(graph_, node), call);
+         const int64_t dim : reduced.dims)
+      kept[dim] = 1;
+    return {StridedView::Broadcast(kept, call.type(0).shape), args[0].value()};
+  }
+
+  void AddReduction(Op op, const Call& call) {
+    const ValueId result = graph_.result(node_);
+    const TensorType& type = graph_.type(result);
+    std::vector<int> buffers(graph_.num_results(node_));
+    for (int i = 0; i < std::ssize(buffers); ++i) buffers[i] = Define(graph_.result(node_, i));
+    if (call.type(0).numel() == 0) {
+      for (const int buffer : buffers) {
+        Push({.base = {},
+              .fill = op == Op::kSum ? 0.0 : NAN,
+              .shape = type.shape,
+              .dtype = type.dtype,
+              .buffers = {buffer},
+              .label = result});
+      }
+      return;
+    }
+    std::vector<Task::Link> route = {ReductionLink(node_)};
+    while (!stored_[route[0].from.index] &&
+           IsReduction(OpOf(graph_, graph_.producer(route[0].from)))) {
+      route.insert(route.begin(), ReductionLink(graph_.producer(route[0].from)));
+    }
+    const ValueId operand = route[0].from;
+    Task task = Route(operand, std::move(route));
+    task.dtype = type.dtype;
+    task.buffers = std::move(buffers);
+    task.label = result;
+    if (op == Op::kVarMean) {
+      task.reduction = Reduction::Kind::kVariance;
+      task.correction = call[2].is_none() ? 1 : call[2].number();
+    } else if (op == Op::kSum && type.dtype != DType::kBool) {
+      task.reduction = Reduction::Kind::kSum;
+    } else {
+      task.reduction = op == Op::kAmin ? Reduction::Kind::kMin : Reduction::Kind::kMax;
+    }
+    Push(std::move(task));
+  }
+
+  // Where a value lies if it is a strided view of a stored one.
+  std::optional<std::pair<int, StridedView>> FindInMemory(ValueId value) const {
+    StridedView layout = StridedView::Dense(graph_.type(value).shape);
+    for (; !stored_[value.index]; value = graph_.operand(graph_.producer(value), 0)) {
+      const std::optional<StridedView> view = ViewOf(graph_, value);
+      const std::optional<StridedView> composed = view ? Compose(layout, *view).view : std::nullopt;
+      if (!composed) return std::nullopt;
+      layout = *composed;
+    }
+    return std::pair(list_.buffer_of[value.index], layout);
+  }
+
+  // Reads an operand where it is if the library can. Otherwise its producer also stores it in the
+  // preferred layout, once for all the products that want that.
+  int PlaceOperand(int index, Gemm& gemm) {
+    const ValueId value = graph_.operand(node_, index);
+    const TensorType& type = graph_.type(value);
+    const auto found = FindInMemory(value);
+    if (const auto operand = found ? AsOperand(type.dtype, found->second) : std::nullopt) {
+      Gemm in_place = gemm;
+      (index == 0 ? in_place.a : in_place.b) = *operand;
+      if (target_.Refusal(in_place).empty()) {
+        gemm = in_place;
+        return found->first;
+      }
+    }
+    const StridedView layout = PreferredLayout(type.shape, index);
+    const auto key = [&](const StridedView& source) {
+      const StridedView in_order = source.Permuted(StorageOrder(layout.strides));
+      return std::vector{in_order.shape, in_order.strides, Ints{found->first, in_order.offset}};
+    };
+    int buffer = -1;
+    int& known = found ? copies_.try_emplace(key(found->second), -1).first->second : buffer;
+    if (known < 0) {
+      known = NewBuffer(value);
+      Write(value, type.dtype, layout, known);
+    }
+    return known;
+  }
+
+  void AddGemm() {
+    const ValueId result = graph_.result(node_);
+    Gemm gemm = PreferredGemm(graph_, node_);
+    const int a = PlaceOperand(0, gemm);
+    const int b = PlaceOperand(1, gemm);
+    Task task{.base = {},
+              .shape = graph_.type(result).shape,
+              .buffers = {Define(result)},
+              .gemm = gemm,
+              .label = result};
+    task.gemm_buffers = {a, b, task.buffers[0]};
+    for (int i = 2; i < graph_.num_operands(node_); ++i)
+      task.gemm_buffers.push_back(list_.buffer_of[graph_.operand(node_, i).index]);
+    Push(std::move(task));
+  }
+
+  const Graph& graph_;
+  const std::vector<bool>& stored_;
+  Target& target_;
+  TaskList list_;
+  NodeId node_;
+  std::map<std::vector<Ints>, int> copies_;
+};
+
+}  // namespace
+
+TaskList MakeTasks(const Graph& graph, const Interface& interface, const std::vector<bool>& stored,
+                   Target& target) {
+  return TaskMaker(graph, stored, target).Run(interface);
+}
+
+Task CopyTask(const Graph& graph, ValueId value, int from, int to) {
+  const TensorType& type = graph.type(value);
+  return {.base = {},
+          .source = from,
+          .shape = {type.numel()},
+          .dtype = type.dtype,
+          .buffers = {to},
+          .label = value};
+}
+
+}  // namespace graphopt

@@ -1,0 +1,68 @@
+// The work of a graph, cut at the values that must be in memory.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/src/views.h"
+#include "runtime/src/engine.h"
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+
+// A row of up to this many elements is still in the cache when a second pass comes to it.
+inline constexpr int64_t kMaxReusedRow = 16 * int64_t{1024};
+
+// Computes a value, from whatever is in memory, and stores it or reduces it. Or it is a gemm.
+struct Task {
+  // Takes an element's number in `from` to its number in the next value, or to its address.
+  struct Link {
+    StridedView view;
+    ValueId from;
+  };
+
+  // What is computed, element by element in its own order. With none, the task copies the buffer
+  // `source`, or else stores the constant `fill`.
+  ValueId base;
+  int source = -1;
+  Arg fill = {};
+  Ints shape = {};
+  std::vector<Link> route = {};
+  // What is stored, or reduced to, in order of results. A gemm's buffers are in `gemm_buffers`.
+  DType dtype = DType::kF32;
+  std::vector<int> buffers = {};
+  // Whether this gives `base` its own buffer, and so must compute it and not load it.
+  bool defines_base = false;
+  // A task that must have finished first, because this one writes over a part of its result.
+  int after = -1;
+
+  std::optional<Reduction::Kind> reduction = {};
+  double correction = 0;
+
+  std::optional<Gemm> gemm = {};
+  std::vector<int> gemm_buffers = {};
+
+  // For the plan's descriptions.
+  NodeId node = {};
+  ValueId label = {};
+};
+
+struct TaskList {
+  std::vector<Task> tasks;  // each after those that it needs
+  std::vector<Buffer> buffers;
+  std::vector<int> buffer_of;             // by value: where it lies in row-major order, or -1
+  std::vector<std::vector<int>> writers;  // by buffer: tasks
+  std::vector<int> results;               // for each of the interface's: a buffer
+};
+
+// Which values get a buffer, by id. `forced` ones do in any case.
+std::vector<bool> ChooseStoredValues(const Graph& graph, const Interface& interface,
+                                     std::vector<bool> forced);
+
+TaskList MakeTasks(const Graph& graph, const Interface& interface, const std::vector<bool>& stored,
+                   Target& target);
+
+// A task that copies a value between two buffers.
+Task CopyTask(const Graph& graph, ValueId value, int from, int to);
+
+}  // namespace graphopt

@@ -1,0 +1,25 @@
+// Aligned blocks of host memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+
+struct FreeMemory {
+  void operator()(std::byte* memory) const { std::free(memory); }
+};
+using HostMemory = std::unique_ptr<std::byte, FreeMemory>;
+
+// Not initialized.
+inline absl::StatusOr<HostMemory> AllocateOnHost(int64_t size_bytes) {
+  void* memory = std::aligned_alloc(kBufferAlignment, RoundUp(size_bytes + 1, kBufferAlignment));
+  if (memory == nullptr)
+    return absl::ResourceExhaustedError(Cat("out of memory for ", size_bytes, " bytes"));
+  return HostMemory(static_cast<std::byte*>(memory));
+}
+
+}  // namespace graphopt

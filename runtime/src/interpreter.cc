@@ -1,0 +1,115 @@
+// Walks a plan on a back end.
+#include <utility>
+
+#include "runtime/src/backend.h"
+
+namespace graphopt {
+namespace {
+
+class Interpreter final : public Engine {
+ public:
+  Interpreter(Plan plan, std::unique_ptr<Backend> backend)
+      : plan_(std::move(plan)),
+        backend_(std::move(backend)),
+        addresses_(plan_.buffers.size()),
+        held_(plan_.buffers.size()) {}
+
+  absl::Status SetUp(const Graph& graph) {
+    GO_ASSIGN_OR_RETURN(std::byte* const arena, backend_->Allocate(plan_.arena_bytes));
+    for (size_t i = 0; i < addresses_.size(); ++i) {
+      GO_ASSIGN_OR_RETURN(addresses_[i], Place(graph, i, arena));
+    }
+    for (const Step& step : plan_.setup) steps_.push_back(&step);
+    for (const Step& step : plan_.steps) steps_.push_back(&step);
+    GO_ASSIGN_OR_RETURN(launchers_, backend_->Prepare(steps_));
+    GO_RETURN_IF_ERROR(Launch(0, plan_.setup.size()));
+    return backend_->Finish();
+  }
+
+  absl::StatusOr<std::vector<Tensor>> Run(std::span<const Tensor> inputs) override {
+    const bool direct = backend_->sees_host_memory();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (plan_.buffers[i].kind != Buffer::Kind::kSupplied) continue;
+      if (direct) addresses_[i] = const_cast<std::byte*>(inputs[i].data());
+      if (!direct) GO_RETURN_IF_ERROR(backend_->Upload(addresses_[i], inputs[i]));
+    }
+    for (const auto& [buffer, type] : plan_.results) {
+      if (plan_.buffers[buffer].kind == Buffer::Kind::kWeight) continue;
+      if (!held_[buffer] || held_[buffer].shared()) held_[buffer] = Tensor(type);
+      if (IsWrittenDirectly(buffer)) addresses_[buffer] = held_[buffer].data();
+    }
+    GO_RETURN_IF_ERROR(Launch(plan_.setup.size(), steps_.size()));
+    std::vector<Tensor> results;
+    results.reserve(plan_.results.size());
+    for (const auto& [buffer, type] : plan_.results) {
+      if (plan_.buffers[buffer].kind == Buffer::Kind::kWeight) {
+        results.push_back(held_[buffer].Clone().As(type));
+        continue;
+      }
+      if (!IsWrittenDirectly(buffer))
+        GO_RETURN_IF_ERROR(backend_->Download(held_[buffer], addresses_[buffer]));
+      results.push_back(held_[buffer].As(type));
+    }
+    GO_RETURN_IF_ERROR(backend_->Finish());
+    return results;
+  }
+
+ private:
+  bool IsWrittenDirectly(size_t buffer) const {
+    return backend_->sees_host_memory() && plan_.buffers[buffer].kind == Buffer::Kind::kResult;
+  }
+
+  // Null for a buffer whose address comes with each run.
+  absl::StatusOr<void*> Place(const Graph& graph, size_t index, std::byte* arena) {
+    const Buffer& buffer = plan_.buffers[index];
+    const bool direct = backend_->sees_host_memory();
+    switch (buffer.kind) {
+      case Buffer::Kind::kUnused: return nullptr;
+      case Buffer::Kind::kTemporary: return arena + buffer.arena_offset;
+      case Buffer::Kind::kInPlace: return addresses_[buffer.input];
+      case Buffer::Kind::kSupplied:
+      case Buffer::Kind::kResult:
+        if (direct) return nullptr;
+        break;
+      case Buffer::Kind::kWeight:
+        held_[index] = graph.inputs()[index].data;
+        if (direct) return held_[index].data();
+        break;
+      default: break;
+    }
+    GO_ASSIGN_OR_RETURN(std::byte* const address, backend_->Allocate(buffer.size_bytes));
+    if (buffer.kind == Buffer::Kind::kWeight || buffer.kind == Buffer::Kind::kState) {
+      GO_RETURN_IF_ERROR(backend_->Upload(address, graph.inputs()[index].data));
+    }
+    return address;
+  }
+
+  absl::Status Launch(size_t first, size_t end) {
+    for (size_t i = first; i < end; ++i) {
+      arguments_.clear();
+      for (const int buffer : steps_[i]->buffers) arguments_.push_back(addresses_[buffer]);
+      GO_RETURN_IF_ERROR(At(launchers_[i](arguments_), steps_[i]->description));
+    }
+    return absl::OkStatus();
+  }
+
+  const Plan plan_;
+  const std::unique_ptr<Backend> backend_;
+  std::vector<const Step*> steps_;
+  std::vector<Backend::Launcher> launchers_;
+  // By buffer: its address on the device, and on the host its weight or its latest result.
+  std::vector<void*> addresses_;
+  std::vector<Tensor> held_;
+  std::vector<void*> arguments_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> MakeInterpreter(const Graph& graph, Plan plan,
+                                                        std::unique_ptr<Backend> backend) {
+  auto interpreter = std::make_unique<Interpreter>(std::move(plan), std::move(backend));
+  GO_RETURN_IF_ERROR(interpreter->SetUp(graph));
+  return interpreter;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,108 @@
+// A plan: the launches and library calls of one run, and the memory that they use.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graphopt/ir/graph.h"
+#include "graphopt/runtime/executable.h"
+#include "ir/src/status.h"
+#include "kernels/src/kernel.h"
+
+namespace graphopt {
+
+// Every buffer starts at a multiple of this, which is what cuBLASLt likes best.
+inline constexpr int64_t kBufferAlignment = 256;
+
+// result[batch, m, n] = scale_a * scale_b * a[batch, m, k] @ b[batch, k, n], with a dense result.
+struct Gemm {
+  // A batch of matrices, each with a stride of 1 along its rows or along its columns.
+  struct Operand {
+    DType dtype = DType::kF32;
+    bool column_major = false;
+    int64_t leading_stride = 1;
+    int64_t batch_stride = 0;
+    int64_t offset = 0;
+  };
+  // The positions of the step's buffers. The scales may be absent.
+  enum Buffer : uint8_t { kA, kB, kResult, kScaleA, kScaleB };
+
+  int64_t batch = 1;
+  int64_t m = 1;
+  int64_t n = 1;
+  int64_t k = 1;
+  Operand a;
+  Operand b;
+  DType result = DType::kF32;
+  bool scaled = false;
+  bool fast_accum = false;
+};
+
+struct Step {
+  std::variant<Kernel, Gemm> work;
+  // The plan's buffer for each of the work's own. A kernel's scratch memory, if any, comes last.
+  std::vector<int> buffers;
+  std::vector<int> written;
+  std::string description;
+  std::string fallback = {};
+  Traffic traffic = {};
+};
+
+struct Buffer {
+  enum class Kind : uint8_t {
+    kSupplied,   // an input that comes with each run
+    kWeight,     // an input with data that no run writes
+    kState,      // an input with data that runs write
+    kResult,     // goes to the caller
+    kConstant,   // computed during setup
+    kTemporary,  // lives in the arena for a part of a run
+    kInPlace,    // a new state that is written straight over the old
+    kUnused,
+  };
+
+  Kind kind = Kind::kTemporary;
+  int64_t size_bytes = 0;
+  // For the first three kinds and kInPlace. Buffer number i belongs to input number i.
+  int input = -1;
+  int64_t arena_offset = 0;
+};
+
+struct Plan {
+  struct Result {
+    int buffer;
+    TensorType type;
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<Step> setup;
+  std::vector<Step> steps;
+  std::vector<Result> results;  // in the order of the graph's Interface
+  int64_t arena_bytes = 0;
+};
+
+// What the planner must know of a device.
+class Target {
+ public:
+  struct KernelCost {
+    Traffic traffic;
+    int64_t scratch_bytes = 0;
+  };
+
+  virtual ~Target() = default;
+  // Why the device's library cannot do this product, or an empty string.
+  virtual std::string Refusal(const Gemm& gemm) = 0;
+  virtual KernelCost CostOf(const Kernel& kernel) const = 0;
+};
+
+// Whether a plan can be made for a node, given that it is left after lowering.
+bool IsCoreOp(const Graph& graph, NodeId node);
+
+// `graph` holds only core ops. Products that the target cannot do are first rewritten in it.
+absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target);
+
+// Fills in all but the device.
+PlanSummary Summarize(const Plan& plan);
+
+}  // namespace graphopt

@@ -1,0 +1,120 @@
+// From a lowered graph to a plan: fusing, costs, and each buffer's place in the arena.
+#include <algorithm>
+#include <map>
+
+#include "runtime/src/fuser/emitter.h"
+#include "runtime/src/fuser/fuser.h"
+#include "runtime/src/gemms.h"
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+namespace {
+
+Traffic TrafficOf(const Gemm& gemm) {
+  const auto bytes = [&](const Gemm::Operand& operand, int64_t elements) {
+    return (operand.batch_stride == 0 ? 1 : gemm.batch) * elements * SizeBytes(operand.dtype);
+  };
+  return {bytes(gemm.a, gemm.m * gemm.k) + bytes(gemm.b, gemm.k * gemm.n) + (gemm.scaled ? 8 : 0),
+          gemm.batch * gemm.m * gemm.n * SizeBytes(gemm.result)};
+}
+
+void AddCosts(Step& step, Plan& plan, const Target& target) {
+  const auto* kernel = std::get_if<Kernel>(&step.work);
+  if (kernel == nullptr) {
+    step.traffic = TrafficOf(std::get<Gemm>(step.work));
+    return;
+  }
+  const Target::KernelCost cost = target.CostOf(*kernel);
+  step.traffic = cost.traffic;
+  if (cost.scratch_bytes == 0) return;
+  step.buffers.push_back(static_cast<int>(plan.buffers.size()));
+  plan.buffers.push_back({Buffer::Kind::kTemporary, cost.scratch_bytes});
+}
+
+// Each buffer takes the first gap that fits when it is first used, and leaves after its last use.
+void PlaceInArena(Plan& plan) {
+  std::vector<const Step*> steps;
+  std::vector<const Step*> last_use(plan.buffers.size());
+  for (const std::vector<Step>* list : {&plan.setup, &plan.steps}) {
+    for (const Step& step : *list) {
+      steps.push_back(&step);
+      for (const int buffer : step.buffers) last_use[buffer] = &step;
+    }
+  }
+  std::map<int64_t, int64_t> taken;  // from start to end
+  std::vector<bool> placed(plan.buffers.size());
+  for (const Step* step : steps) {
+    for (const int index : step->buffers) {
+      Buffer& buffer = plan.buffers[index];
+      if (buffer.kind != Buffer::Kind::kTemporary || placed[index]) continue;
+      const int64_t size = RoundUp(buffer.size_bytes, kBufferAlignment);
+      for (const auto& [start, end] : taken) {
+        if (start - buffer.arena_offset >= size) break;
+        buffer.arena_offset = end;
+      }
+      placed[index] = true;
+      taken[buffer.arena_offset] = buffer.arena_offset + size;
+      plan.arena_bytes = std::max(plan.arena_bytes, buffer.arena_offset + size);
+    }
+    for (const int index : step->buffers) {
+      if (placed[index] && last_use[index] == step) taken.erase(plan.buffers[index].arena_offset);
+    }
+  }
+}
+
+std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
+  std::vector<PlanSummary::Step> summary;
+  for (const Step& step : steps) {
+    const auto* kernel = std::get_if<Kernel>(&step.work);
+    summary.push_back({kernel == nullptr  ? "gemm"
+                       : kernel->IsCopy() ? "copy"
+                                          : "kernel",
+                       step.description, step.traffic.bytes_read, step.traffic.bytes_written,
+                       step.fallback});
+  }
+  return summary;
+}
+
+}  // namespace
+
+bool IsCoreOp(const Graph& graph, NodeId node) {
+  switch (OpOf(graph, node)) {
+    case Op::kFull:
+    case Op::kArange:
+    case Op::kCat:
+    case Op::kStack:
+    case Op::kSliceScatter:
+    case Op::kSelectScatter:
+    case Op::kAsStridedScatter:
+    case Op::kSum:
+    case Op::kAmax:
+    case Op::kAmin:
+    case Op::kVarMean:
+    case Op::kGemm: return true;
+    default: return IsView(OpOf(graph, node)) || IsCorePointwise(graph, node);
+  }
+}
+
+absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
+  GO_ASSIGN_OR_RETURN(const auto fallbacks, LegalizeGemms(graph, target));
+  GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, target, fallbacks));
+  for (Step& step : plan.setup) AddCosts(step, plan, target);
+  for (Step& step : plan.steps) AddCosts(step, plan, target);
+  PlaceInArena(plan);
+  return plan;
+}
+
+PlanSummary Summarize(const Plan& plan) {
+  PlanSummary summary;
+  summary.setup = Summarize(plan.setup);
+  summary.steps = Summarize(plan.steps);
+  summary.peak_bytes = plan.arena_bytes;
+  for (const Buffer& buffer : plan.buffers) {
+    using enum Buffer::Kind;
+    if (buffer.kind != kTemporary && buffer.kind != kInPlace && buffer.kind != kUnused)
+      summary.peak_bytes += buffer.size_bytes;
+  }
+  return summary;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,129 @@
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "runtime/src/reference/reference.h"
+
+namespace graphopt::reference {
+namespace {
+
+void EvaluateBuiltin(const Frame& frame) {
+  switch (frame.op) {
+    case Op::kQuantize:
+    case Op::kQuantizeAmax: return EvaluateQuantize(frame);
+    case Op::kMm:
+    case Op::kBmm:
+    case Op::kMatmul:
+    case Op::kLinear:
+    case Op::kAddmm:
+    case Op::kScaledMm:
+    case Op::kGemm: return EvaluateMatmul(frame);
+    case Op::kBatchNorm:
+    case Op::kBatchNormBackward:
+    case Op::kLayerNorm:
+    case Op::kLayerNormBackward:
+    case Op::kRmsNorm:
+    case Op::kSoftmax: return EvaluateNorm(frame);
+    default: break;
+  }
+  if (IsReduction(frame.op)) return EvaluateReduction(frame);
+  if (frame.call.graph().ops()[IdOf(frame.op)].pointwise) return EvaluatePointwise(frame);
+  EvaluateMovement(frame);
+}
+
+class Evaluator final : public Engine {
+ public:
+  explicit Evaluator(Graph graph) : graph_(std::move(graph)), interface_(graph_) {}
+
+  absl::StatusOr<std::vector<Tensor>> Run(std::span<const Tensor> inputs) override {
+    std::vector<Tensor> values(graph_.value_id_limit());
+    std::vector<int> uses_left(values.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Input& input = graph_.inputs()[i];
+      if (input.value) values[input.value.index] = input.data ? input.data : inputs[i];
+    }
+    for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
+      GO_RETURN_IF_ERROR(At(Evaluate(node, values), graph_.op_def(node).name));
+      for (int i = 0; i < graph_.num_results(node); ++i) {
+        uses_left[graph_.result(node, i).index] = graph_.num_uses(graph_.result(node, i));
+      }
+      for (int i = 0; i < graph_.num_operands(node); ++i) {
+        const ValueId operand = graph_.operand(node, i);
+        if (graph_.producer(operand) && --uses_left[operand.index] == 0) values[operand.index] = {};
+      }
+    }
+    std::vector<Tensor> results;
+    for (const Interface::Result& result : interface_.results) {
+      results.push_back(values[result.value.index].Clone());
+      if (result.carried_to >= 0)
+        GO_RETURN_IF_ERROR(graph_.SetData(result.carried_to, values[result.value.index].Clone()));
+    }
+    return results;
+  }
+
+ private:
+  absl::Status Evaluate(NodeId node, std::span<Tensor> values) const {
+    const int count = graph_.num_results(node);
+    const std::span<Tensor> results = values.subspan(graph_.result(node).index, count);
+    for (int i = 0; i < count; ++i) results[i] = Tensor(graph_.type(graph_.result(node, i)));
+    const Args args = graph_.args(node);
+    const Call call(graph_, args);
+    if (OpOf(graph_, node) != Op::kCustom) {
+      EvaluateBuiltin({OpOf(graph_, node), call, values, results});
+      return absl::OkStatus();
+    }
+    std::vector<Tensor> operands(graph_.num_operands(node));
+    for (int i = 0; i < std::ssize(operands); ++i)
+      operands[i] = values[graph_.operand(node, i).index];
+    GO_RETURN_IF_ERROR(graph_.op_def(node).evaluate(call, operands, results));
+    for (int i = 0; i < count; ++i) {
+      if (!results[i] || results[i].type() != graph_.type(graph_.result(node, i))) {
+        return Invalid("'evaluate' changed the type of result ", i);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  Graph graph_;
+  Interface interface_;
+};
+
+}  // namespace
+
+bool CanEvaluate(const Graph& graph, NodeId node) {
+  return OpOf(graph, node) != Op::kCustom || graph.op_def(node).evaluate;
+}
+
+std::unique_ptr<Engine> MakeEngine(Graph graph) {
+  return std::make_unique<Evaluator>(std::move(graph));
+}
+
+void CastElement(const Tensor& from, int64_t from_index, Tensor& to, int64_t to_index) {
+  if (from.dtype() == to.dtype()) {
+    const int size = SizeBytes(to.dtype());
+    std::memcpy(to.data() + to_index * size, from.data() + from_index * size, size);
+  } else if (IsFloat(from.dtype())) {
+    to.SetFloat(to_index, from.GetFloat(from_index));
+  } else if (from.dtype() == DType::kU64 && IsFloat(to.dtype())) {
+    const auto value = static_cast<uint64_t>(from.GetInt(from_index));
+    to.SetFloat(to_index,
+                to.dtype() == DType::kF64 ? static_cast<double>(value) : static_cast<float>(value));
+  } else {
+    to.SetInt(to_index, from.GetInt(from_index));
+  }
+}
+
+Tensor Cast(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype() == dtype) return tensor;
+  Tensor cast({dtype, tensor.shape()});
+  for (int64_t i = 0, count = cast.numel(); i < count; ++i) CastElement(tensor, i, cast, i);
+  return cast;
+}
+
+double Extreme(bool largest, double a, double b) {
+  if (std::isnan(a) || std::isnan(b)) return a + b;
+  const bool b_is_larger = a == b ? std::signbit(a) : a < b;
+  return b_is_larger == largest ? b : a;
+}
+
+}  // namespace graphopt::reference

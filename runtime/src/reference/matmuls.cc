@@ -1,0 +1,109 @@
+#include <functional>
+#include <type_traits>
+#include <vector>
+
+#include "ir/src/dtypes.h"
+#include "ir/src/views.h"
+#include "runtime/src/reference/reference.h"
+
+namespace graphopt::reference {
+namespace {
+
+// In f64, or in integers that wrap around.
+template <typename T>
+T Element(const Tensor& tensor, int64_t index) {
+  if constexpr (std::is_integral_v<T>) {
+    return tensor.GetInt(index);
+  } else {
+    return tensor.GetFloat(index);
+  }
+}
+
+template <typename T>
+T Number(const Arg& number) {
+  if constexpr (std::is_integral_v<T>) {
+    return number.kind() == Arg::Kind::kFloat ? TruncateToInteger(DType::kI64, number.number())
+                                              : number.integer();
+  } else {
+    return number.number();
+  }
+}
+
+// By matmul's rules, in the order of the result's elements. With `transposed`, b is [n, k].
+template <typename T>
+std::vector<T> Multiply(const Tensor& a, const Tensor& b, bool transposed) {
+  Ints left = a.shape();
+  Ints right = b.shape();
+  if (left.size() == 1) left.insert(left.begin(), 1);
+  if (right.size() == 1) right.push_back(1);
+  const int64_t m = left[left.size() - 2];
+  const int64_t k = left.back();
+  const int64_t n = transposed ? right[0] : right.back();
+  left.resize(left.size() - 2);
+  right.resize(right.size() - 2);
+  const Ints batch = *BroadcastShapes(left, right);
+
+  std::vector<T> x(a.numel());
+  std::vector<T> y(b.numel());
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] = Element<T>(a, i);
+  for (int64_t i = 0; i < std::ssize(y); ++i) y[i] = Element<T>(b, i);
+  std::vector<T> product(Product(batch) * m * n);
+  for (int64_t item = 0; !product.empty() && item < Product(batch); ++item) {
+    const int64_t x_start = StridedView::Broadcast(left, batch).SourceIndex(item) * m * k;
+    const int64_t y_start = StridedView::Broadcast(right, batch).SourceIndex(item) * k * n;
+    for (int64_t i = 0; i < m * n; ++i) {
+      T total = 0;
+      for (int64_t j = 0; j < k; ++j)
+        total +=
+            x[x_start + i / n * k + j] * y[y_start + (transposed ? i % n * k + j : j * n + i % n)];
+      product[item * m * n + i] = total;
+    }
+  }
+  return product;
+}
+
+template <typename T>
+void Evaluate(const Frame& frame) {
+  const Call& call = frame.call;
+  const int first = frame.op == Op::kAddmm ? 1 : 0;
+  std::vector<T> values =
+      Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear);
+  Tensor& result = frame.results[0];
+  // Combines each value with an optional argument, broadcast.
+  const auto apply = [&](int index, const auto& combine) {
+    if (call[index].is_none()) return;
+    const StridedView view = StridedView::Broadcast(
+        call.type(index).numel() == 1 ? Ints{} : call.type(index).shape, result.shape());
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      values[i] = combine(values[i], Element<T>(frame.tensor(index), view.SourceIndex(i)));
+  };
+  if (frame.op == Op::kLinear) apply(2, std::plus<T>());
+  if (frame.op == Op::kAddmm) {
+    const T beta = Number<T>(call[3]);
+    const T alpha = Number<T>(call[4]);
+    apply(0, [&](T product, T bias) {
+      return beta == 0 ? alpha * product : alpha * product + beta * bias;
+    });
+  }
+  if (frame.op == Op::kScaledMm || frame.op == Op::kGemm) {
+    const int scales = frame.op == Op::kGemm ? 3 : 2;
+    apply(scales, std::multiplies<T>());
+    apply(scales + 1, std::multiplies<T>());
+    if (frame.op == Op::kScaledMm) apply(4, std::plus<T>());
+  }
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    if constexpr (std::is_integral_v<T>) {
+      result.SetInt(i, static_cast<int64_t>(values[i]));
+    } else {
+      result.SetFloat(i, values[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void EvaluateMatmul(const Frame& frame) {
+  IsFloat(frame.results[0].dtype()) ? Evaluate<double>(frame) : Evaluate<uint64_t>(frame);
+}
+
+}  // namespace graphopt::reference

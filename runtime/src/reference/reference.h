@@ -1,0 +1,44 @@
+// The reference evaluator: the oracle for rules and kernels. It is plain scalar code that computes
+// in f64, rounds each result once, and shares no loop with the other devices.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "ir/src/ops.h"
+#include "runtime/src/engine.h"
+
+namespace graphopt::reference {
+
+// Every built-in op is evaluated directly. A custom op needs an `evaluate` function.
+bool CanEvaluate(const Graph& graph, NodeId node);
+std::unique_ptr<Engine> MakeEngine(Graph graph);
+
+// One node's arguments and results, for the files that evaluate each family of ops.
+struct Frame {
+  Op op;
+  const Call& call;
+  std::span<const Tensor> values;  // by ValueId
+  std::span<Tensor> results;       // allocated and zeroed
+
+  const Tensor& tensor(int index) const { return values[call[index].value().index]; }
+  // An element of an optional argument.
+  double ElementOr(int index, int64_t element, double otherwise) const {
+    return call[index].is_none() ? otherwise : tensor(index).GetFloat(element);
+  }
+};
+
+// Casts as PyTorch does. Between equal dtypes it copies the bits.
+void CastElement(const Tensor& from, int64_t from_index, Tensor& to, int64_t to_index);
+Tensor Cast(const Tensor& tensor, DType dtype);
+// The larger or smaller of two, with NaN above and below all, and +0 above -0.
+double Extreme(bool largest, double a, double b);
+
+void EvaluatePointwise(const Frame& frame);
+void EvaluateQuantize(const Frame& frame);
+void EvaluateMovement(const Frame& frame);
+void EvaluateReduction(const Frame& frame);
+void EvaluateMatmul(const Frame& frame);
+void EvaluateNorm(const Frame& frame);
+
+}  // namespace graphopt::reference

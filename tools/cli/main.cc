@@ -1,0 +1,147 @@
+// The command line. Exit status: 0 done, 1 failed or refused, 2 wrong usage.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <map>
+#include <new>
+
+#include "tools/cli/commands.h"
+
+namespace graphopt::cli {
+namespace {
+
+using Command = absl::Status (*)(const Flags&);
+
+// An option whose words are the names of an enum's values.
+template <typename Enum>
+void AddChoice(CLI::App& app, const std::string& name, Enum& target, Enum last,
+               const std::string& help) {
+  std::vector<std::string> words;
+  for (int i = 0; i <= static_cast<int>(last); ++i) words.push_back(ToString(static_cast<Enum>(i)));
+  const auto set = [&target, words](const std::string& word) {
+    target = static_cast<Enum>(std::ranges::find(words, word) - words.begin());
+  };
+  app.add_option_function<std::string>(name, set, help)
+      ->check(CLI::IsMember(words))
+      ->default_str(ToString(target));
+}
+
+// Every subcommand takes these, so that scripts can pass one set of flags to all.
+void AddSharedFlags(CLI::App& app, Flags& flags) {
+  constexpr int kMaxThreads = 1024;
+  AddChoice(app, "--device", flags.run.device, Device::kReference, "Where to run");
+  AddChoice(app, "--numerics", flags.optimize.numerics, Numerics::kLossy,
+            "The weakest promise that a rule may make");
+  app.add_option("--threads", flags.run.threads, "Threads for the cpu device")
+      ->check(CLI::Range(1, kMaxThreads));
+  app.add_option("--sm", flags.run.compute_capability, "The GPU to plan for or emulate")
+      ->check(CLI::Range(75, 999))
+      ->capture_default_str();
+  app.add_option("--rules", flags.rule_files, "A file of more rules; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("FILE");
+  app.add_option("--only", flags.optimize.only, "Use only these rules; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("GLOB");
+  app.add_option("--disable", flags.optimize.disable, "Leave out these rules; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("GLOB");
+  CLI::Option* inputs =
+      app.add_option("--inputs", flags.inputs, "A safetensors file of inputs")->type_name("FILE");
+  app.add_option("--seed", flags.seed, "The seed of random inputs")->excludes(inputs);
+}
+
+int Main(int argc, char** argv) {
+  Flags flags;
+  std::map<const CLI::App*, Command> commands;
+  CLI::App app("Rewrites PyTorch graphs by checked rules, and runs them on fused kernels.",
+               "graphopt");
+  app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
+  app.require_subcommand(1);
+  const auto add = [&](CLI::App& parent, const char* name, Command command, const char* help,
+                       const char* example) {
+    CLI::App* sub =
+        parent.add_subcommand(name, help)->footer(Cat("Example:\n  graphopt ", example));
+    if (&parent == &app)
+      sub->add_option("IN", flags.input, "A .pt2, .pb or .graph file")->required();
+    AddSharedFlags(*sub, flags);
+    commands[sub] = command;
+    return sub;
+  };
+
+  CLI::App* opt =
+      add(app, "opt", Opt, "Rewrite a graph", "opt model.pt2 -o model.pb --report report.json");
+  opt->add_option("-o,--output", flags.output, "Where to write it: a .pb or .graph file")
+      ->type_name("FILE");
+  opt->add_option("--report", flags.report, "Where to write a JSON report")->type_name("FILE");
+
+  CLI::App* run = add(app, "run", Run, "Rewrite a graph and run it",
+                      "run model.pt2 --inputs in.safetensors --outputs out.safetensors");
+  run->add_option("--outputs", flags.output, "Where to write the results, as safetensors")
+      ->type_name("FILE");
+
+  CLI::App* verify =
+      add(app, "verify", VerifyCommand,
+          "Compare the rewritten graph on a device with the original on the reference",
+          "verify model.pt2 --bisect");
+  verify->add_flag("--bisect", flags.bisect, "Name the first rewrite that changes the results");
+  verify
+      ->add_option_function<double>(
+          "--tolerance", [&](double value) { flags.tolerance = value; },
+          "The relative error allowed in every result")
+      ->check(CLI::NonNegativeNumber);
+
+  CLI::App* plan = add(app, "plan", Plan, "Show the steps that run would take; needs no GPU",
+                       "plan model.pt2 --device cuda");
+  plan->add_flag("--json", flags.json, "As JSON");
+  for (CLI::App* sub : {run, plan}) sub->add_flag("--no-opt", flags.no_opt, "Only lower the graph");
+
+  add(app, "print", Print, "Show a graph as text", "print model.pt2")
+      ->add_flag("--weights", flags.weights, "With the weights, as a .graph file has them");
+
+  CLI::App* explain =
+      add(app, "explain", ExplainCommand, "Show where a rule fired, and why not elsewhere",
+          "explain model.pt2 --rule fp8.delayed_amax");
+  explain->add_option("--rule", flags.rule, "The rule's name")->required();
+  explain->add_option("--misses", flags.misses, "How many misses to show")->capture_default_str();
+
+  CLI::App* rules = app.add_subcommand("rules", "List or check rules")->require_subcommand(1);
+  add(*rules, "list", ListRules, "List the rules", "rules list --only 'fp8.*' --text")
+      ->add_flag("--text", flags.text, "With each rule's text");
+  add(*rules, "check", CheckRulesCommand,
+      "Test the rules of --rules, or else the built-in ones, against their promises",
+      "rules check --rules my.rules");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  absl::Status status;
+  try {
+    for (const auto& [sub, command] : commands) {
+      if (sub->parsed()) status = command(flags);
+    }
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("out of memory");
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    status.Update(absl::DataLossError("cannot write to standard output"));
+  if (!status.ok()) WriteMessage(Cat(status.message()));
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
+
+void WriteResult(const std::string& line) {
+  std::fwrite(line.data(), 1, line.size(), stdout);
+  std::fputc('\n', stdout);
+}
+
+void WriteMessage(const std::string& line) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "graphopt: %s\n", line.c_str());
+}
+
+}  // namespace graphopt::cli
+
+int main(int argc, char** argv) { return graphopt::cli::Main(argc, argv); }
