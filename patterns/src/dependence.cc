@@ -13,11 +13,35 @@ auto Earlier(const Graph& graph) {
 }  // namespace
 
 bool Dependence::DependsOn(ValueId value, ValueId source) {
+  // A scale is rarely more steps than this from its tensor, or from a scale that many sites share.
+  constexpr size_t kNearby = 16;
+  constexpr int kHubUses = 8;
+
   if (value == source) return true;
   const NodeId floor = graph_.producer(source);
-  const NodeId ceiling = graph_.producer(value);
-  if (!ceiling || (floor && !graph_.ComesBefore(floor, ceiling))) return false;
+  absl::InlinedVector<ValueId, kNearby> nearby;
+  absl::InlinedVector<ValueId, kNearby> hubs;
+  const auto reach = [&](ValueId reached) {
+    const NodeId node = graph_.producer(reached);
+    if (!node || (floor && !graph_.ComesBefore(floor, node))) return;
+    auto& list = graph_.num_uses(reached) >= kHubUses ? hubs : nearby;
+    if (std::ranges::find(list, reached) == list.end()) list.push_back(reached);
+  };
+  reach(value);
+  for (size_t next = 0; next < nearby.size(); ++next) {
+    const NodeId node = graph_.producer(nearby[next]);
+    for (int i = 0; i < graph_.num_operands(node); ++i) {
+      if (graph_.operand(node, i) == source) return true;
+      if (nearby.size() == kNearby || hubs.size() == ancestries_.size())
+        return Search(value, source);
+      reach(graph_.operand(node, i));
+    }
+  }
+  return std::ranges::any_of(hubs, [&](ValueId hub) { return Search(hub, source); });
+}
 
+bool Dependence::Search(ValueId value, ValueId source) {
+  const NodeId floor = graph_.producer(source);
   Ancestry& ancestry = AncestryOf(value);
   ++visit_;
   if (visited_.size() < graph_.node_id_limit()) visited_.resize(graph_.node_id_limit());

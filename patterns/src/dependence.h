@@ -11,7 +11,8 @@ namespace graphopt {
 
 // Searches from both ends in turn, between the two in the order of nodes, so a question costs about
 // twice its cheaper side. The backward searches are kept and resumed, so many questions about one
-// value cost one search in all.
+// value cost one search in all. A question about a value that is a few steps from
+// much-used ones is asked of those instead, so that it shares their searches.
 class Dependence {
  public:
   explicit Dependence(const Graph& graph) : graph_(graph) {}
@@ -34,6 +35,8 @@ class Dependence {
     }
   };
 
+  // For a value whose node comes after that of `source`.
+  bool Search(ValueId value, ValueId source);
   Ancestry& AncestryOf(ValueId value);
   void Mark(Ancestry& ancestry, ValueId value);
   // Each gives false when it has nothing left to do.

@@ -34,6 +34,10 @@ class Driver final : private Rewriter::Listener {
     const RuleIndex index(graph_.ops(), active_);
     index_ = &index;
     fired_.assign(index.entries().size(), 0);
+    const std::set<const Rule*> added(rules.begin(), rules.end());
+    is_new_.clear();
+    for (const RuleIndex::Entry& entry : index.entries())
+      is_new_.push_back(added.contains(entry.rule));
     Seed(rules, first);
     const absl::Status status = Drain();
     for (size_t i = 0; i < fired_.size(); ++i) {
@@ -64,8 +68,10 @@ class Driver final : private Rewriter::Listener {
   struct State {
     bool queued : 1 = false;
     bool parked : 1 = false;
+    // Untouched since the pass before, so only this pass's own rules can match.
+    bool settled : 1 = false;
     // How many levels of users must be visited again because this node changed.
-    uint8_t reach : 6 = 0;
+    uint8_t reach : 5 = 0;
   };
 
   State& StateOf(NodeId node) {
@@ -79,6 +85,7 @@ class Driver final : private Rewriter::Listener {
     state.reach = std::max<int>(state.reach, std::min(reach, kEndlessReach));
     if (!state.queued) worklist_.push_back(node);
     state.queued = true;
+    state.settled = false;
   }
 
   // Later passes visit only the nodes that their new rules can match. The worklist is a stack,
@@ -98,7 +105,11 @@ class Driver final : private Rewriter::Listener {
         node = after ? graph_.previous(after) : graph_.last();
         continue;
       }
-      if (wanted[graph_.op(node).index]) Push(node, 0);
+      if (wanted[graph_.op(node).index]) {
+        const bool settled = !all && !StateOf(node).queued && !StateOf(node).parked;
+        Push(node, 0);
+        StateOf(node).settled = settled;
+      }
       node = graph_.previous(node);
     }
   }
@@ -126,14 +137,16 @@ class Driver final : private Rewriter::Listener {
   void Visit(NodeId node) {
     State& state = StateOf(node);
     const int reach = state.reach;
+    const bool settled = state.settled;
     state.queued = false;
     state.reach = 0;
     if (graph_.erased(node)) return;
     if (reach > 0 && index_->IsInner(graph_.op(node))) PushUsers(node, reach);
-    rewriter_.MergeTwin(node);
+    if (!settled) rewriter_.MergeTwin(node);
     if (graph_.erased(node)) return;
 
     for (const uint32_t candidate : index_->Find(graph_, node)) {
+      if (settled && !is_new_[candidate]) continue;
       const auto [rule, root] = index_->entries()[candidate];
       if (rewriter_.TryRule(*rule, root, node)) {
         ++fired_[candidate];
@@ -167,6 +180,12 @@ class Driver final : private Rewriter::Listener {
     Push(node, index_->max_depth());
   }
 
+  // Its old users see what they saw before. Visiting them at each merge would be quadratic.
+  void NodeMerged(NodeId node) override {
+    ++edits_;
+    Push(node, 0);
+  }
+
   void Refused(const Rule& rule, NodeId node, const absl::Status& why) override {
     if (!refused_.emplace(&rule, node).second) return;
     Report::Refusals& refusals = report_.refusals[rule.info.name];
@@ -180,7 +199,7 @@ class Driver final : private Rewriter::Listener {
   }
 
   // The most that State::reach holds. It stands for "no limit", for very deep patterns.
-  static constexpr int kEndlessReach = 63;
+  static constexpr int kEndlessReach = 31;
 
   Graph& graph_;
   const OptimizeOptions& options_;
@@ -189,6 +208,7 @@ class Driver final : private Rewriter::Listener {
   std::vector<const Rule*> active_;
   const RuleIndex* index_ = nullptr;
   std::vector<int64_t> fired_;  // by entry of the index
+  std::vector<bool> is_new_;    // likewise: whether this pass added the rule
   std::vector<State> states_;
   std::vector<NodeId> worklist_;
   std::vector<NodeId> parked_;

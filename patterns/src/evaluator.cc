@@ -54,22 +54,21 @@ absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
   return MakeList(std::span(items).subspan(first, std::max(resolve(end, size), first) - first));
 }
 
-absl::StatusOr<Arg> Compare(Kind kind, const Arg& a, const Arg& b) {
+absl::StatusOr<bool> Compare(Kind kind, const Arg& a, const Arg& b) {
   const bool numbers = a.is_number() && b.is_number();
   if (!numbers) {
-    if (kind == Kind::kEqual || kind == Kind::kNotEqual)
-      return Arg((a == b) == (kind == Kind::kEqual));
+    if (kind == Kind::kEqual || kind == Kind::kNotEqual) return (a == b) == (kind == Kind::kEqual);
     return Invalid("cannot order ", a, " and ", b);
   }
   const std::partial_ordering order =
       IsInteger(a) && IsInteger(b) ? a.integer() <=> b.integer() : a.number() <=> b.number();
   switch (kind) {
-    case Kind::kEqual: return Arg(std::is_eq(order));
-    case Kind::kNotEqual: return Arg(std::is_neq(order));
-    case Kind::kLess: return Arg(std::is_lt(order));
-    case Kind::kLessEqual: return Arg(std::is_lteq(order));
-    case Kind::kGreater: return Arg(std::is_gt(order));
-    default: return Arg(std::is_gteq(order));
+    case Kind::kEqual: return std::is_eq(order);
+    case Kind::kNotEqual: return std::is_neq(order);
+    case Kind::kLess: return std::is_lt(order);
+    case Kind::kLessEqual: return std::is_lteq(order);
+    case Kind::kGreater: return std::is_gt(order);
+    default: return std::is_gteq(order);
   }
 }
 
@@ -118,41 +117,75 @@ absl::StatusOr<Arg> ConstantArithmetic(Kind kind, const Arg& a, const Arg& b) {
   }
 }
 
+// Whether Test() computes the expression itself.
+bool IsCondition(Kind kind) {
+  return kind == Kind::kNot || kind == Kind::kAnd || kind == Kind::kOr || kind >= Kind::kEqual;
+}
+
+// The value of a name or a literal, without a copy. Null for any other expression.
+const Arg* Stored(const Expr& expr, std::span<Arg> frame) {
+  if (expr.kind == Kind::kName) return &frame[expr.slot];
+  return expr.kind == Kind::kLiteral ? &expr.literal : nullptr;
+}
+
 }  // namespace
 
 absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) {
-  switch (expr.kind) {
-    case Kind::kLiteral: return expr.literal;
-    case Kind::kName: return frame[expr.slot];
-    case Kind::kIf: {
-      GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
-      return Evaluate(expr.children[condition ? 1 : 2], frame);
-    }
-    case Kind::kNot:
-    case Kind::kAnd:
-    case Kind::kOr: return Test(expr, frame);
-    default: break;
+  if (const Arg* stored = Stored(expr, frame)) return *stored;
+  if (IsCondition(expr.kind)) return Test(expr, frame);
+  if (expr.kind == Kind::kIf) {
+    GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
+    return Evaluate(expr.children[condition ? 1 : 2], frame);
+  }
+  // Most calls ask one thing of one name.
+  if (expr.kind == Kind::kFunction && expr.children.size() == 1) {
+    if (const Arg* only = Stored(expr.children[0], frame)) return CallFunction(expr, {only, 1});
   }
   Args operands;
+  operands.reserve(expr.kind == Kind::kDefinition ? expr.definition->num_slots
+                                                  : expr.children.size());
   for (const Expr& child : expr.children) {
-    if (child.kind == Kind::kName || child.kind == Kind::kLiteral) {
-      operands.push_back(child.kind == Kind::kName ? frame[child.slot] : child.literal);
+    if (const Arg* stored = Stored(child, frame)) {
+      operands.push_back(*stored);
     } else {
-      GO_ASSIGN_OR_RETURN(operands.emplace_back(), Evaluate(child, frame));
+      absl::StatusOr<Arg> value = Evaluate(child, frame);
+      if (!value.ok()) return value;
+      operands.push_back(*std::move(value));
     }
   }
   return Apply(expr, operands);
 }
 
 absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
-  if (expr.kind == Kind::kNot || expr.kind == Kind::kAnd || expr.kind == Kind::kOr) {
+  if (expr.kind >= Kind::kEqual) {
+    return With(expr.children[0], frame, [&](const Arg& a) {
+      return With(expr.children[1], frame, [&](const Arg& b) { return Compare(expr.kind, a, b); });
+    });
+  }
+  if (IsCondition(expr.kind)) {
     GO_ASSIGN_OR_RETURN(const bool first, Test(expr.children[0], frame));
     if (expr.kind == Kind::kNot) return !first;
     return first == (expr.kind == Kind::kOr) ? first : Test(expr.children[1], frame);
   }
-  GO_ASSIGN_OR_RETURN(const Arg value, Evaluate(expr, frame));
-  if (value.kind() != Arg::Kind::kBool) return Invalid("expected True or False, found ", value);
-  return value.flag();
+  return With(expr, frame, [](const Arg& value) -> absl::StatusOr<bool> {
+    if (value.kind() == Arg::Kind::kBool) return value.flag();
+    return Invalid("expected True or False, found ", value);
+  });
+}
+
+template <typename F>
+absl::StatusOr<bool> Evaluator::With(const Expr& expr, std::span<Arg> frame, const F& test) {
+  if (const Arg* stored = Stored(expr, frame)) return test(*stored);
+  const absl::StatusOr<Arg> value = Evaluate(expr, frame);
+  if (!value.ok()) return value.status();
+  return test(*value);
+}
+
+absl::StatusOr<Arg> Evaluator::CallFunction(const Expr& call, std::span<const Arg> operands) {
+  asked_far = asked_far || !call.function->local;
+  absl::StatusOr<Arg> result = call.function->call(match_, operands);
+  if (!result.ok()) result = At(result.status(), call.text);
+  return result;
 }
 
 absl::Status Evaluator::Let(const Statement& statement, std::span<Arg> frame) {
@@ -173,9 +206,7 @@ absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
   switch (expr.kind) {
     case Kind::kList: return MakeList(operands);
     case Kind::kOp: return match_.Add(expr.op, std::move(operands));
-    case Kind::kFunction:
-      asked_far = asked_far || !expr.function->local;
-      return At(expr.function->call(match_, operands), expr.text);
+    case Kind::kFunction: return CallFunction(expr, operands);
     case Kind::kDefinition:
       operands.resize(expr.definition->num_slots);
       for (const Statement& let : expr.definition->lets) GO_RETURN_IF_ERROR(Let(let, operands));
@@ -184,7 +215,6 @@ absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
     case Kind::kSlice: return Slice(operands[0], operands[1], operands[2]);
     default: break;
   }
-  if (expr.kind >= Kind::kEqual) return Compare(expr.kind, operands[0], operands[1]);
   if (std::ranges::any_of(operands, &Arg::is_value)) return TensorArithmetic(expr.kind, operands);
   if (expr.kind == Kind::kNegate) return ConstantArithmetic(Kind::kMultiply, operands[0], -1);
   return ConstantArithmetic(expr.kind, operands[0], operands[1]);

@@ -27,6 +27,10 @@ class Evaluator {
   bool building = false;
 
  private:
+  // Gives `test` the value of `expr`.
+  template <typename F>
+  absl::StatusOr<bool> With(const Expr& expr, std::span<Arg> frame, const F& test);
+  absl::StatusOr<Arg> CallFunction(const Expr& call, std::span<const Arg> operands);
   // These use up their operands.
   absl::StatusOr<Arg> Apply(const Expr& expr, Args& operands);
   absl::StatusOr<Arg> TensorArithmetic(Expr::Kind kind, Args& operands);

@@ -12,6 +12,7 @@ namespace {
 
 class Deaf final : public Rewriter::Listener {
   void NodeChanged(NodeId /*node*/) override {}
+  void NodeMerged(NodeId /*node*/) override {}
   void Refused(const Rule& /*rule*/, NodeId /*node*/, const absl::Status& /*why*/) override {}
   void WillRewrite(const Rewrite& /*rewrite*/) override {}
 };

@@ -48,22 +48,27 @@ bool Matcher::Run(const Rule& rule, int root, NodeId node, absl::FunctionRef<boo
   return SolveRoot(root, node);
 }
 
-Arg Matcher::Bound(int slot) const {
-  const Subject& subject = bindings_[slot];
-  if (subject.value) return subject.value;
-  return subject.other != nullptr ? *subject.other : Arg();
+void Matcher::CopyBindings(std::span<Arg> frame) const {
+  for (size_t slot = 0; slot < bindings_.size(); ++slot) {
+    const Subject& subject = bindings_[slot];
+    if (subject.other != nullptr) {
+      frame[slot] = *subject.other;
+    } else if (subject.value) {
+      frame[slot] = subject.value;
+    } else if (!frame[slot].is_none()) {
+      frame[slot] = Arg();
+    }
+  }
 }
 
 void Matcher::Push(NodeId node, const Pattern& pattern) {
   nodes_.push_back(node);
-  must_be_single_.push_back(pattern.sharing == Pattern::Sharing::kAsTheRuleSays
-                                ? !rule_->info.shared
-                                : pattern.sharing == Pattern::Sharing::kSingle);
+  sharing_.push_back(pattern.sharing);
 }
 
 void Matcher::Pop(size_t size) {
-  nodes_.resize(size);
-  must_be_single_.resize(size);
+  nodes_.erase(nodes_.begin() + size, nodes_.end());
+  sharing_.erase(sharing_.begin() + size, sharing_.end());
 }
 
 bool Matcher::Solve(const Goal* goal) {
@@ -313,7 +318,10 @@ void Matcher::Climb(const Pattern& pattern, int slot, ValueId value, std::vector
 
 bool Matcher::Finish() {
   for (size_t i = 0; i < nodes_.size(); ++i) {
-    if (!must_be_single_[i] || std::ranges::count(roots_, nodes_[i]) > 0) continue;
+    const bool shared = sharing_[i] == Pattern::Sharing::kAsTheRuleSays
+                            ? rule_->info.shared
+                            : sharing_[i] == Pattern::Sharing::kShared;
+    if (shared || std::ranges::count(roots_, nodes_[i]) > 0) continue;
     for (int result = 0; result < graph_.num_results(nodes_[i]); ++result) {
       const ValueId value = graph_.result(nodes_[i], result);
       for (UseId use = graph_.first_use(value); use; use = graph_.next_use(use)) {

@@ -28,7 +28,7 @@ class Matcher {
   bool Run(const Rule& rule, int root, NodeId node, absl::FunctionRef<bool()> accept);
 
   // These describe the match during `accept`.
-  Arg Bound(int slot) const;
+  void CopyBindings(std::span<Arg> frame) const;
   std::span<const NodeId> roots() const { return roots_; }
   std::span<const NodeId> nodes() const { return nodes_; }
 
@@ -93,7 +93,7 @@ class Matcher {
   std::vector<Subject> bindings_;
   std::vector<NodeId> roots_;
   std::vector<NodeId> nodes_;
-  std::vector<bool> must_be_single_;  // beside nodes_
+  std::vector<Pattern::Sharing> sharing_;  // beside nodes_
   int steps_ = 0;
   bool failed_far_ = false;
 };

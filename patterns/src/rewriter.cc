@@ -67,8 +67,9 @@ absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
 
 // A check that cannot be evaluated is false.
 bool Rewriter::PassesChecks() {
-  frame_.resize(rule_->names.size());
-  for (int slot = 0; slot < std::ssize(frame_); ++slot) frame_[slot] = matcher_.Bound(slot);
+  if (storage_.size() < rule_->names.size()) storage_.resize(rule_->names.size());
+  frame_ = std::span(storage_).first(rule_->names.size());
+  matcher_.CopyBindings(frame_);
   evaluator_.building = false;
   int step = 1;
   for (const Statement& check : rule_->checks) {
@@ -274,7 +275,7 @@ void Rewriter::MergeTwin(NodeId node) {
     ReplaceUses(graph_.result(twin, i), graph_.result(node, i));
   EraseIfDead(twin);
   // It may have more twins, and results that had no use may now match a root.
-  listener_.NodeChanged(node);
+  listener_.NodeMerged(node);
 }
 
 }  // namespace graphopt

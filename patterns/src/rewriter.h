@@ -21,6 +21,8 @@ class Rewriter final : private Match {
     virtual ~Listener() = default;
     // The node is new or has other operands. Later calls come for nodes to be visited sooner.
     virtual void NodeChanged(NodeId node) = 0;
+    // The node has taken over the users of a twin. Each of those has been reported as changed.
+    virtual void NodeMerged(NodeId node) = 0;
     // The rule's checks passed, but its replacement could not be used.
     virtual void Refused(const Rule& rule, NodeId node, const absl::Status& why) = 0;
     virtual void WillRewrite(const Rewrite& rewrite) = 0;
@@ -74,7 +76,8 @@ class Rewriter final : private Match {
 
   // Of the match in progress.
   const Rule* rule_ = nullptr;
-  std::vector<Arg> frame_;
+  std::vector<Arg> storage_;
+  std::span<Arg> frame_;  // the start of storage_
   NodeId first_root_;
   std::vector<NodeId> added_;
   std::vector<Replacement> replacements_;

@@ -1,6 +1,7 @@
 #include "patterns/src/rule_index.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "ir/src/ops.h"
@@ -18,17 +19,20 @@ constexpr size_t kMaxSignatures = 32;
 uint64_t KeyOf(OpId op) { return uint64_t{op.index} << 1; }
 uint64_t KeyOf(const Arg& constant) { return ContentHash()(constant) | 1; }
 
+// Narrows `all` to what also passes one of `more`.
 template <typename Signatures>
-Signatures Both(const Signatures& first, const Signatures& second) {
-  if (first.size() * second.size() > kMaxSignatures) return first;
-  Signatures all;
-  for (const auto& a : first) {
-    for (const auto& b : second) {
-      all.push_back(a);
-      all.back().insert(all.back().end(), b.begin(), b.end());
-    }
+void Require(Signatures& all, const Signatures& more) {
+  if (all.size() * more.size() > kMaxSignatures) return;
+  const size_t count = all.size();
+  all.resize(count * more.size());
+  for (size_t i = all.size(); i-- > 0;) {
+    if (i >= count) all[i] = all[i % count];
+    all[i].insert(all[i].end(), more[i / count].begin(), more[i / count].end());
   }
-  return all;
+}
+
+bool IsFree(const Pattern& pattern) {
+  return pattern.kind == Kind::kAny || pattern.kind == Kind::kName;
 }
 
 }  // namespace
@@ -43,7 +47,12 @@ RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
       entries_.push_back({rule, root});
       NoteInner(rule->roots[root].pattern, 0);
       ForEachTopCall(rule->roots[root].pattern, [&](const Pattern& call) {
-        for (const std::vector<Test>& tests : SignaturesOfCall(call, {})) {
+        for (std::vector<Test>& tests : SignaturesOfCall(call, {})) {
+          // One order for all rules, so that they share branches. It puts each op before those
+          // below it.
+          std::ranges::sort(tests, [](const Test& a, const Test& b) {
+            return a.is_op != b.is_op ? a.is_op : a.path < b.path;
+          });
           ForEachOp(ops, call, [&](OpId op) { Insert(op, tests, entry); });
         }
       });
@@ -57,9 +66,13 @@ RuleIndex::Signatures RuleIndex::SignaturesOf(const Pattern& pattern, const Path
     case Kind::kLiteral: return {{{path, KeyOf(pattern.literal), false}}};
     case Kind::kCall:
       if (!pattern.op) return all;
-      return Both(Signatures{{{path, KeyOf(pattern.op), true}}}, SignaturesOfCall(pattern, path));
+      if (Signatures below = SignaturesOfCall(pattern, path); below.size() <= kMaxSignatures) {
+        all = std::move(below);
+      }
+      for (std::vector<Test>& tests : all) tests.push_back({path, KeyOf(pattern.op), true});
+      return all;
     case Kind::kAll:
-      for (const Pattern& child : pattern.children) all = Both(all, SignaturesOf(child, path));
+      for (const Pattern& child : pattern.children) Require(all, SignaturesOf(child, path));
       return all;
     case Kind::kEither: {
       Signatures any;
@@ -80,20 +93,17 @@ RuleIndex::Signatures RuleIndex::SignaturesOfCall(const Pattern& call, const Pat
   for (int swap = 0; swap < orders; ++swap) {
     Signatures all = {{}};
     for (int i = 0; i < std::ssize(call.children); ++i) {
+      if (IsFree(call.children[i])) continue;
       Path below = path;
       below.push_back(i < 2 ? i ^ swap : i);
-      all = Both(all, SignaturesOf(call.children[i], below));
+      Require(all, SignaturesOf(call.children[i], below));
     }
-    any.insert(any.end(), all.begin(), all.end());
+    std::ranges::move(all, std::back_inserter(any));
   }
   return any;
 }
 
-void RuleIndex::Insert(OpId op, std::vector<Test> tests, uint32_t entry) {
-  // One order for all rules, so that they share branches. It puts each op before those below it.
-  std::ranges::stable_sort(tests, [](const Test& a, const Test& b) {
-    return a.is_op != b.is_op ? a.is_op : a.path < b.path;
-  });
+void RuleIndex::Insert(OpId op, const std::vector<Test>& tests, uint32_t entry) {
   uint32_t at = op.index;
   for (const Test& test : tests) {
     std::vector<Branch>& branches = trie_[at].branches;

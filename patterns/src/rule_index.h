@@ -51,7 +51,7 @@ class RuleIndex {
 
   Signatures SignaturesOf(const Pattern& pattern, const Path& path) const;
   Signatures SignaturesOfCall(const Pattern& call, const Path& path) const;
-  void Insert(OpId op, std::vector<Test> tests, uint32_t entry);
+  void Insert(OpId op, const std::vector<Test>& tests, uint32_t entry);
   void NoteInner(const Pattern& pattern, int depth);
   void Collect(const Graph& graph, NodeId node, uint32_t trie_node, Candidates& found) const;
 
