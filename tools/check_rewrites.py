@@ -1,0 +1,84 @@
+#!/usr/bin/env python3
+"""Checks what `graphopt opt` leaves of each corpus case, and the bytes that plans move.
+
+In each case fp8.delayed_amax fires as often as case.json says, no batch norm is left, and a second
+`opt` fires nothing and writes the same bytes.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+# Room for scales and reduction scratch; one more pass over a tensor is far above it.
+MAX_TRAFFIC_RATIO = 1.05
+
+
+def call(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def case_problems(graphopt: Path, case: Path) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        once, twice, report = (Path(scratch, name) for name in ("1.pb", "2.pb", "report.json"))
+        call(graphopt, "opt", next(case.glob("model.*")), "-o", once, "--report", report)
+        first = json.loads(report.read_text())
+        call(graphopt, "opt", once, "-o", twice, "--report", report)
+        if fired_again := json.loads(report.read_text())["rules"]:
+            yield f"a second opt fired {fired_again}"
+        if once.read_bytes() != twice.read_bytes():
+            yield "a second opt wrote other bytes"
+    if left := [op for op in first["ops"] if "batch_norm" in op]:
+        yield f"batch norm is left: {', '.join(left)}"
+    fired = first["rules"].get("fp8.delayed_amax", 0)
+    facts = json.loads((case / "case.json").read_text()).get("facts", {})
+    if fired != facts.get("delayed_amax_sites", fired):
+        yield f"fp8.delayed_amax fired {fired} times, expected {facts['delayed_amax_sites']}"
+
+
+def traffic_problems(graphopt: Path, workloads: Path, name: str) -> Iterator[str]:
+    needed = json.loads((workloads / "needed_bytes.json").read_text())[name]
+    plan = call(graphopt, "plan", workloads / f"{name}.pt2", "--device", "cuda", "--json")
+    moved = sum(step["bytes_read"] + step["bytes_written"] for step in json.loads(plan)["steps"])
+    print(f"{name}: {moved} bytes moved, {moved / needed:.4f} times the {needed} needed")
+    # Fewer bytes than are needed would mean that the plan miscounts.
+    if not needed <= moved <= MAX_TRAFFIC_RATIO * needed:
+        yield f"the ratio must be between 1 and {MAX_TRAFFIC_RATIO}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphopt", type=Path)
+    parser.add_argument("corpus", type=Path, help="a folder that is searched for case.json")
+    parser.add_argument("--workloads", type=Path, help="holds NAME.pt2 and needed_bytes.json")
+    parser.add_argument(
+        "--lean", nargs="+", default=[], metavar="NAME", help="workloads whose traffic is checked"
+    )
+    args = parser.parse_args()
+    if bool(args.lean) != bool(args.workloads):
+        parser.error("--lean and --workloads go together")
+    cases = sorted(path.parent for path in args.corpus.rglob("case.json"))
+    if not cases:
+        parser.error(f"no case in {args.corpus}")
+
+    graphopt = args.graphopt.resolve()
+    checks = [(case.name, case_problems(graphopt, case)) for case in cases]
+    checks += [(name, traffic_problems(graphopt, args.workloads, name)) for name in args.lean]
+    failed = 0
+    for name, check in checks:
+        try:
+            problems = list(check)
+        except subprocess.CalledProcessError as error:
+            problems = [f"graphopt {error.cmd[1]} exited with {error.returncode}"]
+        for problem in problems:
+            print(f"FAIL {name}: {problem}")
+        failed += bool(problems)
+    print(f"rewrites: {len(checks) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
