@@ -1,0 +1,16 @@
+# The package that find_package(graphopt) finds. Each target installs itself.
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/graphopt)
+install(EXPORT graphopt NAMESPACE graphopt:: FILE graphoptTargets.cmake DESTINATION ${package_dir})
+
+configure_package_config_file(${CMAKE_CURRENT_LIST_DIR}/graphoptConfig.cmake.in
+  ${PROJECT_BINARY_DIR}/package/graphoptConfig.cmake INSTALL_DESTINATION ${package_dir})
+# Before 1.0, a new minor version may change the API.
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/graphoptConfigVersion.cmake
+  COMPATIBILITY SameMinorVersion)
+install(FILES
+  ${PROJECT_BINARY_DIR}/package/graphoptConfig.cmake
+  ${PROJECT_BINARY_DIR}/package/graphoptConfigVersion.cmake
+  ${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake
+  DESTINATION ${package_dir})
