@@ -16,12 +16,14 @@ file(GLOB module_sources CONFIGURE_DEPENDS module/*.cc)
 add_library(graphopt_cuda MODULE ${module_sources})
 graphopt_configure(graphopt_cuda)
 set_target_properties(graphopt_cuda PROPERTIES
-  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+  CXX_VISIBILITY_PRESET hidden BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
 target_link_libraries(graphopt_cuda PRIVATE graphopt::ir absl::cleanup CUDA::cudart CUDA::nvrtc CUDA::cublasLt)
 install(TARGETS graphopt_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
-# A program that links the runtime finds the module through its run path.
+# A program that links the runtime finds the module through its run path. One that is installed
+# just as it is built must not point into the build tree.
+set(in_tree "$<NOT:$<BOOL:$<TARGET_PROPERTY:BUILD_WITH_INSTALL_RPATH>>>")
 add_dependencies(graphopt_runtime graphopt_cuda)
 target_link_options(graphopt_runtime INTERFACE
-  "$<BUILD_INTERFACE:LINKER:-rpath,$<TARGET_FILE_DIR:graphopt_cuda>>"
+  "$<BUILD_INTERFACE:$<${in_tree}:LINKER:-rpath,$<TARGET_FILE_DIR:graphopt_cuda>>>"
   "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}>")

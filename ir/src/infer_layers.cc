@@ -49,6 +49,12 @@ absl::Status CheckFloats(Op op, const Call& call, std::initializer_list<int> ind
       return Invalid("expected floats of shape ", shape, " for '", ParamName(op, call, i),
                      "', found ", call.type(i));
     }
+    // The op computes in its input's precision, which is f32 for all but f64.
+    const DType input =
+        call.type(op == Op::kBatchNormBackward || op == Op::kLayerNormBackward ? 1 : 0).dtype;
+    if (call[i].is_value() && call.type(i).dtype == DType::kF64 && input != DType::kF64) {
+      return Invalid("'", ParamName(op, call, i), "' is f64, but the input is ", input);
+    }
   }
   return absl::OkStatus();
 }

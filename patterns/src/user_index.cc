@@ -96,11 +96,7 @@ NodeId UserIndex::FindTwin(NodeId node) {
   if (graph_.num_operands(node) > 0) {
     const ValueId key = OrderedOperand(graph_, node, 0, Commutes(graph_, node));
     if (StartIndexing(key, kByContent)) {
-      ForEachUser(graph_, key, [&](NodeId user) {
-        NodeId& entry = by_content_[Hash(user)];
-        if (user != node && (!entry || graph_.erased(entry) || graph_.ComesBefore(user, entry)))
-          entry = user;
-      });
+      ForEachUser(graph_, key, [&](NodeId user) { by_content_[Hash(user)].push_back(user); });
     }
     if (!Has(key, kByContent)) {
       NodeId twin;
@@ -110,11 +106,12 @@ NodeId UserIndex::FindTwin(NodeId node) {
       return twin;
     }
   }
-  NodeId& entry = by_content_[Hash(node)];
-  const NodeId twin = entry && AreTwins(node, entry) ? entry : NodeId{};
-  // The earlier of two twins is the one that stays.
-  if (!twin || graph_.ComesBefore(node, twin)) entry = node;
-  return twin;
+  // Whichever of two twins stays is asked about again, and enters itself then.
+  auto& bucket = by_content_[Hash(node)];
+  while (!bucket.empty() && !AreTwins(node, bucket.back())) bucket.pop_back();
+  if (!bucket.empty()) return bucket.back();
+  bucket.push_back(node);
+  return {};
 }
 
 }  // namespace graphopt

@@ -42,7 +42,7 @@ class UserIndex {
   std::vector<uint8_t> flags_;
   // Entries of both tables may be out of date, and are checked when read.
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, std::vector<NodeId>> by_op_;
-  absl::flat_hash_map<uint64_t, NodeId> by_content_;
+  absl::flat_hash_map<uint64_t, absl::InlinedVector<NodeId, 1>> by_content_;
 };
 
 }  // namespace graphopt

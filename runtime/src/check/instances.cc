@@ -229,6 +229,11 @@ class Maker {
                                                            240.0, 57344.0, infinity, -infinity}));
   }
 
+  // Large elements overflow intermediates, which only an exact rule must reproduce.
+  Arg Element() {
+    return rule_.info.numerics == Numerics::kExact ? Number() : random_.Pick<Arg>({0.5, 1, 2});
+  }
+
   Ints RelatedShape(const Ints& shape) {
     Ints related = shape;
     switch (shape.empty() ? random_.Between(0, 1) : random_.Between(0, 6)) {
@@ -254,7 +259,7 @@ class Maker {
     type = {want.dtype.value_or(type.dtype), want.shape.value_or(type.shape)};
     const absl::StatusOr<ValueId> value =
         !theme_.strict && random_.Chance(0.1)
-            ? graph_.Add("full", {type.shape, Number(), type.dtype})
+            ? graph_.Add("full", {type.shape, Element(), type.dtype})
             : graph_.AddInput(Cat(name, "#", graph_.inputs().size()), type);
     return value.ok() ? std::optional<Arg>(*value) : std::nullopt;
   }

@@ -10,6 +10,7 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/runtime/executable.h"
 #include "ir/src/dtypes.h"
+#include "ir/src/ops.h"
 #include "patterns/src/driver.h"
 #include "runtime/src/check/instances.h"
 #include "runtime/src/engine.h"
@@ -69,8 +70,7 @@ void FillElement(Tensor& tensor, int64_t index, Values values, Random& random) {
     const uint64_t bits = values == Values::kAll ? index : random.Bits();
     std::memcpy(tensor.data() + index * size, &bits, size);
   } else if (!IsFloat(tensor.dtype())) {
-    tensor.SetInt(index,
-                  tensor.dtype() == DType::kBool ? random.Between(0, 1) : random.Between(-9, 9));
+    tensor.SetInt(index, random.Between(Info(tensor.dtype()).is_signed ? -3 : 0, 3));
   } else if (values == Values::kExtreme) {
     const double largest = Info(tensor.dtype()).max_finite;
     const double magnitude = random.Pick<double>(
@@ -106,6 +106,20 @@ int64_t FindDifference(const Tensor& before, const Tensor& after, std::optional<
     if (std::fabs(a - b) > 4 * *tolerance * std::max(1.0, std::fabs(a))) return i;
   }
   return -1;
+}
+
+// Whether `before` casts to a dtype that no node of `after` gives.
+bool DropsACast(const Graph& before, const Graph& after) {
+  std::set<DType> kept;
+  for (const NodeId node : after.nodes()) {
+    for (int i = 0; i < after.num_results(node); ++i)
+      kept.insert(after.type(after.result(node, i)).dtype);
+  }
+  return std::ranges::any_of(before.nodes(), [&](NodeId node) {
+    const Op op = OpOf(before, node);
+    return (op == Op::kCast || op == Op::kQuantize) &&
+           !kept.contains(before.type(before.result(node)).dtype);
+  });
 }
 
 class Checker {
@@ -209,9 +223,11 @@ class Checker {
 
   void Compare(const Graph& before, const Graph& after, const TensorMap& inputs,
                const TensorMap& expected, const TensorMap& got) {
-    // Each result may be off by the coarsest rounding that the original makes on the way to it.
-    const std::vector<double> tolerances = Tolerances(before, true);
-    for (const Interface interface(before); const Interface::Result& result : interface.results) {
+    // Each result may be off by the coarsest rounding on the way to it, but a cast that the rule
+    // has dropped is no excuse.
+    const Graph& measure = DropsACast(before, after) ? after : before;
+    const std::vector<double> tolerances = Tolerances(measure, true);
+    for (const Interface interface(measure); const Interface::Result& result : interface.results) {
       const Tensor& want = expected.at(result.name);
       std::optional<double> tolerance;
       if (rule_.info.numerics == Numerics::kRounding)

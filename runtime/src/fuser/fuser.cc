@@ -49,8 +49,8 @@ class Fuser {
   absl::Status MakeBuildableTasks() {
     std::vector<bool> forced(graph_.value_id_limit());
     for (bool blocked = true; std::exchange(blocked, false);) {
-      const std::vector<bool> stored = ChooseStoredValues(graph_, interface_, forced);
-      list_ = MakeTasks(graph_, interface_, stored, target_);
+      list_ = MakeTasks(graph_, interface_, ChooseStorage(graph_, interface_, forced), target_);
+      const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
       for (int i = 0; i < std::ssize(list_.tasks); ++i) {
         if (list_.tasks[i].gemm) {
@@ -63,7 +63,7 @@ class Fuser {
           reads_[i] = built->read;
           continue;
         }
-        if (!obstacle || stored[obstacle.index])
+        if (!obstacle || already_forced[obstacle.index])
           return Internal("no kernel for ", names_[list_.tasks[i].label.index]);
         forced[obstacle.index] = blocked = true;
       }

@@ -89,7 +89,8 @@ class Attempt {
     const int buffer = list_.buffer_of[value.index];
     const auto is_here = [&](int writer) { return std::ranges::count(tasks_, writer) > 0; };
     // What this very kernel writes is not in memory yet, so it is computed on the spot.
-    const bool load = buffer >= 0 && std::ranges::none_of(list_.writers[buffer], is_here);
+    const bool load = buffer >= 0 && !list_.recomputed[value.index] &&
+                      std::ranges::none_of(list_.writers[buffer], is_here);
     return reached_[key] = load ? Load(buffer, graph_.type(value).dtype, at) : Expand(value, at);
   }
 

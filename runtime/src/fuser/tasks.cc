@@ -278,9 +278,11 @@ class TaskMaker {
 
 }  // namespace
 
-TaskList MakeTasks(const Graph& graph, const Interface& interface, const std::vector<bool>& stored,
+TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target) {
-  return TaskMaker(graph, stored, target).Run(interface);
+  TaskList list = TaskMaker(graph, storage.stored, target).Run(interface);
+  list.recomputed = storage.recomputed;
+  return list;
 }
 
 Task CopyTask(const Graph& graph, ValueId value, int from, int to) {

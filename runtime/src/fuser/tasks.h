@@ -51,15 +51,22 @@ struct TaskList {
   std::vector<Task> tasks;  // each after those that it needs
   std::vector<Buffer> buffers;
   std::vector<int> buffer_of;             // by value: where it lies in row-major order, or -1
+  std::vector<bool> recomputed;           // as in Storage
   std::vector<std::vector<int>> writers;  // by buffer: tasks
   std::vector<int> results;               // for each of the interface's: a buffer
 };
 
-// Which values get a buffer, by id. `forced` ones do in any case.
-std::vector<bool> ChooseStoredValues(const Graph& graph, const Interface& interface,
-                                     std::vector<bool> forced);
+// By value.
+struct Storage {
+  std::vector<bool> stored;  // it gets a buffer
+  // Kernels compute it for themselves even so: a scalar is not worth waiting a launch for.
+  std::vector<bool> recomputed;
+};
+// The `forced` values are stored, and loaded, in any case.
+Storage ChooseStorage(const Graph& graph, const Interface& interface,
+                      const std::vector<bool>& forced);
 
-TaskList MakeTasks(const Graph& graph, const Interface& interface, const std::vector<bool>& stored,
+TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target);
 
 // A task that copies a value between two buffers.

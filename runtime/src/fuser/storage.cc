@@ -1,5 +1,6 @@
 // Decides between keeping a value in memory and computing it again wherever it is used.
 #include <algorithm>
+#include <utility>
 
 #include "runtime/src/fuser/tasks.h"
 
@@ -26,10 +27,14 @@ void Include(std::vector<ValueId>& set, const std::vector<ValueId>& more) {
 
 class Chooser {
  public:
-  Chooser(const Graph& graph, std::vector<bool> forced)
-      : graph_(graph), stored_(std::move(forced)), recipes_(graph.value_id_limit()) {}
+  Chooser(const Graph& graph, const std::vector<bool>& forced)
+      : graph_(graph),
+        forced_(forced),
+        stored_(forced),
+        recomputed_(forced.size()),
+        recipes_(graph.value_id_limit()) {}
 
-  std::vector<bool> Run(const Interface& interface) {
+  Storage Run(const Interface& interface) {
     for (const Input& input : graph_.inputs()) {
       if (input.value) stored_[input.value.index] = true;
     }
@@ -40,7 +45,7 @@ class Chooser {
       for (int i = 0; IsInlined(node) && i < graph_.num_results(node); ++i)
         Weigh(node, graph_.result(node, i));
     }
-    return std::move(stored_);
+    return {std::move(stored_), std::move(recomputed_)};
   }
 
  private:
@@ -101,7 +106,7 @@ class Chooser {
       const ValueId operand = graph_.operand(node, i);
       if (graph_.type(operand).numel() < type.numel() && IsWorthStoringForBroadcast(operand))
         stored_[operand.index] = true;
-      if (stored_[operand.index]) {
+      if (stored_[operand.index] && !recomputed_[operand.index]) {
         Include(recipe.loads, {operand});
       } else {
         Include(recipe.nodes, recipes_[operand.index].nodes);
@@ -115,21 +120,24 @@ class Chooser {
         bytes_loaded / 5 * 2 > type.size_bytes() || recipe.nodes.size() > kCostlyNodes;
     const bool reused =
         graph_.num_uses(value) > 1 && type.numel() > 1 && graph_.op_def(node).pointwise;
-    if ((reused && costly) || recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads)
-      stored_[value.index] = true;
-    if (stored_[value.index]) recipe = {};
+    const bool too_big = recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads;
+    if ((reused && costly) || too_big) stored_[value.index] = true;
+    recomputed_[value.index] = type.numel() == 1 && !too_big && !forced_[value.index];
+    if (stored_[value.index] && !recomputed_[value.index]) recipe = {};
   }
 
   const Graph& graph_;
+  const std::vector<bool>& forced_;
   std::vector<bool> stored_;
+  std::vector<bool> recomputed_;
   std::vector<Recipe> recipes_;
 };
 
 }  // namespace
 
-std::vector<bool> ChooseStoredValues(const Graph& graph, const Interface& interface,
-                                     std::vector<bool> forced) {
-  return Chooser(graph, std::move(forced)).Run(interface);
+Storage ChooseStorage(const Graph& graph, const Interface& interface,
+                      const std::vector<bool>& forced) {
+  return Chooser(graph, forced).Run(interface);
 }
 
 }  // namespace graphopt
