@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+include(GoogleTest)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(graphopt_tests ${sources})
+graphopt_configure(graphopt_tests)
+# The tests' own code takes far longer to optimize than to run.
+target_compile_options(graphopt_tests PRIVATE -O0)
+target_compile_definitions(graphopt_tests PRIVATE
+  GRAPHOPT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
+  $<$<TARGET_EXISTS:graphopt_cuda>:GRAPHOPT_HAVE_CUDA>)
+target_link_libraries(graphopt_tests PRIVATE
+  graphopt::runtime graphopt::kernels absl::strings absl::flat_hash_map GTest::gmock GTest::gtest_main)
+gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+add_test(NAME BuiltinRules COMMAND graphopt_cli rules check)
+add_test(NAME Command COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py $<TARGET_FILE:graphopt_cli>)
+add_test(NAME Tutorial COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/tutorial_test.py $<TARGET_FILE:graphopt_cli>
+  ${PROJECT_SOURCE_DIR}/docs/tutorial.md)

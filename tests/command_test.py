@@ -1,0 +1,164 @@
+"""The command's exit statuses, messages and files. Usage: command_test.py GRAPHOPT"""
+
+import json
+import os
+import resource
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import unittest
+import zipfile
+from pathlib import Path
+
+GRAPHOPT = os.path.abspath(sys.argv.pop(1))
+EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "fp8_mlp.pt2"
+GRAPH = """graph(x: f32[2], scale: f32[]) {
+  return cast(mul(x, scale), e4m3fn), max(abs(x))
+}"""
+
+
+def tensors(**entries):
+    header, offset = {}, 0
+    for name, (dtype, shape, size) in entries.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + bytes(offset)
+
+
+class Command(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.write("a.graph", GRAPH.encode())
+
+    def write(self, name, data):
+        (self.folder / name).write_bytes(data)
+        return name
+
+    def call(self, *args, status=0, **options):
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            [GRAPHOPT, *map(str, args)],
+            cwd=self.folder,
+            env=env,
+            capture_output=True,
+            text=True,
+            check=False,
+            **options,
+        )
+        self.assertEqual(done.returncode, status, done.stderr)
+        return done
+
+    def fails(self, cause, *args, **options):
+        """One message that names the cause, no result, and no file changed or left behind."""
+        before = {path: path.read_bytes() for path in self.folder.iterdir()}
+        done = self.call(*args, status=1, **options)
+        self.assertIn(cause, done.stderr)
+        self.assertEqual((len(done.stderr.splitlines()), done.stdout), (1, ""))
+        self.assertEqual({path: path.read_bytes() for path in self.folder.iterdir()}, before)
+
+    def edited_example(self, old, new):
+        with zipfile.ZipFile(EXAMPLE) as source, zipfile.ZipFile(self.folder / "e.pt2", "w") as out:
+            for name in source.namelist():
+                data = source.read(name)
+                out.writestr(name, data.replace(old, new) if name.endswith("model.json") else data)
+        return "e.pt2"
+
+    def test_opt_reports_and_then_has_nothing_left_to_do(self):
+        self.call("opt", EXAMPLE, "-o", "1.pb", "--report", "1.json")
+        self.call("opt", "1.pb", "-o", "2.graph", "--report", "2.json")
+        self.call("opt", "2.graph", "-o", "3.pb")
+        first, second = (json.loads((self.folder / f"{n}.json").read_text()) for n in (1, 2))
+        self.assertGreater(first["rules"]["fp8.delayed_amax"], 0)
+        self.assertEqual(sum(first["ops"].values()), first["nodes_after"])
+        self.assertEqual(set(first["seconds"]), {"load", "rewrite"})
+        self.assertEqual((second["rules"], second["ops"]), ({}, first["ops"]))
+        self.assertEqual((self.folder / "1.pb").read_bytes(), (self.folder / "3.pb").read_bytes())
+
+    def test_auto_says_which_device_it_took(self):
+        done = self.call("run", "a.graph", "--seed", 3)
+        self.assertIn("running on cpu", done.stderr)
+        self.assertIn("output_0: e4m3fn[2]", done.stdout)
+
+    def test_cuda_without_a_gpu_plans_but_does_not_run(self):
+        plan = json.loads(self.call("plan", "a.graph", "--device", "cuda", "--json").stdout)
+        self.assertEqual([step["kind"] for step in plan["steps"]], ["kernel"])
+        self.fails("cannot run on cuda", "run", "a.graph", "--device", "cuda")
+
+    def test_bad_graph_files(self):
+        self.write("out.pb", b"old")
+        for name, data, cause in [
+            ("cut.pt2", EXAMPLE.read_bytes()[:3000], "truncated"),
+            ("text.pt2", b"hello", "not a zip archive"),
+            ("text.pb", b"hello", "not a graphopt .pb file"),
+            ("empty.pb", b"", "empty"),
+            ("model.onnx", b"hello", "expected a graph in a .pt2, .pb or .graph file"),
+            ("bad.graph", b"graph(x: f33[]) {}", "bad.graph:1:10: expected a dtype"),
+        ]:
+            self.fails(cause, "opt", self.write(name, data), "-o", "out.pb")
+        self.fails("missing.pt2: No such file", "opt", "missing.pt2", "-o", "out.pb")
+        self.fails(
+            "unsupported ops: acme.abs.default",
+            "run",
+            self.edited_example(b"aten.abs", b"acme.abs"),
+        )
+        self.fails("'nodes'", "print", self.edited_example(b'"nodes"', b'"knots"'))
+
+    def test_bad_inputs(self):
+        self.write("out.safetensors", b"old")
+        x, scale = ("F32", [2], 8), ("F32", [], 4)
+        for data, cause in [
+            (tensors(x=x), "the input 'scale' (f32[]) is missing"),
+            (tensors(y=x, scale=scale), "no input named 'y'; it takes x, scale"),
+            (tensors(x=("F16", [2], 4), scale=scale), "input 'x': expected f32[2], found f16[2]"),
+            (tensors(x=("F32", [3], 12), scale=scale), "input 'x': expected f32[2], found f32[3]"),
+            (tensors(x=x, scale=scale)[:-1], "truncated"),
+            (b"PK\3\4 and so on", "not a safetensors file"),
+        ]:
+            self.fails(
+                cause,
+                "run",
+                "a.graph",
+                "--inputs",
+                self.write("in", data),
+                "--outputs",
+                "out.safetensors",
+            )
+
+    def test_an_output_survives_a_failed_write(self):
+        def small_disk():
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+        self.write("out.pb", b"old")
+        self.fails("cannot write out.pb", "opt", EXAMPLE, "-o", "out.pb", preexec_fn=small_disk)
+        self.fails(
+            "cannot write no/r.json", "opt", "a.graph", "-o", "out.pb", "--report", "no/r.json"
+        )
+        self.fails("can be written as .pb or .graph", "opt", "a.graph", "-o", "out.txt")
+
+    def test_wrong_usage(self):
+        for args in [
+            (),
+            ("opt",),
+            ("rules",),
+            ("run", "a.graph", "--device", "tpu"),
+            ("explain", "a.graph"),
+        ]:
+            self.call(*args, status=2)
+
+    def test_verify_and_check_fail_on_a_wrong_rule(self):
+        self.write("w.rules", b"rule wrong exact priority 9 { match abs(x) replace neg(x) }")
+        self.call("verify", "a.graph")
+        self.assertIn(
+            "wrong",
+            self.call("verify", "a.graph", "--rules", "w.rules", "--bisect", status=1).stdout,
+        )
+        self.assertIn("FAILED", self.call("rules", "check", "--rules", "w.rules", status=1).stdout)
+        self.assertIn("w.rules:1:1", self.call("rules", "list", "--rules", "w.rules").stdout)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,198 @@
+// The CUDA path without a GPU: NVRTC, the emulator's own checks, and cuBLASLt's description.
+#include <utility>
+
+#include "graphopt/runtime/verify.h"
+#include "kernels/src/cuda/generator.h"
+#include "runtime/src/cuda/cuda_backend.h"
+#include "tests/support.h"
+
+namespace graphopt::test {
+namespace {
+
+// Every schedule, in one block and in many, at sizes that are no multiple of a tile.
+constexpr std::string_view kEverySchedule = R"(
+  graph(x: bf16[300, 520], long: f32[3, 20008], w: f32[16, 520], s: f32[]) {
+    q, top = graphopt.quantize_amax(x, s, e5m2, min=-57344.0, max=57344.0)
+    v, m = var_mean(long, dim=[1])
+    p = cast(slice(w, 1, 0, 512), e4m3fn)
+    return q, t(q), top, sum(cast(x, f32), dim=[0]), softmax(w, -1), softmax(slice(long, 1, 0, 16000), -1), v, m,
+           amax(long), add(t(x), reshape(x, [520, 300])), _scaled_mm(p, t(p), s, s, out_dtype=bf16)
+  })";
+
+Plan CudaPlan(Graph& graph) {
+  Must(Lower(graph, BuiltinRules()));
+  return Must(MakePlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({}))));
+}
+
+std::string SourceOf(const Plan& plan) {
+  std::vector<const Step*> steps;
+  for (const std::vector<Step>* list : {&plan.setup, &plan.steps}) {
+    for (const Step& step : *list) steps.push_back(&step);
+  }
+  return cuda::GenerateSource(steps).text;
+}
+
+std::vector<Tensor> RunOnSeam(const Graph& original, std::unique_ptr<cuda::Seam> seam) {
+  Graph graph = original;
+  Plan plan = CudaPlan(graph);
+  std::vector<Tensor> inputs;
+  for (const TensorMap named = RandomInputs(graph, 1); const Input& input : graph.inputs())
+    inputs.push_back(named.at(input.name));
+  return Must(Must(MakeInterpreter(graph, std::move(plan), cuda::MakeBackend(std::move(seam))))
+                  ->Run(inputs));
+}
+
+TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
+  const Graph graph = Parse(kEverySchedule);
+  const std::vector<Tensor> forward = RunOnSeam(graph, cuda::MakeEmulator({}));
+  const std::vector<Tensor> backward = RunOnSeam(graph, cuda::MakeEmulator({.reversed = true}));
+  TensorMap named;
+  for (size_t i = 0; i < forward.size(); ++i) {
+    EXPECT_EQ(RelativeError(backward[i], forward[i]), 0) << i;
+    named[Cat("output_", i)] = backward[i];
+  }
+  ExpectClose(graph, named, RunOn(Device::kReference, graph, RandomInputs(graph, 1)));
+}
+
+TEST(Emulator, CountsTheBytesThatThePlanGives) {
+  Graph graph = Parse(kEverySchedule);
+  std::vector<Traffic> counted;
+  RunOnSeam(graph, cuda::MakeEmulator({.traffic = &counted}));
+  const Plan plan = CudaPlan(graph);
+  ASSERT_EQ(counted.size(), plan.steps.size());
+  for (size_t i = 0; i < counted.size(); ++i) {
+    EXPECT_EQ(counted[i].bytes_read, plan.steps[i].traffic.bytes_read) << plan.steps[i].description;
+    EXPECT_EQ(counted[i].bytes_written, plan.steps[i].traffic.bytes_written)
+        << plan.steps[i].description;
+  }
+}
+
+// Runs `source`, whose one kernel takes an input, a result, scratch memory and counters.
+absl::StatusOr<Tensor> Launch(const std::string& source, cuda::LaunchShape shape,
+                              const Tensor& input, const TensorType& type, bool reversed = false) {
+  const std::unique_ptr<cuda::Seam> seam = cuda::MakeEmulator({.reversed = reversed});
+  Tensor result(type);
+  const std::vector<void*> pointers = {Must(seam->Allocate(input.type().size_bytes())),
+                                       Must(seam->Allocate(type.size_bytes())), nullptr, nullptr};
+  Must(seam->Upload(pointers[0], input.data(), input.bytes().size()));
+  Must(seam->Load(cuda::EmuPlatform() + source, {"kernel_0"}));
+  GO_RETURN_IF_ERROR(seam->Launch(0, shape, pointers));
+  Must(seam->Download(result.data(), pointers[1], result.bytes().size()));
+  return result;
+}
+
+TEST(Emulator, CatchesADroppedBarrier) {
+  // The barriers between staging a tile and storing it, and between a block's warps in a sum.
+  for (const auto& [text, marker] :
+       {std::pair("graph(x: f32[64, 64]) { return t(x) }", "GO_KERNEL(kernel_0"),
+        std::pair("graph(x: f32[8192]) { return sum(x) }", "R* by_warp")}) {
+    Graph graph = Parse(text);
+    const Plan plan = CudaPlan(graph);
+    const cuda::Geometry geometry = cuda::ChooseGeometry(std::get<Kernel>(plan.steps.at(0).work));
+    const TensorMap inputs = RandomInputs(graph, 1);
+    const Tensor expected = RunOn(Device::kReference, graph, inputs).at("output_0");
+    const auto error = [&](const std::string& source, bool reversed) {
+      return RelativeError(Must(Launch(source, {geometry.blocks, geometry.shared_bytes},
+                                       inputs.at("x"), expected.type(), reversed)),
+                           expected);
+    };
+    std::string source = SourceOf(plan);
+    EXPECT_LT(error(source, false), 1e-5) << text;
+    constexpr std::string_view kBarrier = "Barrier();";
+    source.erase(source.find(kBarrier, source.find(marker)), kBarrier.size());
+    EXPECT_GT(std::max(error(source, false), error(source, true)), 0.1) << text;
+  }
+}
+
+TEST(Emulator, CatchesWhatAGpuWouldFaultOrHangOn) {
+  const auto outcome = [](std::string_view body) {
+    const Tensor input({DType::kF32, {8}});
+    return Message(Launch(
+        Cat(cuda::Skeletons(), "GO_KERNEL(kernel_0, 4) { F32* in = static_cast<F32*>(args.at[0]); ",
+            body, " }"),
+        {1, 16}, input, input.type()));
+  };
+  EXPECT_EQ(outcome("Load<4>(in + 4, 0); Barrier();"), "no error");
+  EXPECT_EQ(outcome("Load<4>(in + 1, 0);"), "a read of 16 bytes is misaligned");
+  EXPECT_EQ(outcome("Store<1>(in + 8, Vec<F32>{}, 0);"),
+            "a write of 4 bytes is outside device memory");
+  EXPECT_EQ(outcome("SharedMemory()[16] = 0;"), "a write past the end of shared memory");
+  EXPECT_EQ(outcome("if (ThreadIndex() < 64) Barrier();"),
+            "only 64 threads of a block reach a barrier");
+  EXPECT_EQ(outcome("if (ThreadIndex() > 2) ShuffleXor(0, 1);"),
+            "only 29 lanes of a warp reach a shuffle");
+}
+
+TEST(CublasLt, SeesARowMajorProductWithItsOperandsSwapped) {
+  const cuda::LtProblem problem = cuda::DescribeForLt({.m = 3,
+                                                       .n = 32,
+                                                       .k = 16,
+                                                       .a = {DType::kE5M2, false, 16},
+                                                       .b = {DType::kE4M3FN, true, 16},
+                                                       .result = DType::kBF16,
+                                                       .scaled = true});
+  using Matrix = cuda::LtProblem::Matrix;
+  EXPECT_EQ(problem.a, (Matrix{DType::kE4M3FN, 16, 32, 16, 0, true}));
+  EXPECT_EQ(problem.b, (Matrix{DType::kE5M2, 16, 3, 16, 0, false}));
+  EXPECT_EQ(problem.d, (Matrix{DType::kBF16, 32, 3, 32, 0, false}));
+  EXPECT_EQ(cuda::BrokenRule(problem, 89), "");
+  cuda::LtProblem misaligned = problem;
+  misaligned.b.alignment = 8;
+  EXPECT_EQ(cuda::BrokenRule(misaligned, 90), "FP8 needs rows aligned to 16 bytes");
+}
+
+class Nvrtc : public ::testing::Test {
+ protected:
+  void SetUp() override {
+#ifndef GRAPHOPT_HAVE_CUDA
+    GTEST_SKIP() << "built without the CUDA Toolkit";
+#endif
+  }
+
+  static std::string GpuSource(Graph graph) {
+    return cuda::GpuPlatform() + SourceOf(CudaPlan(graph));
+  }
+
+  // Gives the PTX for the last architecture.
+  static std::string ExpectNoSpills(const std::string& source) {
+    const auto count = [](std::string_view text, std::string_view part) {
+      int found = 0;
+      for (size_t at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1))
+        ++found;
+      return found;
+    };
+    std::string ptx;
+    for (const int architecture : {89, 90, 100}) {
+      const cuda::Module::Binary binary =
+          Must(Must(cuda::LoadModule())->Compile(source, architecture));
+      EXPECT_FALSE(binary.cubin.empty());
+      const int reports = count(binary.log, " bytes spill stores");
+      EXPECT_GE(reports, count(source, "GO_KERNEL(kernel_")) << binary.log;
+      EXPECT_EQ(count(binary.log, " 0 bytes spill stores, 0 bytes spill loads"), reports)
+          << binary.log;
+      ptx = binary.ptx;
+    }
+    return ptx;
+  }
+};
+
+TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
+  for (const std::filesystem::path& folder : Cases()) {
+    SCOPED_TRACE(folder.filename().string());
+    Graph graph = Must(LoadGraph(folder / "model.pt2"));
+    const std::string plain = GpuSource(graph);
+    ExpectNoSpills(plain);
+    Must(Optimize(graph, BuiltinRules()));
+    if (const std::string optimized = GpuSource(graph); optimized != plain)
+      ExpectNoSpills(optimized);
+  }
+}
+
+TEST_F(Nvrtc, CompilesEveryScheduleToWideLoadsAndPairedCasts) {
+  const std::string ptx = ExpectNoSpills(GpuSource(Parse(kEverySchedule)));
+  EXPECT_THAT(ptx, HasSubstr("cvt.rn.satfinite.e5m2x2.f32"));
+  EXPECT_THAT(ptx, ::testing::ContainsRegex("ld\\.global[.a-z]*\\.v4\\.[ubf]32"));
+}
+
+}  // namespace
+}  // namespace graphopt::test

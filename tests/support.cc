@@ -1,0 +1,98 @@
+#include "tests/support.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "graphopt/runtime/verify.h"
+#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/tolerance.h"
+
+namespace graphopt::test {
+
+const Registry& BuiltinRules() {
+  static const Registry kRegistry = Registry::Builtin();
+  return kRegistry;
+}
+
+Graph Parse(std::string_view text) { return Must(ParseGraph(text)); }
+
+std::string Lines(std::string_view text) {
+  std::string lines;
+  for (const absl::string_view line :
+       absl::StrSplit(std::string(text), '\n', absl::SkipWhitespace())) {
+    Append(lines, absl::StripAsciiWhitespace(line), "\n");
+  }
+  return lines;
+}
+
+std::string Body(const Graph& graph) {
+  const std::string text = PrintGraph(graph, {.types = false, .origins = false});
+  const size_t start = text.find("{\n") + 1;
+  return Lines(text.substr(start, text.rfind('}') - start));
+}
+
+std::string Rewritten(std::string_view text, const Registry& registry,
+                      const OptimizeOptions& options) {
+  Graph graph = Must(ParseGraph(text, "<graph>", registry.ops()));
+  Must(Optimize(graph, registry, options));
+  Must(Verify(graph));
+  const std::string body = Body(graph);
+  EXPECT_THAT(Must(Optimize(graph, registry, options)).rules, ::testing::IsEmpty());
+  EXPECT_EQ(Body(graph), body);
+  return body;
+}
+
+std::string WhyNot(std::string_view rule, std::string_view text, const Registry& registry) {
+  const Explanation explanation =
+      Must(Explain(Must(ParseGraph(text, "<graph>", registry.ops())), registry, rule));
+  if (!explanation.fired.empty()) return "it fired";
+  return explanation.misses.empty() ? "no miss" : explanation.misses[0].reason;
+}
+
+TensorMap RunOn(Device device, const Graph& graph, const TensorMap& inputs) {
+  return Must(Must(Executable::Compile(graph, BuiltinRules(), {.device = device})).Run(inputs));
+}
+
+void ExpectClose(const Graph& graph, const TensorMap& got, const TensorMap& expected) {
+  const std::vector<double> tolerances = Tolerances(graph, false);
+  ASSERT_EQ(got.size(), expected.size());
+  for (const Interface interface(graph); const Interface::Result& result : interface.results) {
+    EXPECT_LE(RelativeError(got.at(result.name), expected.at(result.name)),
+              tolerances[result.value.index])
+        << result.name;
+  }
+}
+
+std::filesystem::path Fixtures() {
+  const char* moved = std::getenv("GRAPHOPT_FIXTURES");
+  return moved != nullptr ? moved : GRAPHOPT_FIXTURES;
+}
+
+std::vector<std::filesystem::path> Cases() {
+  const char* folder = std::getenv("GRAPHOPT_CASES");
+  std::vector<std::filesystem::path> cases;
+  for (const auto& entry :
+       std::filesystem::recursive_directory_iterator(folder != nullptr ? folder : Fixtures())) {
+    if (entry.path().filename() == "case.json") cases.push_back(entry.path().parent_path());
+  }
+  if (cases.empty()) throw std::runtime_error("no case.json was found");
+  std::ranges::sort(cases);
+  return cases;
+}
+
+void DeviceTest::SetUp() {
+  if (GetParam() != Device::kCuda) return;
+  const absl::Status gpu = cuda::OpenGpu().status();
+  if (std::getenv("GRAPHOPT_REQUIRE_GPU") != nullptr) Must(gpu);
+  if (!gpu.ok()) GTEST_SKIP() << gpu.message();
+}
+
+std::string DeviceName(const ::testing::TestParamInfo<Device>& info) {
+  std::string name = ToString(info.param);
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+}  // namespace graphopt::test
