@@ -37,6 +37,28 @@ bool AreConnected(const std::vector<Root>& roots) {
   return std::ranges::count(reached, false) == 0;
 }
 
+// Whether the expression has an operator that adds a node if it meets a tensor.
+bool HasArithmetic(const Expr& expr) {
+  using enum Expr::Kind;
+  if (expr.kind == kNegate || (expr.kind >= kAdd && expr.kind <= kDivide)) return true;
+  if (expr.definition &&
+      (HasArithmetic(expr.definition->result) ||
+       std::ranges::any_of(expr.definition->lets, HasArithmetic, &Statement::expr))) {
+    return true;
+  }
+  return std::ranges::any_of(expr.children, HasArithmetic);
+}
+
+// Only a match tells whether 'let c = a + b' adds a node. With no check after it, it is allowed to.
+void DeferArithmetic(Rule& rule) {
+  auto first = rule.checks.end();
+  for (auto let = first; let != rule.checks.begin() && !(--let)->slots.empty();) {
+    if (HasArithmetic(let->expr)) first = let;
+  }
+  rule.lets.insert(rule.lets.begin(), first, rule.checks.end());
+  rule.checks.erase(first, rule.checks.end());
+}
+
 }  // namespace
 
 absl::Status RuleParser::ParseFile(const ExtraCheck& extra_check) {
@@ -117,6 +139,7 @@ absl::Status RuleParser::ParseRule(const ExtraCheck& extra_check) {
   GO_RETURN_IF_ERROR(ParseRuleHead(rule.info));
   GO_RETURN_IF_ERROR(ParseRoots(rule));
   GO_RETURN_IF_ERROR(ParseStatements(rule));
+  DeferArithmetic(rule);
   if (!lexer_.Accept("replace")) return lexer_.Expected("'where', 'let' or 'replace'");
   do {
     GO_ASSIGN_OR_RETURN(rule.replacements.emplace_back(), ParseExpr());
