@@ -19,6 +19,8 @@ from typing import Any
 
 SMALL, LARGE, PT2_NODES = 100_000, 1_000_000, 10_000
 FAMILIES = ("chain", "fan_out", "far_scale", "residual", "one_point")
+MORE_RULES = f"RewriteWithMoreRules/{SMALL}"
+PEAK_MEMORY = f"PeakMemory/{LARGE}/iterations:1"
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
 DEFAULT_BENCH = Path(__file__).resolve().parent.parent / "build/bin/graphopt_bench_rewrite"
 
@@ -50,17 +52,18 @@ def run_json(*command: object) -> dict[str, Any]:
 
 
 class Ours:
-    """One run of graphopt_bench_rewrite."""
+    """Runs of graphopt_bench_rewrite, round after round, so that a busy spell spoils no one alone.
+
+    Each has its own process, and so does not inherit the heap that a larger graph left.
+    """
 
     def __init__(self, args: argparse.Namespace, pt2: Path | None) -> None:
-        self.runs = run_json(
-            args.bench,
-            f"--benchmark_filter=^Rewrite.*/({SMALL}|{LARGE})$|^PeakMemory/{LARGE}|^Load",
-            f"--benchmark_repetitions={args.repeats}",
-            "--benchmark_enable_random_interleaving=true",
-            "--benchmark_format=json",
-            *([f"--pt2={pt2}"] if pt2 else []),
-        )["benchmarks"]
+        names = [f"Rewrite/{name}/{size}" for name in FAMILIES for size in (SMALL, LARGE)]
+        names = [MORE_RULES, *names, *(["Load"] if pt2 else [])] * args.repeats + [PEAK_MEMORY]
+        command = [args.bench, "--benchmark_format=json", *([f"--pt2={pt2}"] if pt2 else [])]
+        self.runs = [
+            run_json(*command, f"--benchmark_filter=^{name}$")["benchmarks"][0] for name in names
+        ]
         for run in self.runs:
             if run.get("error_occurred"):
                 sys.exit(f"{run['name']}: {run['error_message']}")
@@ -125,9 +128,8 @@ def own_rows(ours: Ours) -> list[Row]:
         )
         for name in FAMILIES
     ]
-    more_rules = f"RewriteWithMoreRules/{SMALL}"
-    rows.append(growth("1,000 more rules", f"Rewrite/chain/{SMALL}", more_rules, "<", 1.5))
-    peak = ours.median(f"PeakMemory/{LARGE}/iterations:1", "bytes_per_node")
+    rows.append(growth("1,000 more rules", f"Rewrite/chain/{SMALL}", MORE_RULES, "<", 1.5))
+    peak = ours.median(PEAK_MEMORY, "bytes_per_node")
     rows.append(Row("peak heap bytes a node", f"at {LARGE:,} nodes", peak, "<", 500))
     return rows
 
