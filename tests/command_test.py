@@ -150,7 +150,7 @@ class Command(unittest.TestCase):
             self.call(*args, status=2)
 
     def test_verify_and_check_fail_on_a_wrong_rule(self):
-        self.write("w.rules", b"rule wrong exact priority 9 { match abs(x) replace neg(x) }")
+        self.write("w.rules", b"phase canonicalize rule wrong exact { match abs(x) replace neg(x) }")
         self.call("verify", "a.graph")
         self.assertIn(
             "wrong",

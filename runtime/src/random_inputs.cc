@@ -10,9 +10,9 @@ TensorMap RandomInputs(const Graph& graph, uint64_t seed) {
   for (const Input& input : graph.inputs()) {
     if (!Interface::IsSupplied(input)) continue;
     Tensor tensor(graph.type(input.value));
-    // Scalars and vectors are often scales or variances. Negative ones would turn whole results
-    // into NaN, and a comparison of those shows nothing.
-    const bool positive = tensor.type().rank() <= 1;
+    // A scalar is often a scale, and a negative variance would turn whole results into NaN. This
+    // looks only at the input, so that a graph gets the same tensors before and after rewriting.
+    const bool positive = tensor.numel() == 1 || input.name.find("var") != std::string::npos;
     for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
       if (IsFloat(tensor.dtype())) {
         tensor.SetFloat(i, positive ? 0.5 + random.Uniform() : random.Normal());

@@ -11,6 +11,13 @@
 namespace graphopt {
 namespace {
 
+bool IsAllNaN(const Tensor& tensor) {
+  for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
+    if (!std::isnan(tensor.GetFloat(i))) return false;
+  }
+  return tensor.numel() > 0;
+}
+
 class Verifier {
  public:
   Verifier(const Graph& graph, const Registry& registry, const TensorMap& inputs,
@@ -59,7 +66,8 @@ class Verifier {
     for (const Interface interface(graph_); const Interface::Result& result : interface.results) {
       verification.results.push_back({result.name,
                                       RelativeError(got.at(result.name), expected_.at(result.name)),
-                                      options_.tolerance.value_or(tolerances[result.value.index])});
+                                      options_.tolerance.value_or(tolerances[result.value.index]),
+                                      IsAllNaN(expected_.at(result.name))});
     }
     return verification;
   }

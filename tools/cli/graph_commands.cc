@@ -233,6 +233,8 @@ absl::Status VerifyCommand(const Flags& flags) {
   for (const Verification::Result& result : verification.results) {
     Say(Padded(result.name, width), Padded(absl::StrCat(result.error), 13),
         absl::StrCat(result.tolerance), result.ok() ? "" : "  FAILED");
+    if (result.all_nan)
+      WriteMessage(Cat(result.name, " is all NaN on these inputs; try others with --inputs"));
     worst = std::max(worst, result.error);
     failed += result.ok() ? 0 : 1;
   }

@@ -1,6 +1,8 @@
 #include "graphopt/runtime/rule_check.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <cmath>
 #include <cstring>
 #include <ranges>
@@ -23,6 +25,7 @@ constexpr int kWantedInstances = 200;
 constexpr int kMostAttempts = 20'000;
 constexpr int kAttemptsPerExhaustiveType = 200;
 constexpr int kRunsPerInstance = 6;
+constexpr int64_t kShownElements = 32;
 
 // The elements of a run's inputs.
 enum class Values : uint8_t { kOrdinary, kNonFinite, kExtreme, kAll };
@@ -83,9 +86,22 @@ void FillElement(Tensor& tensor, int64_t index, Values values, Random& random) {
   }
 }
 
+// With the fewest digits that tell it from its neighbours in f32, or in f64 if it needs that.
 std::string ElementText(const Tensor& tensor, int64_t index) {
-  return IsFloat(tensor.dtype()) ? ToString(Arg(tensor.GetFloat(index)))
-                                 : Cat(tensor.GetInt(index));
+  if (!IsFloat(tensor.dtype())) return Cat(tensor.GetInt(index));
+  double value = tensor.GetFloat(index);
+  if (tensor.dtype() != DType::kF64) {
+    std::array<char, 32> digits{};
+    const char* end = std::to_chars(digits.begin(), digits.end(), static_cast<float>(value)).ptr;
+    std::from_chars(digits.data(), end, value);
+  }
+  return ToString(Arg(value));
+}
+
+std::string TensorText(const Tensor& tensor) {
+  std::vector<std::string> items(std::min(tensor.numel(), kShownElements));
+  for (int64_t i = 0; i < std::ssize(items); ++i) items[i] = ElementText(tensor, i);
+  return Cat("[", Join(items), tensor.numel() > kShownElements ? ", ...]" : "]");
 }
 
 bool SameBits(const Tensor& a, const Tensor& b, int64_t index) {
@@ -237,16 +253,13 @@ class Checker {
       constexpr PrintOptions kPlain{.origins = false};
       std::string& text = check_.counterexample =
           Cat(PrintGraph(before, kPlain), "becomes\n", PrintGraph(after, kPlain));
-      constexpr int64_t kShown = 32;
+      const bool pointwise = std::ranges::all_of(
+          before.nodes(), [&](NodeId node) { return before.op_def(node).pointwise; });
       for (const auto& [name, tensor] : inputs) {
-        std::vector<std::string> items;
-        for (int64_t i = 0; i < std::min(tensor.numel(), kShown); ++i)
-          items.push_back(ElementText(tensor, i));
-        if (tensor.numel() > kShown && tensor.shape() == want.shape()) {
-          Append(text, name, "[", index, "] = ", ElementText(tensor, index), "\n");
-        } else {
-          Append(text, name, " = [", Join(items), tensor.numel() > kShown ? ", ...]\n" : "]\n");
-        }
+        const bool lined_up =
+            tensor.shape() == want.shape() && (pointwise || tensor.numel() > kShownElements);
+        text += lined_up ? Cat(name, "[", index, "] = ", ElementText(tensor, index), "\n")
+                         : Cat(name, " = ", TensorText(tensor), "\n");
       }
       Append(text, result.name, "[", index, "] was ", ElementText(want, index), " and is now ",
              ElementText(got.at(result.name), index), "\n");

@@ -1,8 +1,9 @@
 // What the skeletons need of a GPU. platform_emu.cuh gives the same names on the host.
 #define GO_INLINE __device__ __forceinline__
 #define GO_UNROLL _Pragma("unroll")
+// Without the 1, the assembler may spill registers to fit more blocks on a multiprocessor.
 #define GO_KERNEL(name, count) \
-  extern "C" __global__ void __launch_bounds__(kBlockThreads) name(Pointers<count> args)
+  extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) name(Pointers<count> args)
 #define GO_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
 
 namespace graphopt::ops {

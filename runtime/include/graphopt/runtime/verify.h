@@ -30,6 +30,8 @@ struct Verification {
     std::string name;
     double error = 0;
     double tolerance = 0;
+    // The reference gave only NaNs, so agreeing with it shows little.
+    bool all_nan = false;
 
     bool ok() const { return error <= tolerance; }
   };
