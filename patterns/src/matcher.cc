@@ -352,7 +352,7 @@ std::string Matcher::Describe(Subject subject) const {
 }
 
 std::string Matcher::Mismatch(const Goal& goal, const std::string& expected) const {
-  const std::string found = Cat("expected ", expected, ", found ", Describe(goal.subject));
+  std::string found = Cat("expected ", expected, ", found ", Describe(goal.subject));
   if (!goal.owner) return found;
   return Cat("'", graph_.op_def(goal.owner).params[goal.position].name, "' of ",
              miss->names[graph_.result(goal.owner).index], ": ", found);

@@ -52,8 +52,8 @@ bool HasArithmetic(const Expr& expr) {
 // Only a match tells whether 'let c = a + b' adds a node. With no check after it, it is allowed to.
 void DeferArithmetic(Rule& rule) {
   auto first = rule.checks.end();
-  for (auto let = first; let != rule.checks.begin() && !(--let)->slots.empty();) {
-    if (HasArithmetic(let->expr)) first = let;
+  for (auto let = rule.checks.rbegin(); let != rule.checks.rend() && !let->slots.empty(); ++let) {
+    if (HasArithmetic(let->expr)) first = let.base() - 1;
   }
   rule.lets.insert(rule.lets.begin(), first, rule.checks.end());
   rule.checks.erase(first, rule.checks.end());
