@@ -11,6 +11,9 @@ function(graphopt_configure target)
   # GCC 12 sees faults that are not there in std::variant, std::string and absl::InlinedVector.
   target_compile_options(${target} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
+  # RapidJSON 1.1 has a member template that is wrong but never used, which Clang 19 refuses.
+  target_compile_options(${target} PRIVATE
+    $<$<CXX_COMPILER_ID:Clang>:-fdelayed-template-parsing -Wno-delayed-template-parsing-in-cxx20>)
 endfunction()
 
 # graphopt_library(NAME SOURCES...) defines graphopt::NAME.

@@ -99,7 +99,9 @@ class TrainingStep(nn.Module):
 
 def save_portably(program: torch.export.ExportedProgram, path: Path) -> None:
     """Saves a compressed .pt2 that names no folder of the machine that made it."""
-    for node in program.graph.nodes:
+    modules = program.graph_module.modules()
+    graphs = [module.graph for module in modules if isinstance(module, torch.fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
         frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
         node.meta = {"val": node.meta["val"]} if "val" in node.meta else {}
         ours = [(Path(file).name, line) for file, line in frames if "site-packages" not in file]

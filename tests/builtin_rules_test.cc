@@ -96,6 +96,12 @@ TEST(DelayedAmax, FindsTheMaximumHoweverItIsSpelled) {
   }
 }
 
+TEST(DelayedAmax, SeesAcrossAReshapeOfTheProduct) {
+  EXPECT_EQ(DelayedSites("graph(x: f32[4, 8], s: f32[]) { return cast(clamp(view(mul(x, s), [-1]), "
+                         "-9, 9), e5m2), max(abs(x)) }"),
+            1);
+}
+
 TEST(DelayedAmax, MovesEarlierUsersBehindALateScale) {
   EXPECT_EQ(Rewritten(R"(graph(x: f32[4], history: f32[16]) {
     a = abs(x)

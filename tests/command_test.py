@@ -137,6 +137,7 @@ class Command(unittest.TestCase):
         self.fails(
             "cannot write no/r.json", "opt", "a.graph", "-o", "out.pb", "--report", "no/r.json"
         )
+        self.fails("two outputs are both", "opt", "a.graph", "-o", "x.pb", "--report", "./x.pb")
         self.fails("can be written as .pb or .graph", "opt", "a.graph", "-o", "out.txt")
 
     def test_wrong_usage(self):
@@ -144,20 +145,23 @@ class Command(unittest.TestCase):
             (),
             ("opt",),
             ("rules",),
+            ("run", "a.graph", "--inputs", ""),
             ("run", "a.graph", "--device", "tpu"),
             ("explain", "a.graph"),
         ]:
             self.call(*args, status=2)
 
     def test_verify_and_check_fail_on_a_wrong_rule(self):
-        self.write("w.rules", b"phase canonicalize rule wrong exact { match abs(x) replace neg(x) }")
+        self.write(
+            "w.rules", b"phase canonicalize rule wrong exact { match abs(x) replace neg(x) }"
+        )
         self.call("verify", "a.graph")
         self.assertIn(
             "wrong",
             self.call("verify", "a.graph", "--rules", "w.rules", "--bisect", status=1).stdout,
         )
         self.assertIn("FAILED", self.call("rules", "check", "--rules", "w.rules", status=1).stdout)
-        self.assertIn("w.rules:1:1", self.call("rules", "list", "--rules", "w.rules").stdout)
+        self.assertIn("w.rules:1:20", self.call("rules", "list", "--rules", "w.rules").stdout)
 
 
 if __name__ == "__main__":

@@ -154,6 +154,16 @@ TEST_P(Kernels, KeepNaNInItsOwnRow) {
   ExpectClose(graph, got, RunOn(Device::kReference, graph, inputs));
 }
 
+TEST_P(Kernels, FindALargeMeanOfALongColumnToTheLastBit) {
+  const Graph graph =
+      Parse("graph(x: f32[100000, 3]) { v, m = var_mean(add(x, 10000), dim=[0]) return v, m }");
+  const TensorMap inputs = RandomInputs(graph, 1);
+  const TensorMap got = RunOn(GetParam(), graph, inputs);
+  const TensorMap want = RunOn(Device::kReference, graph, inputs);
+  EXPECT_LT(RelativeError(got.at("output_0"), want.at("output_0")), 1e-5);
+  EXPECT_LT(RelativeError(got.at("output_1"), want.at("output_1")), 0x1p-23);
+}
+
 TEST_P(Kernels, AgreeWithTheReferenceOnRandomGraphs) {
   // The CUDA devices compile each graph. $GRAPHOPT_SEEDS asks for a longer run.
   const char* asked = std::getenv("GRAPHOPT_SEEDS");

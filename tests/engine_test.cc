@@ -1,6 +1,7 @@
 // What the engine guarantees whatever a rule says, and the library's interface to it.
 #include <thread>
 
+#include "absl/strings/str_split.h"
 #include "graphopt/runtime/rule_check.h"
 #include "graphopt/runtime/verify.h"
 #include "tests/random_graph.h"
@@ -175,27 +176,27 @@ RuleCheck Check(std::string_view rule) {
 }
 
 TEST(RuleCheck, RejectsKnownWrongRules) {
-  for (const char* rule : {
-           "exact { match add(x, 0.0) replace x }",
-           "exact { match mul(x: T, 0) replace full(shape(x), 0, dtype=T) }",
-           "rounding { match sub(x: T, x) replace full(shape(x), 0, dtype=T) }",
-           "exact { match cast(cast(x: T, dtype=W), dtype=T) where bytes(W) >= bytes(T) replace x "
-           "}",
-           "exact { match cast(cast(x: f16, dtype=bf16), dtype=f16) replace x }",
-           "rounding { match cast(cast(x: f32, dtype=bf16), dtype=f32) replace x }",
-           "exact { match permute(permute(x, p), q) replace permute(x, pick(q, p)) }",
-           "exact { match permute(permute(x, _), _) replace x }",
-           "rounding { match permute(mm(a, b), [1, 0]) replace mm(permute(a, [1, 0]), permute(b, "
-           "[1, 0])) }",
-           "exact { match add(add(a, b), c) replace add(a, add(b, c)) }",
-           "exact { match div(x, 3) replace mul(x, 1 / 3) }",
-           "exact { match relu(x) replace where(gt(x, 0), x, 0) }",
-           "rounding { match relu(x) replace where(gt(x, 0), x, 0) }",
-           "exact { match cast(clamp(x, -57344.0, 57344.0), dtype=e5m2) replace cast(x, "
-           "dtype=e5m2) }",
-           "rounding { match gelu(x) replace gelu(x, approximate='tanh') }",
-           "rounding { match add(a, b, alpha=k) where k != 1 replace add(a, b) }",
-       }) {
+  constexpr const char* kWrong = R"(
+    exact { match add(x, 0.0) replace x }
+    exact { match mul(x: T, 0) replace full(shape(x), 0, dtype=T) }
+    rounding { match sub(x: T, x) replace full(shape(x), 0, dtype=T) }
+    exact { match cast(cast(x: T, dtype=W), dtype=T) where bytes(W) >= bytes(T) replace x }
+    exact { match cast(cast(x: f16, dtype=bf16), dtype=f16) replace x }
+    rounding { match cast(cast(x: f32, dtype=bf16), dtype=f32) replace x }
+    exact { match permute(permute(x, p), q) replace permute(x, pick(q, p)) }
+    exact { match permute(permute(x, _), _) replace x }
+    rounding { match permute(mm(a, b), [1, 0]) replace mm(permute(a, [1, 0]), permute(b, [1, 0])) }
+    exact { match add(add(a, b), c) replace add(a, add(b, c)) }
+    exact { match div(x, 3) replace mul(x, 1 / 3) }
+    exact { match relu(x) replace where(gt(x, 0), x, 0) }
+    rounding { match relu(x) replace where(gt(x, 0), x, 0) }
+    exact { match cast(clamp(x, -57344.0, 57344.0), dtype=e5m2) replace cast(x, dtype=e5m2) }
+    rounding { match rsqrt(add(x: f32, 1e-5)) replace rsqrt(x) }
+    rounding { match gelu(x: f32) replace gelu(x, approximate='tanh') }
+    rounding { match add(a, b, alpha=k) where k != 1 replace add(a, b) }
+  )";
+  for (const absl::string_view line : absl::StrSplit(kWrong, '\n', absl::SkipWhitespace())) {
+    const std::string rule(line);
     EXPECT_THAT(Check(rule).counterexample, HasSubstr(" and is now ")) << rule;
   }
 }
@@ -220,6 +221,22 @@ TEST(RuleCheck, FailsARuleThatNeverFiresUnlessAnExampleShowsHow) {
   EXPECT_THAT(alone.summary, HasSubstr("it never fired"));
   EXPECT_TRUE(Check(Cat(kRare, "example graph(x: f32[7, 11]) { return abs(abs(x)) } }")).ok());
   EXPECT_FALSE(Check(Cat(kRare, "example graph(x: f32[7]) { return abs(abs(x)) } }")).ok());
+}
+
+TEST(Verify, AllowsForCancellationOnlyInTheResultThatHasIt) {
+  const Graph graph = Parse(R"(graph(x: f32[300, 4]) {
+    y, mean, invstd = batch_norm(x)
+    return sum(y, dim=[0]), tanh(y) })");
+  const auto verify = [&](const Registry& registry) {
+    return Must(
+        VerifyRewrites(graph, registry, RandomInputs(graph, 1), {.run = {.device = Device::kCpu}}));
+  };
+  const Verification right = verify(BuiltinRules());
+  EXPECT_GT(right.results[0].error, 0.01);
+  EXPECT_TRUE(right.ok());
+  EXPECT_FALSE(
+      verify(With("rule wrong rounding { match tanh(x) replace erf(x * 0.886) }", BuiltinRules()))
+          .ok());
 }
 
 TEST(Bisect, NamesTheFirstRewriteThatChangesTheResults) {

@@ -100,6 +100,12 @@ TEST(Expressions, ComputeAsPythonDoes) {
   EXPECT_FALSE(Matches("neg(x) where 1 // 0 == 0", "neg(a)"));
 }
 
+TEST(Expressions, AddNodesInALetAfterTheLastCheck) {
+  EXPECT_EQ(Rewritten("graph(x: f32[2]) { y = square(x) return y }",
+                      Only("rule r exact { match square(x) let twice = x * x replace twice }")),
+            "y = mul(x, x)\nreturn y\n");
+}
+
 TEST(Loading, PointsAtTheMistakeAndLeavesTheRegistryAsItWas) {
   const auto error = [](std::string_view text) {
     Registry registry = BuiltinRules();
@@ -132,6 +138,17 @@ TEST(Loading, PointsAtTheMistakeAndLeavesTheRegistryAsItWas) {
   EXPECT_THAT(error("rule r exact { match neg(x) where rank(x, 1) replace x }"),
               HasSubstr("'rank' takes 1 arguments, found 2"));
   EXPECT_THAT(error("def f(x) = " + std::string(100'000, '-') + "x"), HasSubstr("above the limit"));
+}
+
+TEST(Loading, LetsAFileTakeABuiltInNameForItself) {
+  Registry registry = BuiltinRules();
+  Must(
+      registry.AddRules("def wide(x) = x pattern clamp(x) = neg(neg(x)) rule r exact { match "
+                        "clamp(x) replace wide(x) }"));
+  EXPECT_EQ(Rewritten("graph(x: bf16[2]) { y = clamp_min(neg(neg(x)), 1) return y }", registry),
+            "y = clamp(x, min=1)\nreturn y\n");
+  EXPECT_THAT(Message(registry.AddRules("def f(x) = x def f(y) = y")),
+              HasSubstr("1:18: 'f' is already defined in this file"));
 }
 
 TEST(Loading, ReadsAFileAsWindowsSavesIt) {

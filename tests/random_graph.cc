@@ -97,7 +97,7 @@ class Maker {
   }
 
   absl::StatusOr<ValueId> Site(ValueId x) {
-    const absl::StatusOr<ValueId> amax = Chain(Chain(x, "abs"), "max");
+    absl::StatusOr<ValueId> amax = Chain(Chain(x, "abs"), "max");
     if (!amax.ok()) return amax;
     pool_.push_back(*amax);
     const ValueId scale = random_.Chance(0.3) ? *amax : graph_.inputs()[4].value;

@@ -24,6 +24,8 @@ CLANG, TIDY = "clang++-19", "clang-tidy-19"
 # Compiler warnings are the build's business. Clang would warn of GCC's flags, and of a deprecated
 # call inside libstdc++ 12's stable_sort.
 NO_COMPILER_WARNINGS = ["-w"]
+# As in cmake/Targets.cmake, without which Clang 19 refuses RapidJSON 1.1.
+CLANG_FLAGS = ["-fdelayed-template-parsing"]
 
 
 class Unit(NamedTuple):
@@ -41,7 +43,7 @@ def read_units() -> dict[Path, Unit]:
         flags = shlex.split(entry["command"])[1:]
         for option in ("-o", "-c"):
             del flags[flags.index(option) : flags.index(option) + 2]
-        units[source] = Unit(source, entry["directory"], flags + NO_COMPILER_WARNINGS)
+        units[source] = Unit(source, entry["directory"], flags + NO_COMPILER_WARNINGS + CLANG_FLAGS)
     return units
 
 

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
@@ -63,7 +64,10 @@ absl::Status WriteFiles(const std::vector<FileContents>& files) {
       if (!Write(File(std::fopen(path.c_str(), "wb")), bytes)) return Failure("write", path);
       continue;
     }
-    const fs::path target = exists ? fs::canonical(path, ignored) : path;
+    const fs::path target = fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+    if (std::ranges::count(renames, target, &std::pair<fs::path, fs::path>::second) > 0) {
+      return Invalid("two outputs are both ", path.string());
+    }
     const fs::path temporary = target.parent_path() / Cat(".graphopt-", ::getpid(), "-", counter++);
     const File file(std::fopen(temporary.c_str(), "wbx"));
     if (file) renames.emplace_back(temporary, target);

@@ -139,6 +139,7 @@ Result ScaledMm(Op op, const Call& call) {
   GO_RETURN_IF_ERROR(CheckFloats(op, call, {4}, {shape[1]}));
   const DType dtype = call[6].is_none() ? a.dtype : call[6].dtype();
   GO_RETURN_IF_ERROR(CheckFloat(dtype));
+  if (dtype == DType::kF64) return Invalid("an FP8 product is summed in f32, and cannot give f64");
   // PyTorch applies it on CUDA and ignores it on the CPU, so no result would be right for both.
   if (call[5].is_value() && IsFp8(dtype)) return Unimplemented("'scale_result' is not supported");
   return One(dtype, std::move(shape));
@@ -149,7 +150,8 @@ Result Gemm(Op op, const Call& call) {
   const TensorType& b = call.type(1);
   if (!IsFp8(a.dtype) || !IsFp8(b.dtype)) GO_RETURN_IF_ERROR(CheckSameDType(a, b));
   GO_ASSIGN_OR_RETURN(Ints shape, StrictProductShape(a, b, a.rank() == 3 ? 3 : 2));
-  if (IsFloat(a.dtype) != IsFloat(call[2].dtype())) {
+  if (IsFloat(a.dtype) != IsFloat(call[2].dtype()) ||
+      (call[2] == DType::kF64 && a.dtype != DType::kF64)) {
     return Invalid("a product of ", a.dtype, " cannot give ", call[2]);
   }
   if (call[3].is_value() || call[4].is_value()) {

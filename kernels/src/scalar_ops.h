@@ -266,7 +266,7 @@ struct Moments {
     const T share = total > 0 ? other.count / total : 0;
     const T delta = other.mean - mean;
     // An infinite mean must stay so, as it does in a sum, and not turn into inf - inf.
-    mean = delta - delta == 0 ? mean + delta * share : mean + other.mean;
+    mean = delta * 0 == 0 ? mean + delta * share : mean + other.mean;
     squares += other.squares + delta * share * count * delta;
     count = total;
   }

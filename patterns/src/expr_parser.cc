@@ -137,7 +137,7 @@ absl::StatusOr<Expr> RuleParser::ParsePrimary() {
 absl::StatusOr<Expr> RuleParser::ParseCall() {
   const Token name = lexer_.Next();
   Expr call;
-  if (const OpId op = contents_.ops->Find(name.text)) {
+  if (const OpId op = contents_.FindOp(name.text)) {
     if (!(*contents_.ops)[op].pure)
       return lexer_.Error(name, "a rule cannot add '", name.text, "', which is not pure");
     call.kind = Kind::kOp;

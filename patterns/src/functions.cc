@@ -22,6 +22,7 @@ struct Parameter;
 template <>
 struct Parameter<Arg> {
   static bool Fits(const Arg& /*arg*/) { return true; }
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the caller holds the arguments.
   static const Arg& Get(const Match& /*match*/, const Arg& arg) { return arg; }
   static constexpr std::string_view kName = "anything";
 };

@@ -92,8 +92,8 @@ absl::Status RuleParser::ParsePhases() {
 // "name(parameters)". The parameters become the first names.
 absl::StatusOr<std::string> RuleParser::ParseHead() {
   GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a name"));
-  if (contents_.IsTaken(name.text))
-    return lexer_.Error(name, "'", name.text, "' is already defined");
+  if (!defined_.insert(name.text).second)
+    return lexer_.Error(name, "'", name.text, "' is already defined in this file");
   GO_RETURN_IF_ERROR(lexer_.Expect("("));
   GO_RETURN_IF_ERROR(lexer_.List(")", [&]() -> absl::Status {
     GO_ASSIGN_OR_RETURN(const Token param, lexer_.ExpectName("a parameter"));
@@ -109,6 +109,7 @@ absl::Status RuleParser::ParseNamedPattern() {
   GO_RETURN_IF_ERROR(lexer_.Expect("="));
   GO_ASSIGN_OR_RETURN(named.pattern, ParsePattern());
   named.names = names_;
+  contents_.Forget(name);
   contents_.patterns[name] = std::make_shared<const NamedPattern>(std::move(named));
   return absl::OkStatus();
 }
@@ -127,6 +128,7 @@ absl::Status RuleParser::ParseDefinition() {
   definition.num_slots = static_cast<int>(names_.size());
   definition.size = size_;
   definition.builds = builds_;
+  contents_.Forget(name);
   contents_.definitions[name] = std::make_shared<const Definition>(std::move(definition));
   return absl::OkStatus();
 }
@@ -275,7 +277,7 @@ absl::Status RuleParser::UnknownCall(const Token& name) const {
   if (contents_.patterns.contains(name.text)) {
     return lexer_.Error(name, "'", name.text, "' is a pattern, which only 'match' can use");
   }
-  if (contents_.IsTaken(name.text)) {
+  if (contents_.functions.contains(name.text) || contents_.definitions.contains(name.text)) {
     return lexer_.Error(name, "'", name.text, "' is a function, which 'match' cannot use");
   }
   return lexer_.Error(name, "unknown op or function '", name.text, "'");

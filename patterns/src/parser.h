@@ -1,6 +1,7 @@
 // The parser of the rule language, shared by the files that parse its parts.
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -93,6 +94,8 @@ class RuleParser {
   std::string file_name_;
   Registry::Contents& contents_;
   std::vector<Phase> phases_ = {Phase::kRewrite};
+
+  std::set<std::string> defined_;
 
   // Of the rule or definition being parsed.
   std::vector<std::string> names_;

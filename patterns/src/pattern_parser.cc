@@ -140,7 +140,7 @@ absl::StatusOr<Pattern> RuleParser::ParseListPattern() {
 absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
   GO_RETURN_IF_ERROR(Spend(1));
   const Token name = lexer_.Next();
-  if (const OpId op = contents_.ops->Find(name.text)) return ParseOpPattern(name, op);
+  if (const OpId op = contents_.FindOp(name.text)) return ParseOpPattern(name, op);
   if (const auto named = contents_.patterns.find(name.text); named != contents_.patterns.end()) {
     return ParseNamedUse(name, *named->second);
   }

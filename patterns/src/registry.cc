@@ -47,7 +47,7 @@ class TermPrinter {
         text = Cat(matching_ ? Call(*parts.children[0].parts_) : Print(parts.children[0]), "[",
                    parts.text, "]");
     }
-    const std::string name = names_[&parts] = Cat("_", names_.size() + 1);
+    std::string name = names_[&parts] = Cat("_", names_.size() + 1);
     if (matching_) return Cat(text, " as ", name);
     Append(lets_, "  let ", name, " = ", text, "\n");
     return name;
@@ -72,10 +72,12 @@ struct EmbeddedFile {
 absl::Status Parse(Registry::Contents& contents, std::string_view text, std::string_view file_name,
                    const ExtraCheck& extra_check) {
   const size_t num_rules = contents.rules.size();
+  auto functions = contents.functions;
   auto definitions = contents.definitions;
   auto patterns = contents.patterns;
   const absl::Status status = RuleParser(text, file_name, contents).ParseFile(extra_check);
   if (status.ok()) return status;
+  contents.functions = std::move(functions);
   contents.definitions = std::move(definitions);
   contents.patterns = std::move(patterns);
   for (; contents.rules.size() > num_rules; contents.rules.pop_back()) {
@@ -86,8 +88,7 @@ absl::Status Parse(Registry::Contents& contents, std::string_view text, std::str
 
 absl::Status AddCallable(Registry::Contents& contents, std::string name, FunctionDef def) {
   if (!IsPlainName(name) || def.arity < 0) return Invalid("'", name, "' cannot name a function");
-  if (contents.IsTaken(name))
-    return absl::AlreadyExistsError(Cat("'", name, "' is already defined"));
+  contents.Forget(name);
   contents.functions[std::move(name)] = std::make_shared<const FunctionDef>(std::move(def));
   return absl::OkStatus();
 }

@@ -145,10 +145,19 @@ struct Registry::Contents {
   Table<Rule> rules_by_name;
   std::vector<std::shared_ptr<const Rule>> rules;
 
-  // Whether a call could already mean something by this name.
-  bool IsTaken(std::string_view name) const {
-    return ops->Find(name) || functions.contains(name) || definitions.contains(name) ||
-           patterns.contains(name);
+  // Makes room for a new meaning of `name`, which also hides an op of that name from later rules.
+  // So a name that a later release takes never breaks a user's file.
+  void Forget(const std::string& name) {
+    functions.erase(name);
+    definitions.erase(name);
+    patterns.erase(name);
+  }
+
+  // The op that a rule means by `name`, if any.
+  OpId FindOp(std::string_view name) const {
+    const bool hidden =
+        functions.contains(name) || definitions.contains(name) || patterns.contains(name);
+    return hidden ? OpId{} : ops->Find(name);
   }
 };
 

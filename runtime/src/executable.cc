@@ -41,7 +41,6 @@ absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Devi
 
 PlanSummary SummarizeNodes(const Graph& graph) {
   PlanSummary summary;
-  summary.device_name = "one node at a time";
   int64_t live_bytes = 0;
   for (const Input& input : graph.inputs())
     live_bytes += input.value ? graph.type(input.value).size_bytes() : 0;
@@ -63,52 +62,57 @@ PlanSummary SummarizeNodes(const Graph& graph) {
   return summary;
 }
 
+struct Choice {
+  Device device;
+  std::unique_ptr<Backend> backend;  // none for the reference device
+  std::string name;
+};
+
+absl::StatusOr<Choice> ChooseDevice(const RunOptions& options, bool will_run) {
+  const auto named = [](Device device, std::unique_ptr<Backend> backend,
+                        std::string_view remark = "") {
+    std::string name = Cat(backend->name(), remark);
+    return Choice{device, std::move(backend), std::move(name)};
+  };
+  const auto emulated = [&] {
+    return cuda::MakeBackend(
+        cuda::MakeEmulator({.compute_capability = options.compute_capability}));
+  };
+  switch (options.device) {
+    case Device::kReference: return Choice{Device::kReference, nullptr, "one node at a time"};
+    case Device::kCpu: return named(Device::kCpu, MakeCpuBackend(options.threads));
+    case Device::kCudaEmu: return named(Device::kCudaEmu, emulated());
+    default: break;
+  }
+  absl::StatusOr<std::unique_ptr<cuda::Seam>> gpu = cuda::OpenGpu();
+  if (gpu.ok()) return named(Device::kCuda, cuda::MakeBackend(*std::move(gpu)));
+  if (options.device == Device::kAuto)
+    return named(Device::kCpu, MakeCpuBackend(options.threads), Cat("; ", gpu.status().message()));
+  if (will_run) return At(gpu.status(), "cannot run on cuda");
+  return Choice{Device::kCuda, emulated(),
+                Cat("planned for sm_", options.compute_capability, " without a GPU")};
+}
+
 // A lowered graph with its plan, before anything is compiled or allocated.
 struct Draft {
   Graph graph;
-  std::unique_ptr<Backend> backend;  // none for the reference device
+  std::unique_ptr<Backend> backend;
   Plan plan;
   PlanSummary summary;
 };
 
 absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
                                 const RunOptions& options, bool will_run) {
+  GO_ASSIGN_OR_RETURN(Choice choice, ChooseDevice(options, will_run));
   Draft draft;
-  Device device = options.device;
-  std::string remark;
-  if (device == Device::kAuto || device == Device::kCuda) {
-    absl::StatusOr<std::unique_ptr<cuda::Seam>> gpu = cuda::OpenGpu();
-    if (gpu.ok()) {
-      draft.backend = cuda::MakeBackend(*std::move(gpu));
-    } else if (device == Device::kAuto) {
-      remark = Cat("; ", gpu.status().message());
-    } else if (will_run) {
-      return At(gpu.status(), "cannot run on cuda");
-    } else {
-      draft.backend =
-          cuda::MakeBackend(cuda::MakeEmulator({.compute_capability = options.compute_capability}));
-    }
-    device = draft.backend ? Device::kCuda : Device::kCpu;
-    if (!gpu.ok() && draft.backend)
-      draft.summary.device_name =
-          Cat("planned for sm_", options.compute_capability, " without a GPU");
+  draft.backend = std::move(choice.backend);
+  GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, choice.device));
+  if (draft.backend) {
+    GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));
   }
-  if (device == Device::kCpu) draft.backend = MakeCpuBackend(options.threads);
-  if (device == Device::kCudaEmu)
-    draft.backend =
-        cuda::MakeBackend(cuda::MakeEmulator({.compute_capability = options.compute_capability}));
-
-  GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, device));
-  if (!draft.backend) {
-    draft.summary = SummarizeNodes(draft.graph);
-    return draft;
-  }
-  const std::string name = draft.summary.device_name.empty() ? draft.backend->name() + remark
-                                                             : draft.summary.device_name;
-  GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));
-  draft.summary = Summarize(draft.plan);
-  draft.summary.device = device;
-  draft.summary.device_name = name;
+  draft.summary = draft.backend ? Summarize(draft.plan) : SummarizeNodes(draft.graph);
+  draft.summary.device = choice.device;
+  draft.summary.device_name = choice.name;
   return draft;
 }
 

@@ -1,11 +1,13 @@
 #include "graphopt/runtime/verify.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <utility>
 
 #include "ir/src/formats/formats.h"
 #include "runtime/src/engine.h"
+#include "runtime/src/random.h"
 #include "runtime/src/tolerance.h"
 
 namespace graphopt {
@@ -18,6 +20,20 @@ bool IsAllNaN(const Tensor& tensor) {
   return tensor.numel() > 0;
 }
 
+// Moves each ordinary f32 and f64 element to a neighbouring value.
+TensorMap Nudged(TensorMap inputs) {
+  Random random(0);
+  for (auto& [name, tensor] : inputs) {
+    if (tensor.dtype() != DType::kF32 && tensor.dtype() != DType::kF64) continue;
+    tensor = tensor.Clone();
+    const double step = tensor.dtype() == DType::kF32 ? FLT_EPSILON : DBL_EPSILON;
+    for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
+      tensor.SetFloat(i, tensor.GetFloat(i) * (random.Chance(0.5) ? 1 + step : 1 - step));
+    }
+  }
+  return inputs;
+}
+
 class Verifier {
  public:
   Verifier(const Graph& graph, const Registry& registry, const TensorMap& inputs,
@@ -25,9 +41,7 @@ class Verifier {
       : graph_(graph), registry_(registry), inputs_(inputs), options_(options) {}
 
   absl::StatusOr<Verification> Run() {
-    GO_ASSIGN_OR_RETURN(Executable oracle,
-                        Executable::Compile(graph_, registry_, {.device = Device::kReference}));
-    GO_ASSIGN_OR_RETURN(expected_, oracle.Run(inputs_));
+    GO_ASSIGN_OR_RETURN(expected_, RunOriginal(inputs_));
     GO_ASSIGN_OR_RETURN(Verification verification, Try(options_.optimize.max_rewrites));
     if (!options_.bisect || verification.ok()) return verification;
 
@@ -47,6 +61,22 @@ class Verifier {
   }
 
  private:
+  absl::StatusOr<TensorMap> RunOriginal(const TensorMap& inputs) const {
+    GO_ASSIGN_OR_RETURN(Executable oracle,
+                        Executable::Compile(graph_, registry_, {.device = Device::kReference}));
+    return oracle.Run(inputs);
+  }
+
+  // No device can be held closer to a result than the result holds still when the inputs move by
+  // their last bit. That matters where sums cancel.
+  absl::StatusOr<double> NoiseIn(const std::string& result) {
+    if (nudged_.empty()) {
+      GO_ASSIGN_OR_RETURN(nudged_, RunOriginal(Nudged(inputs_)));
+    }
+    const double moved = RelativeError(nudged_.at(result), expected_.at(result));
+    return std::isfinite(moved) ? 4 * moved : 0;
+  }
+
   absl::StatusOr<Verification> Try(std::optional<int64_t> max_rewrites) {
     Verification verification;
     OptimizeOptions optimize = options_.optimize;
@@ -68,6 +98,10 @@ class Verifier {
                                       RelativeError(got.at(result.name), expected_.at(result.name)),
                                       options_.tolerance.value_or(tolerances[result.value.index]),
                                       IsAllNaN(expected_.at(result.name))});
+      Verification::Result& compared = verification.results.back();
+      if (compared.ok() || options_.tolerance || compared.tolerance == 0) continue;
+      GO_ASSIGN_OR_RETURN(const double noise, NoiseIn(result.name));
+      compared.tolerance = std::max(compared.tolerance, noise);
     }
     return verification;
   }
@@ -98,6 +132,7 @@ class Verifier {
   const TensorMap& inputs_;
   const VerifyOptions& options_;
   TensorMap expected_;
+  TensorMap nudged_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The command line. Exit status: 0 done, 1 failed or refused, 2 wrong usage.
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdio>
 #include <map>
 #include <new>
@@ -25,6 +26,11 @@ void AddChoice(CLI::App& app, const std::string& name, Enum& target, Enum last,
       ->default_str(ToString(target));
 }
 
+// An unset shell variable must not pass for a flag that was left out.
+CLI::Validator NonEmptyPath() {
+  return {[](const std::string& path) { return path.empty() ? "the path is empty" : ""; }, ""};
+}
+
 // Every subcommand takes these, so that scripts can pass one set of flags to all.
 void AddSharedFlags(CLI::App& app, Flags& flags) {
   constexpr int kMaxThreads = 1024;
@@ -38,6 +44,7 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->capture_default_str();
   app.add_option("--rules", flags.rule_files, "A file of more rules; may be repeated")
       ->allow_extra_args(false)
+      ->check(NonEmptyPath())
       ->type_name("FILE");
   app.add_option("--only", flags.optimize.only, "Use only these rules; may be repeated")
       ->allow_extra_args(false)
@@ -45,8 +52,9 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--disable", flags.optimize.disable, "Leave out these rules; may be repeated")
       ->allow_extra_args(false)
       ->type_name("GLOB");
-  CLI::Option* inputs =
-      app.add_option("--inputs", flags.inputs, "A safetensors file of inputs")->type_name("FILE");
+  CLI::Option* inputs = app.add_option("--inputs", flags.inputs, "A safetensors file of inputs")
+                            ->check(NonEmptyPath())
+                            ->type_name("FILE");
   app.add_option("--seed", flags.seed, "The seed of random inputs")->excludes(inputs);
 }
 
@@ -56,7 +64,8 @@ int Main(int argc, char** argv) {
   CLI::App app("Rewrites PyTorch graphs by checked rules, and runs them on fused kernels.",
                "graphopt");
   app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
-  app.require_subcommand(1);
+  // Not required here, so that a word that is no subcommand is named in the error.
+  app.require_subcommand(0, 1);
   const auto add = [&](CLI::App& parent, const char* name, Command command, const char* help,
                        const char* example) {
     CLI::App* sub =
@@ -71,12 +80,16 @@ int Main(int argc, char** argv) {
   CLI::App* opt =
       add(app, "opt", Opt, "Rewrite a graph", "opt model.pt2 -o model.pb --report report.json");
   opt->add_option("-o,--output", flags.output, "Where to write it: a .pb or .graph file")
+      ->check(NonEmptyPath())
       ->type_name("FILE");
-  opt->add_option("--report", flags.report, "Where to write a JSON report")->type_name("FILE");
+  opt->add_option("--report", flags.report, "Where to write a JSON report")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
 
   CLI::App* run = add(app, "run", Run, "Rewrite a graph and run it",
                       "run model.pt2 --inputs in.safetensors --outputs out.safetensors");
   run->add_option("--outputs", flags.output, "Where to write the results, as safetensors")
+      ->check(NonEmptyPath())
       ->type_name("FILE");
 
   CLI::App* verify =
@@ -113,6 +126,9 @@ int Main(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
+    if (flags.tolerance && std::isnan(*flags.tolerance))
+      throw CLI::ValidationError("--tolerance", "not a number");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

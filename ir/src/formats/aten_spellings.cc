@@ -108,7 +108,8 @@ std::optional<int> FindRecordedParam(const OpDef& def, std::string_view name, in
 
   constexpr auto kIgnored = std::to_array<std::string_view>(
       {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "implicit",
-       "cudnn_enabled", "cudnn_enable", "half_to_float", "reserve", "reserveSpace"});
+       "cudnn_enabled", "cudnn_enable", "half_to_float", "self_is_result", "reserve",
+       "reserveSpace"});
   const bool is_template = def.short_name == "cast" && name == "other";
   if (is_template || std::ranges::count(kIgnored, name) > 0) return std::nullopt;
 

@@ -26,6 +26,16 @@ bool SameStrides(const StridedView& a, const StridedView& b) {
   return true;
 }
 
+// Whether the bytes from the first element to the last of two tensors of one storage meet.
+bool SpansMeet(const RecordedTensor& a, const RecordedTensor& b) {
+  const auto starts_before_end = [](const RecordedTensor& one, const RecordedTensor& other) {
+    const int64_t numel = other.type().numel();
+    return numel > 0 && one.layout.offset * SizeBytes(one.dtype) <
+                            (other.layout.SourceIndex(numel - 1) + 1) * SizeBytes(other.dtype);
+  };
+  return starts_before_end(a, b) && starts_before_end(b, a);
+}
+
 bool IsNorm(Op op) {
   return op == Op::kBatchNorm || op == Op::kBatchNormBackward || op == Op::kLayerNorm ||
          op == Op::kLayerNormBackward;
@@ -167,6 +177,8 @@ bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, Value
     return from.type().numel() == to.type().numel() &&
            Compose(StridedView::Dense(to.layout.shape), from.layout).view;
   }
+  // `to` may copy only to change the strides of dims of size 1, which `contiguous` ignores.
+  if (OpOf(spelling.op) == Op::kCast && from.layout.strides != to.layout.strides) return false;
   const Arg* copy = FindArg(call, "copy");
   return (copy == nullptr || *copy == false) && from.dtype == to.dtype &&
          from.device == to.device && SameStrides(from.layout, to.layout);
@@ -314,7 +326,8 @@ absl::Status Importer::Finish() {
     if (!purifier_.WasWritten(id)) continue;
     for (const InputEntry& other : inputs_) {
       if (!input.storage.empty() && other.storage == input.storage &&
-          tensors_[other.tensor.index].id != id) {
+          tensors_[other.tensor.index].id != id &&
+          SpansMeet(recorded(input.tensor), recorded(other.tensor))) {
         return Unimplemented("'", recorded(input.tensor).name,
                              "' is written, and shares its memory with '",
                              recorded(other.tensor).name, "'");

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <limits>
 #include <map>
+#include <optional>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "ir/src/formats/importer.h"
 #include "ir/src/formats/json.h"
 #include "ir/src/formats/zip.h"
+#include "ir/src/lexer.h"
 
 namespace graphopt {
 namespace {
@@ -134,6 +136,29 @@ class WeightFolder {
   std::map<std::string_view, Json> entries_;
 };
 
+struct Wrapper {
+  Json graph;
+  std::vector<Json> operands;
+};
+
+// A call of a subgraph under a mode that changes no value: no_grad, or autocast switched off.
+std::optional<Wrapper> AsIdleWrapper(const Json& node) {
+  const std::string_view target = node["target"].String().value_or("");
+  const bool autocast = target == "torch.ops.higher_order.wrap_with_autocast";
+  if (!autocast && target != "torch.ops.higher_order.wrap_with_set_grad_enabled")
+    return std::nullopt;
+  // The subgraph follows (enabled), or (device, dtype, enabled, cache_enabled).
+  const int position = autocast ? 4 : 1;
+  const std::vector<Json> inputs = node["inputs"].Items().value_or(std::vector<Json>{});
+  if (std::ssize(inputs) <= position ||
+      (autocast && inputs[2]["arg"]["as_bool"].Bool().value_or(true)))
+    return std::nullopt;
+  Wrapper wrapper{inputs[position]["arg"]["as_graph"]["graph"], {}};
+  for (size_t i = position + 1; i < inputs.size(); ++i)
+    wrapper.operands.push_back(inputs[i]["arg"]);
+  return wrapper;
+}
+
 class Reader {
  public:
   explicit Reader(std::shared_ptr<const OpTable> ops) : graph_(std::move(ops)) {}
@@ -141,13 +166,8 @@ class Reader {
   absl::StatusOr<Graph> Run(const ZipArchive& archive) {
     GO_ASSIGN_OR_RETURN(const Json program, OpenProgram(archive));
     const Json module = program["graph_module"];
-    GO_ASSIGN_OR_RETURN(const std::vector<Json> metas, module["graph"]["tensor_values"].Items());
     GO_ASSIGN_OR_RETURN(const std::vector<Json> nodes, module["graph"]["nodes"].Items());
-    for (const Json& meta : metas) {
-      GO_ASSIGN_OR_RETURN(RecordedTensor tensor,
-                          At(ReadTensorMeta(meta.key(), meta), "'", meta.key(), "'"));
-      tensors_[meta.key()] = importer_.Declare(std::move(tensor));
-    }
+    GO_RETURN_IF_ERROR(DeclareTensors(module["graph"]));
     GO_RETURN_IF_ERROR(CheckOpsAreKnown(nodes));
 
     GO_ASSIGN_OR_RETURN(const auto inputs,
@@ -163,6 +183,8 @@ class Reader {
   }
 
  private:
+  using Scope = std::unordered_map<std::string_view, ValueId>;
+
   absl::StatusOr<Json> OpenProgram(const ZipArchive& archive) {
     // The root folder is named after the file as it was saved.
     constexpr std::string_view kModel = "/models/model.json";
@@ -191,11 +213,26 @@ class Reader {
     return program;
   }
 
-  absl::Status CheckOpsAreKnown(const std::vector<Json>& nodes) const {
+  absl::Status DeclareTensors(const Json& graph) {
+    GO_ASSIGN_OR_RETURN(const std::vector<Json> metas, graph["tensor_values"].Items());
+    for (const Json& meta : metas) {
+      GO_ASSIGN_OR_RETURN(RecordedTensor tensor,
+                          At(ReadTensorMeta(meta.key(), meta), "'", meta.key(), "'"));
+      tensors_[meta.key()] = importer_.Declare(std::move(tensor));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckOpsAreKnown(std::vector<Json> nodes) const {
     std::set<std::string_view> targets;
-    for (const Json& node : nodes) {
-      GO_ASSIGN_OR_RETURN(const std::string_view target, node["target"].String());
-      targets.insert(target);
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      GO_ASSIGN_OR_RETURN(const std::string_view target, nodes[i]["target"].String());
+      if (const std::optional<Wrapper> wrapper = AsIdleWrapper(nodes[i])) {
+        GO_ASSIGN_OR_RETURN(const std::vector<Json> inner, wrapper->graph["nodes"].Items());
+        nodes.insert(nodes.end(), inner.begin(), inner.end());
+      } else {
+        targets.insert(target);
+      }
     }
     constexpr std::string_view kPrefix = "torch.ops.";
     std::vector<std::string_view> unknown;
@@ -308,7 +345,40 @@ class Reader {
     return importer_.AddCall(call);
   }
 
-  absl::Status ReadNode(const Json& node) {
+  // Gives the tensors of `from`, in the current scope, the names of `to` in `scope`.
+  absl::Status Pass(const std::vector<Json>& from, const Json& to, Scope& scope) const {
+    GO_ASSIGN_OR_RETURN(const std::vector<Json> names, to.Items());
+    if (names.size() != from.size())
+      return Invalid("a subgraph's ", to.key(), " do not fit its call");
+    for (size_t i = 0; i < from.size(); ++i) {
+      GO_ASSIGN_OR_RETURN(const Arg arg, ReadArg(from[i]));
+      if (!arg.is_value()) continue;
+      GO_ASSIGN_OR_RETURN(const std::string_view name, names[i]["as_tensor"]["name"].String());
+      scope[name] = arg.value();
+    }
+    return absl::OkStatus();
+  }
+
+  // Reads the subgraph in its place. It has names of its own.
+  absl::Status Inline(const Json& node, const Wrapper& wrapper, int depth) {
+    if (depth > kMaxNesting)
+      return Invalid("subgraphs are nested deeper than the limit of ", kMaxNesting);
+    Scope operands;
+    GO_RETURN_IF_ERROR(Pass(wrapper.operands, wrapper.graph["inputs"], operands));
+    Scope outer = std::exchange(tensors_, {});
+    GO_RETURN_IF_ERROR(DeclareTensors(wrapper.graph));
+    for (const auto& [name, tensor] : operands) tensors_[name] = tensor;
+    GO_ASSIGN_OR_RETURN(const std::vector<Json> nodes, wrapper.graph["nodes"].Items());
+    for (const Json& inner : nodes) GO_RETURN_IF_ERROR(ReadNode(inner, depth + 1));
+    GO_ASSIGN_OR_RETURN(const std::vector<Json> results, wrapper.graph["outputs"].Items());
+    GO_RETURN_IF_ERROR(Pass(results, node["outputs"], outer));
+    tensors_ = std::move(outer);
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadNode(const Json& node, int depth = 0) {
+    if (const std::optional<Wrapper> wrapper = AsIdleWrapper(node))
+      return Inline(node, *wrapper, depth);
     RecordedCall call;
     GO_ASSIGN_OR_RETURN(call.target, node["target"].String());
     call.source = SourceLine(node["metadata"]["stack_trace"].String().value_or(""));
@@ -349,7 +419,7 @@ class Reader {
   rapidjson::Document document_;
   WeightFolder weights_;
   WeightFolder constants_;
-  std::unordered_map<std::string_view, ValueId> tensors_;
+  Scope tensors_;
   std::map<std::string, ValueId> user_inputs_;
   std::map<std::string, ValueId> weight_inputs_;
 };

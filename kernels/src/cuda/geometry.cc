@@ -30,7 +30,7 @@ int LanesDividing(int64_t size, int most) {
 
 int ReducerBytes(const Kernel& kernel, const Reduction& reduction) {
   return SizeBytes(kernel.instrs[reduction.value].dtype) *
-         (reduction.kind == Reduction::Kind::kVariance ? 3 : 1);
+         (reduction.kind == Reduction::Kind::kVariance ? 4 : 1);
 }
 
 // Eight lanes make a 16-byte load of 16-bit elements. Long programs, 64-bit elements and many

@@ -80,7 +80,7 @@ void FillElement(Tensor& tensor, int64_t index, Values values, Random& random) {
         {0, 0, 1, 0.5, 2, 448, 449, 240, 57344, 61440, largest, 1 / largest, HUGE_VAL, NAN});
     tensor.SetFloat(index, random.Chance(0.5) ? magnitude : -magnitude);
   } else if (values == Values::kNonFinite && random.Chance(0.15)) {
-    tensor.SetFloat(index, random.Pick<double>({HUGE_VAL, -HUGE_VAL, NAN}));
+    tensor.SetFloat(index, random.Pick<double>({HUGE_VAL, -HUGE_VAL, NAN, 0}));
   } else {
     tensor.SetFloat(index, (0.25 + 2 * random.Uniform()) * (random.Chance(0.7) ? 1 : -1));
   }
@@ -122,6 +122,23 @@ int64_t FindDifference(const Tensor& before, const Tensor& after, std::optional<
     if (std::fabs(a - b) > 4 * *tolerance * std::max(1.0, std::fabs(a))) return i;
   }
   return -1;
+}
+
+bool IsPointwise(const Graph& graph) {
+  return std::ranges::all_of(graph.nodes(),
+                             [&](NodeId node) { return graph.op_def(node).pointwise; });
+}
+
+// At least 1.
+double LargestConstant(const Graph& graph) {
+  double largest = 1;
+  for (const NodeId node : graph.nodes()) {
+    for (const Arg& arg : graph.args(node)) {
+      if (arg.is_number() && std::isfinite(arg.number()))
+        largest = std::max(largest, std::fabs(arg.number()));
+    }
+  }
+  return largest;
 }
 
 // Whether `before` casts to a dtype that no node of `after` gives.
@@ -241,6 +258,7 @@ class Checker {
                const TensorMap& expected, const TensorMap& got) {
     // Each result may be off by the coarsest rounding on the way to it, but a cast that the rule
     // has dropped is no excuse.
+    const bool pointwise = IsPointwise(before);
     const Graph& measure = DropsACast(before, after) ? after : before;
     const std::vector<double> tolerances = Tolerances(measure, true);
     for (const Interface interface(measure); const Interface::Result& result : interface.results) {
@@ -248,13 +266,16 @@ class Checker {
       std::optional<double> tolerance;
       if (rule_.info.numerics == Numerics::kRounding)
         tolerance = std::max(tolerances[result.value.index], ToleranceOf(want.dtype()));
+      // Without a sum, f32 is off by a few roundings of the largest number involved.
+      if (pointwise && tolerance == ToleranceOf(DType::kF32)) {
+        tolerance = std::min(ToleranceOf(DType::kF32), 0x1p-21 * LargestConstant(before));
+      }
       const int64_t index = FindDifference(want, got.at(result.name), tolerance);
       if (index < 0) continue;
       constexpr PrintOptions kPlain{.origins = false};
       std::string& text = check_.counterexample =
           Cat(PrintGraph(before, kPlain), "becomes\n", PrintGraph(after, kPlain));
-      const bool pointwise = std::ranges::all_of(
-          before.nodes(), [&](NodeId node) { return before.op_def(node).pointwise; });
+
       for (const auto& [name, tensor] : inputs) {
         const bool lined_up =
             tensor.shape() == want.shape() && (pointwise || tensor.numel() > kShownElements);

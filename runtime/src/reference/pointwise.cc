@@ -54,8 +54,8 @@ std::array<double, 2> GeluWeight(double x, const Arg& approximate) {
 
 template <typename T>
 T Clamp(T x, T low, T high, bool has_low, bool has_high) {
-  if (has_low && (x < low || low != low)) x = low;
-  return has_high && (x > high || high != high) ? high : x;
+  if (has_low && (x < low || std::isnan(low))) x = low;
+  return has_high && (x > high || std::isnan(high)) ? high : x;
 }
 
 // The ops that are spelled alike for floats and integers. Sets `known` if `op` is one.
@@ -75,6 +75,7 @@ T Shared(const Frame& frame, T a, T b, T c, bool& known) {
     case Op::kLogicalNot: return a == 0;
     case Op::kLogicalAnd: return a != 0 && b != 0;
     case Op::kLogicalOr: return a != 0 || b != 0;
+    case Op::kSign: return (a > 0) - (a < 0);
     case Op::kRelu: return a < 0 ? 0 : a;
     case Op::kClamp:
     case Op::kHardtanh: return Clamp(a, b, c, !frame.call[1].is_none(), !frame.call[2].is_none());
@@ -118,7 +119,9 @@ double FloatOp(const Frame& frame, double a, double b, double c) {
     case Op::kMul: return a * b;
     case Op::kDiv: return a / b;
     case Op::kPow:
-      // PyTorch takes a square root for these constant exponents, which shows at -0 and -inf.
+      // PyTorch has shortcuts for these constant exponents, which show in the last bit, and at -0
+      // and -inf.
+      if (frame.call[1].is_number() && frame.call[1].number() == 2) return a * a;
       if (!frame.call[0].is_value() || frame.call[1].is_value() ||
           std::fabs(frame.call[1].number()) != 0.5)
         return std::pow(a, b);
@@ -126,6 +129,13 @@ double FloatOp(const Frame& frame, double a, double b, double c) {
     case Op::kMaximum: return Extreme(true, a, b);
     case Op::kMinimum: return Extreme(false, a, b);
     case Op::kThresholdBackward: return b <= c ? 0 : a;
+    case Op::kHardtanhBackward:
+      return b <= RoundToFloat(ComputeDType(frame.results[0].dtype()), frame.call[2].number()) ||
+                     b >= RoundToFloat(ComputeDType(frame.results[0].dtype()),
+                                       frame.call[3].number())
+                 ? 0
+                 : a;
+    case Op::kLeakyReluBackward: return b > 0 ? a : a * frame.call[2].number();
     case Op::kGeluBackward: {
       const auto [weight, slope] = GeluWeight(b, frame.call[2]);
       return a * (weight + b * slope);
@@ -184,7 +194,7 @@ void EvaluatePointwise(const Frame& frame) {
   }
   const DType common = CommonDType(frame.op, frame.call);
   std::array<Operand, 3> operands;
-  for (int i = 0; i < frame.call.size(); ++i) {
+  for (int i = 0; i < std::min<int>(frame.call.size(), operands.size()); ++i) {
     const bool mask = (frame.op == Op::kWhere && i == 0) || (frame.op == Op::kMaskedFill && i == 1);
     const bool wide = SkipsCommonDType(frame.op, frame.call, i);
     operands[i] = Operand(frame, i,

@@ -29,24 +29,36 @@ struct Fold {
   GO_INLINE Vec<T> Result(int /*result*/, F64 /*correction*/) const { return {{value}}; }
 };
 
+// The moments are of the distances from `pivot`, one of the elements. A running mean of the
+// elements themselves would be too coarse to move when they are large and close together.
 template <typename T>
 struct Spread {
+  T pivot = 0;
   Moments<T> moments;
 
   template <int Lanes, int Given>
   GO_INLINE void Take(const Vec<T, Given>& values) {
+    if (moments.count == 0) pivot = values[0] * 0 == 0 ? values[0] : 0;
     // Lanes is a power of two, so dividing first is exact, and the sum cannot overflow.
     Moments<T> local{Lanes, 0, 0};
     GO_UNROLL
-    for (int i = 0; i < Lanes; ++i) local.mean += values[i] / Lanes;
+    for (int i = 0; i < Lanes; ++i) local.mean += (values[i] - pivot) / Lanes;
     GO_UNROLL
-    for (int i = 0; i < Lanes; ++i)
-      local.squares += (values[i] - local.mean) * (values[i] - local.mean);
+    for (int i = 0; i < Lanes; ++i) {
+      const T deviation = values[i] - pivot - local.mean;
+      local.squares += deviation * deviation;
+    }
     moments.Merge(local);
   }
-  GO_INLINE void Merge(const Spread& other) { moments.Merge(other.moments); }
+
+  GO_INLINE void Merge(Spread other) {
+    if (moments.count == 0) pivot = other.pivot;
+    other.moments.mean += other.pivot - pivot;
+    moments.Merge(other.moments);
+  }
+
   GO_INLINE Vec<T> Result(int result, F64 correction) const {
-    return {{result == 0 ? moments.Variance(static_cast<T>(correction)) : moments.mean}};
+    return {{result == 0 ? moments.Variance(static_cast<T>(correction)) : pivot + moments.mean}};
   }
 };
 
