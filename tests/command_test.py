@@ -98,6 +98,9 @@ class Command(unittest.TestCase):
             ("bad.graph", b"graph(x: f33[]) {}", "bad.graph:1:10: expected a dtype"),
         ]:
             self.fails(cause, "opt", self.write(name, data), "-o", "out.pb")
+        self.fails(
+            "e.rules: the file is empty", "opt", "a.graph", "--rules", self.write("e.rules", b"")
+        )
         self.fails("missing.pt2: No such file", "opt", "missing.pt2", "-o", "out.pb")
         self.fails(
             "unsupported ops: acme.abs.default",

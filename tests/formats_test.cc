@@ -45,6 +45,10 @@ TEST(Formats, LoseNothingOfAGraphWithEveryFeature) {
   ExpectRoundTrips(graph);
 }
 
+TEST(Formats, StillReadAStoredFileOfVersion1) {
+  EXPECT_EQ(Stored(Must(LoadGraph(Fixtures() / "version1" / "everything.pb"))), kEverything);
+}
+
 TEST(Formats, RoundTripRandomAndExportedGraphs) {
   for (int seed = 0; seed < 30; ++seed) ExpectRoundTrips(RandomGraph(seed, 40));
   for (const std::filesystem::path& folder : Cases()) {

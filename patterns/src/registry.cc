@@ -135,6 +135,7 @@ absl::Status Registry::AddRules(std::string_view text, std::string_view file_nam
 
 absl::Status Registry::LoadRules(const std::filesystem::path& path) {
   GO_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  if (text.empty()) return Invalid(path.string(), ": the file is empty");
   return AddRules(text, path.string());
 }
 
