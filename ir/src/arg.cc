@@ -7,6 +7,7 @@
 
 #include "absl/hash/hash.h"
 #include "absl/strings/escaping.h"
+#include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -41,7 +42,7 @@ std::string ToString(const Arg& arg) {
     case Arg::Kind::kNone: return "None";
     case Arg::Kind::kValue: return Cat("%", arg.value().index);
     case Arg::Kind::kBool: return arg.flag() ? "True" : "False";
-    case Arg::Kind::kInt: return Cat(arg.integer());
+    case Arg::Kind::kInt: return SizeText(arg.integer());
     case Arg::Kind::kFloat: return FloatToString(arg.number());
     case Arg::Kind::kDType: return ToString(arg.dtype());
     case Arg::Kind::kInts: return ToString(arg.ints());

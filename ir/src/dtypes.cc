@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -169,11 +170,21 @@ Arg CastNumber(const Arg& number, DType dtype) {
 
 int64_t Product(const Ints& factors) {
   uint64_t product = 1;
-  for (const int64_t factor : factors) product *= factor;
+  bool symbolic = false;
+  for (const int64_t factor : factors) {
+    symbolic = symbolic || factor >= kFirstSymbolicSize;
+    product =
+        symbolic ? Combine(SizeOp::kMul, static_cast<int64_t>(product), factor) : product * factor;
+  }
   return static_cast<int64_t>(product);
 }
 
-std::string ToString(const Ints& ints) { return Cat("[", Join(ints), "]"); }
+std::string ToString(const Ints& ints) {
+  std::vector<std::string> items(ints.size());
+  std::ranges::transform(ints, items.begin(), SizeText);
+  return Cat("[", Join(items), "]");
+}
+
 std::string ToString(const TensorType& type) { return Cat(type.dtype, type.shape); }
 
 absl::Status CheckType(const TensorType& type) {
@@ -184,7 +195,8 @@ absl::Status CheckType(const TensorType& type) {
   // Leaves room to add a few sizes, or multiply one by an element's bytes, without overflow.
   constexpr int64_t kMaxElements = int64_t{1} << 56;
   int64_t numel = 1;
-  for (const int64_t size : type.shape) {
+  for (int64_t size : type.shape) {
+    if (size >= kFirstSymbolicSize) size = Evaluate(size);
     if (size < 0) return Invalid("negative size in ", type);
     if (__builtin_mul_overflow(numel, std::max<int64_t>(size, 1), &numel) || numel > kMaxElements) {
       return absl::ResourceExhaustedError(Cat(type, " is above the limit of 2^56 elements"));

@@ -1,9 +1,11 @@
 #include "graphopt/ir/graph.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ir/src/dtypes.h"
 #include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -43,6 +45,7 @@ absl::StatusOr<ValueId> Graph::AddInput(Input input, const TensorType& type) {
       return Invalid("input '", input.name, "' is ", type, " but has strides ", input.strides);
     }
     if (input.kind != Input::Kind::kUser && input.target.empty()) input.target = input.name;
+    NoteSizes(input.strides);
     input.value = AddValue(type, {});
     SetName(input.value, input.name);
     input_by_value_[input.value.index] = position;
@@ -65,9 +68,16 @@ absl::Status Graph::SetData(int input, Tensor data) {
 }
 
 absl::StatusOr<NodeId> Graph::AddNode(OpId op, Args args, NodeId before) {
-  const OpDef& def = (*ops_)[op];
-  GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, def, args));
+  GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, (*ops_)[op], args));
+  return Insert(op, args, types, before);
+}
 
+absl::StatusOr<NodeId> Graph::AddNodeAs(OpId op, Args args, const ResultTypes& declared) {
+  GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, (*ops_)[op], args, &declared));
+  return Insert(op, args, types, {});
+}
+
+NodeId Graph::Insert(OpId op, const Args& args, const ResultTypes& types, NodeId before) {
   const NodeId id{node_id_limit()};
   Node node;
   node.op = op;
@@ -92,6 +102,7 @@ absl::StatusOr<ValueId> Graph::Add(std::string_view op, Args args) {
 }
 
 void Graph::AddOutput(Output output) {
+  NoteSizes(output.strides);
   outputs_.emplace_back(AddSlot(output.arg, {}), std::move(output.strides));
 }
 
@@ -130,6 +141,25 @@ void Graph::MoveBefore(NodeId node, NodeId before) {
   if (node == before) return;
   UnlinkNode(node);
   LinkNode(node, before);
+}
+
+void Graph::RemoveInputs(const std::vector<int>& positions) {
+  std::vector<bool> removed(inputs_.size());
+  for (const int position : positions) removed[position] = true;
+  std::vector<Input> old = std::exchange(inputs_, {});
+  const std::map<int, Slot> writes = std::exchange(write_backs_, {});
+  input_by_name_.clear();
+  input_by_value_.clear();
+  for (int i = 0; i < std::ssize(old); ++i) {
+    const ValueId value = old[i].value;
+    GO_CHECK(!removed[i] || (!writes.contains(i) && (!value || num_uses(value) == 0)));
+    if (removed[i]) continue;
+    const auto position = static_cast<int>(inputs_.size());
+    input_by_name_[old[i].name] = position;
+    if (value) input_by_value_[value.index] = position;
+    if (writes.contains(i)) write_backs_[position] = writes.at(i);
+    inputs_.push_back(std::move(old[i]));
+  }
 }
 
 std::vector<Output> Graph::outputs() const {
@@ -174,7 +204,21 @@ void Graph::SetOrigin(NodeId node, Origin origin) {
 }
 
 const Input* Graph::input(ValueId value) const {
-  return producer(value) ? nullptr : &inputs_[input_by_value_.at(value.index)];
+  const auto found = producer(value) ? input_by_value_.end() : input_by_value_.find(value.index);
+  return found == input_by_value_.end() ? nullptr : &inputs_[found->second];
+}
+
+bool Graph::IsWritten(ValueId value) const {
+  const Input* written = input(value);
+  return written != nullptr && write_backs_.contains(static_cast<int>(written - inputs_.data()));
+}
+
+void Graph::NoteSizes(const Ints& sizes) {
+  for (const int64_t size : sizes) {
+    if (size >= kFirstSymbolicSize && IsSymbolic(size) &&
+        std::ranges::count(symbolic_sizes_, size) == 0)
+      symbolic_sizes_.push_back(size);
+  }
 }
 
 void Graph::SetName(ValueId value, std::string_view name) {
@@ -183,6 +227,7 @@ void Graph::SetName(ValueId value, std::string_view name) {
 }
 
 ValueId Graph::AddValue(const TensorType& type, NodeId producer) {
+  NoteSizes(type.shape);
   values_.push_back({types_.Add(type), producer, {}, 0});
   value_names_.push_back(0);
   return {value_id_limit() - 1};
@@ -198,6 +243,8 @@ Graph::Slot Graph::AddSlot(const Arg& arg, NodeId user) {
     add_use(arg.value());
     return {first, Slot::kValue};
   }
+  if (arg.kind() == Arg::Kind::kInt) NoteSizes({arg.integer()});
+  if (arg.kind() == Arg::Kind::kInts) NoteSizes(arg.ints());
   if (arg.kind() != Arg::Kind::kValues) return {constants_.Add(arg), Slot::kConstant};
   for (const ValueId value : arg.values()) add_use(value);
   return {first, static_cast<uint32_t>(arg.values().size())};

@@ -22,6 +22,12 @@ Function View, Full, Arange, Copy, Cat, Stack, Roll, Scatter, Reduction;
 Function Matmul, Linear, Addmm, ScaledMm, Gemm, BatchNorm, BatchNormBackward, LayerNorm,
     LayerNormBackward, RmsNorm, Softmax;
 
+// infer_core.cc
+Function Check, Take, Put, AlongRows, Conv, Opaque, Nothing;
+// The shape of graphopt.conv's result.
+absl::StatusOr<Ints> ConvolvedShape(const Ints& input, const Ints& weight, const Ints& stride,
+                                    const Ints& padding, const Ints& dilation, int64_t groups);
+
 inline Result One(DType dtype, Ints shape) { return ResultTypes{{dtype, std::move(shape)}}; }
 absl::Status CheckBroadcastsTo(const Ints& shape, const Ints& target);
 absl::Status CheckFloat(DType dtype);

@@ -5,13 +5,22 @@
 #include <utility>
 
 #include "ir/src/infer.h"
+#include "ir/src/library/index.h"
+#include "ir/src/library/math.h"
 #include "ir/src/signature.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
 namespace {
 
-enum Trait : uint8_t { kPlain = 0, kPointwise = 1, kCommutative = 2, kView = 4, kInexact = 8 };
+enum Trait : uint8_t {
+  kPlain = 0,
+  kPointwise = 1,
+  kCommutative = 2,
+  kView = 4,
+  kInexact = 8,
+  kImpure = 16
+};
 
 struct Row {
   std::string_view signature;
@@ -21,10 +30,15 @@ struct Row {
 };
 
 constexpr auto kRows = std::to_array<Row>({
-#define GO_OP(name, signature, inference, traits, other_names) \
+#define GO_LIBRARY_OP(signature, inference, traits, other_names) \
   {signature, infer::inference, traits, other_names},
+#define GO_OP(name, ...) GO_LIBRARY_OP(__VA_ARGS__)
 #include "ir/src/ops.def"
+// The rows above come first, in the order of their enumerators.
+#include "ir/src/library/index.def"
+#include "ir/src/library/math.def"
 #undef GO_OP
+#undef GO_LIBRARY_OP
 });
 
 bool Has(Op op, Trait trait) { return (kRows[static_cast<size_t>(op)].traits & trait) != 0; }
@@ -44,6 +58,8 @@ std::string_view BareName(std::string_view name) {
 }
 
 }  // namespace
+
+const uint32_t kNumBuiltinOps = kRows.size();
 
 bool IsView(Op op) { return op != Op::kCustom && Has(op, kView); }
 bool IsInexact(Op op) { return op == Op::kCustom || Has(op, kInexact); }
@@ -65,8 +81,9 @@ OpTable::OpTable() {
     const Row& row = kRows[id.index];
     OpDef& def = defs[id.index];
     def.signature = row.signature;
-    GO_CHECK(ParseSignature(def).ok());
+    if (!ParseSignature(def).ok()) CheckFailed(__FILE__, __LINE__, def.signature.c_str());
     def.infer = [&row, id](const Call& call) { return row.infer(OpOf(id), call); };
+    def.pure = !Has(OpOf(id), kImpure);
     def.pointwise = Has(OpOf(id), kPointwise);
     def.commutes = Has(OpOf(id), kCommutative) ? infer::Commutes : nullptr;
     by_name_.emplace(Key(def.name), id);
@@ -101,9 +118,13 @@ absl::StatusOr<OpId> OpTable::Register(OpSpec spec) {
   }
   def.short_name = Key(def.name);
   const OpId id{size()};
-  if (!by_name_.emplace(def.short_name, id).second) {
-    return absl::AlreadyExistsError(Cat("op '", def.name, "' is already registered"));
+  if (const OpId old = Find(def.short_name)) {
+    const OpDef& holder = (*this)[old];
+    const bool own_name = holder.short_name == def.short_name || Key(holder.name) == def.short_name;
+    if (OpOf(old) == Op::kCustom || (OpOf(old) < Op::kTan && own_name))
+      return absl::AlreadyExistsError(Cat("op '", def.name, "' is already registered"));
   }
+  by_name_[def.short_name] = id;
   ops_.push_back(std::make_shared<const OpDef>(std::move(def)));
   return id;
 }

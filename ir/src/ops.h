@@ -7,19 +7,26 @@
 
 namespace graphopt {
 
-enum class Op : uint8_t {
+// Library ops have no enumerator: they are the numbers from kFirstLibraryOp on. Every op that a
+// user registers is kCustom.
+enum class Op : uint16_t {
 #define GO_OP(name, ...) k##name,
 #include "ir/src/ops.def"
 #undef GO_OP
-  kCustom,
+  kFirstLibraryOp,
+  kCustom = UINT16_MAX,
 };
 
+extern const uint32_t kNumBuiltinOps;
+
 constexpr OpId IdOf(Op op) { return {static_cast<uint32_t>(op)}; }
-constexpr Op OpOf(OpId id) {
-  return id < IdOf(Op::kCustom) ? static_cast<Op>(id.index) : Op::kCustom;
+inline Op OpOf(OpId id) {
+  return id.index < kNumBuiltinOps ? static_cast<Op>(id.index) : Op::kCustom;
 }
 inline Op OpOf(const Graph& graph, NodeId node) { return OpOf(graph.op(node)); }
 
+// Whether only a lowering rule says what the op computes.
+constexpr bool IsLibraryOp(Op op) { return op >= Op::kFirstLibraryOp && op != Op::kCustom; }
 bool IsView(Op op);
 bool IsReduction(Op op);
 // Whether right implementations of the op may differ in the last bits of their results.

@@ -4,8 +4,11 @@
 #include <array>
 
 #include "graphopt/ir/graph.h"
+#include "graphopt/ir/sizes.h"
 #include "ir/src/dtypes.h"
 #include "ir/src/lexer.h"
+#include "ir/src/opaque.h"
+#include "ir/src/ops.h"
 
 namespace graphopt {
 namespace {
@@ -41,13 +44,16 @@ absl::StatusOr<Param> ParseParam(Lexer& lexer) {
 bool Fit(Param::Kind kind, Arg& arg) {
   switch (kind) {
     case Param::Kind::kTensor: return arg.is_value();
-    case Param::Kind::kTensors: return arg.kind() == Arg::Kind::kValues;
+    case Param::Kind::kTensors:
+      if (arg == Ints{}) arg = std::vector<ValueId>{};
+      return arg.kind() == Arg::Kind::kValues;
     case Param::Kind::kOperand: return arg.is_value() || arg.is_number();
     case Param::Kind::kScalar: return arg.is_number();
     case Param::Kind::kInt: return arg.kind() == Arg::Kind::kInt;
     case Param::Kind::kFloat:
-      if (arg.is_number()) arg = arg.number();
-      return arg.is_number();
+      if (!arg.is_number() || IsSymbolicArg(arg)) return false;
+      arg = arg.number();
+      return true;
     case Param::Kind::kBool: return arg.kind() == Arg::Kind::kBool;
     case Param::Kind::kInts:
       if (arg.kind() == Arg::Kind::kInt) arg = Ints{arg.integer()};
@@ -64,7 +70,8 @@ bool IsLive(const Graph& graph, ValueId value) {
          !(graph.producer(value) && graph.erased(graph.producer(value)));
 }
 
-absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& args) {
+absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& args,
+                                  const ResultTypes* declared) {
   if (args.size() > def.params.size()) return Invalid("too many arguments");
   for (size_t i = 0; i < def.params.size(); ++i) {
     const Param& param = def.params[i];
@@ -80,7 +87,11 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
       return Invalid("'", param.name, "' is not a value of this graph");
     }
   }
-  GO_ASSIGN_OR_RETURN(ResultTypes types, def.infer(Call(graph, args)));
+  const bool opaque = !def.pure && &def == &graph.ops()[IdOf(Op::kOpaque)];
+  const bool symbolic = !graph.symbolic_sizes().empty() && !SymbolicSizesIn(graph, args).empty();
+  GO_ASSIGN_OR_RETURN(ResultTypes types, opaque     ? CheckOpaque(Call(graph, args), declared)
+                                         : symbolic ? InferSymbolic(graph, def, args, declared)
+                                                    : def.infer(Call(graph, args)));
   for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
   return types;
 }
@@ -108,8 +119,9 @@ absl::Status Coerce(const Param& param, Arg& arg) {
                  "', found ", arg.is_value() ? "a tensor" : ToString(arg));
 }
 
-absl::StatusOr<ResultTypes> CheckCall(const Graph& graph, const OpDef& def, Args& args) {
-  return At(Infer(graph, def, args), def.short_name);
+absl::StatusOr<ResultTypes> CheckCall(const Graph& graph, const OpDef& def, Args& args,
+                                      const ResultTypes* declared) {
+  return At(Infer(graph, def, args, declared), def.short_name);
 }
 
 }  // namespace graphopt

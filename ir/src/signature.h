@@ -17,8 +17,35 @@ absl::Status ParseSignature(OpDef& def);
 // Converts `arg` to the parameter's kind where Python would (1 to 1.0 or [1]), or refuses it.
 absl::Status Coerce(const Param& param, Arg& arg);
 
-// Appends defaults to `args`, coerces them all, and infers the results.
-absl::StatusOr<ResultTypes> CheckCall(const Graph& graph, const OpDef& def, Args& args);
+// Appends defaults to `args`, coerces them all, and infers the results. `declared` is as in
+// Graph::AddNodeAs(). OutOfRange means that symbolic sizes leave the answer open.
+absl::StatusOr<ResultTypes> CheckCall(const Graph& graph, const OpDef& def, Args& args,
+                                      const ResultTypes* declared = nullptr);
+
+// size_inference.cc
+
+// Those of the arguments and of the operands' shapes.
+std::vector<int64_t> SymbolicSizesIn(const Graph& graph, const Args& args);
+absl::StatusOr<ResultTypes> InferSymbolic(const Graph& graph, const OpDef& def, const Args& args,
+                                          const ResultTypes* declared);
+
+// The tensors of an argument: none, one, or a list.
+inline std::vector<ValueId> ValuesIn(const Arg& arg) {
+  if (arg.kind() == Arg::Kind::kValues) return arg.values();
+  return arg.is_value() ? std::vector{arg.value()} : std::vector<ValueId>{};
+}
+
+// The argument with each of its tensors replaced by `map(tensor)`, which may fail.
+template <typename F>
+absl::StatusOr<Arg> MapValues(const Arg& arg, const F& map) {
+  if (arg.is_value()) return map(arg.value());
+  if (arg.kind() != Arg::Kind::kValues) return arg;
+  std::vector<ValueId> values = arg.values();
+  for (ValueId& value : values) {
+    GO_ASSIGN_OR_RETURN(value, map(value));
+  }
+  return Arg(std::move(values));
+}
 
 absl::Status CheckOutput(const Graph& graph, const Output& output);
 

@@ -41,6 +41,13 @@ Tensor::Tensor(TensorType type, const std::vector<double>& elements) : Tensor(st
   for (int64_t i = 0; i < std::ssize(elements); ++i) SetFloat(i, elements[i]);
 }
 
+Tensor Tensor::Borrowing(TensorType type, std::shared_ptr<std::byte> data) {
+  Tensor tensor;
+  tensor.type_ = std::move(type);
+  tensor.data_ = std::move(data);
+  return tensor;
+}
+
 Tensor Tensor::Clone() const {
   Tensor copy(type_);
   std::memcpy(copy.data(), data(), bytes().size());

@@ -56,7 +56,11 @@ class Verifier {
       GO_RETURN_IF_ERROR(Use(graph_.operand(node, i)));
     }
     Args args = graph_.args(node);
-    GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(graph_, graph_.op_def(node), args));
+    ResultTypes declared;
+    for (int i = 0; i < graph_.num_results(node); ++i)
+      declared.push_back(graph_.type(graph_.result(node, i)));
+    GO_ASSIGN_OR_RETURN(const ResultTypes types,
+                        CheckCall(graph_, graph_.op_def(node), args, &declared));
     if (std::ssize(types) != graph_.num_results(node)) return Invalid("wrong number of results");
     for (int i = 0; i < graph_.num_results(node); ++i) {
       const ValueId result = graph_.result(node, i);

@@ -178,6 +178,39 @@ absl::StatusOr<StridedView> Expand(const Call& call) {
   return StridedView::Broadcast(source, shape);
 }
 
+absl::StatusOr<StridedView> Diagonal(const Call& call) {
+  const StridedView whole = StridedView::Dense(call.type(0).shape);
+  GO_ASSIGN_OR_RETURN(const Ints dims,
+                      WrapDims({call[2].integer(), call[3].integer()}, whole.rank()));
+  const int64_t offset = std::clamp(call[1].integer(), -whole.shape[dims[0]], whole.shape[dims[1]]);
+  const int64_t row = std::max<int64_t>(-offset, 0);
+  const int64_t column = std::max<int64_t>(offset, 0);
+  Ints others;
+  for (int dim = 0; dim < whole.rank(); ++dim) {
+    if (std::ranges::count(dims, dim) == 0) others.push_back(dim);
+  }
+  StridedView view = whole.Permuted(others);
+  view.shape.push_back(std::min(whole.shape[dims[0]] - row, whole.shape[dims[1]] - column));
+  view.strides.push_back(whole.strides[dims[0]] + whole.strides[dims[1]]);
+  view.offset = row * whole.strides[dims[0]] + column * whole.strides[dims[1]];
+  return view;
+}
+
+absl::StatusOr<StridedView> Unfold(const Call& call) {
+  const Ints& shape = call.type(0).shape;
+  GO_ASSIGN_OR_RETURN(const int dim, WrapDim(call[1].integer(), call.type(0).rank()));
+  const int64_t size = call[2].integer();
+  const int64_t step = call[3].integer();
+  const int64_t length = shape.empty() ? 1 : shape[dim];
+  if (size < 0 || size > length || step <= 0)
+    return Invalid("no windows of ", size, " in steps of ", step, " fit size ", length);
+  if (shape.empty()) return StridedView::Dense({size});
+  StridedView view = Range(shape, dim, 0, (length - size) / step + 1, step);
+  view.shape.push_back(size);
+  view.strides.push_back(StridedView::Dense(shape).strides[dim]);
+  return view;
+}
+
 absl::StatusOr<Ints> PieceSizes(Op op, const Call& call, int64_t total) {
   if (op == Op::kSplitWithSizes) {
     int64_t left = total;
@@ -231,6 +264,8 @@ Views ViewsOf(Op op, const Call& call) {
     case Op::kExpand: return Single(Expand(call));
     case Op::kSlice: return Single(Slice(call, 1));
     case Op::kNarrow: return Single(Narrow(call));
+    case Op::kDiagonal: return Single(Diagonal(call));
+    case Op::kUnfold: return Single(Unfold(call));
     case Op::kSelect: return Single(Select(call, 1));
     case Op::kAsStrided: return Single(AsStrided(call, 1));
     case Op::kSplit:

@@ -137,6 +137,16 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
     GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
     return Evaluate(expr.children[condition ? 1 : 2], frame);
   }
+  if (expr.kind == Kind::kFor) {
+    GO_ASSIGN_OR_RETURN(const Arg list, Evaluate(expr.children[0], frame));
+    if (!IsList(list)) return Invalid("expected a list after 'in', found ", list);
+    Args items = Items(list);
+    for (Arg& item : items) {
+      frame[expr.slot] = item;
+      GO_ASSIGN_OR_RETURN(item, Evaluate(expr.children[1], frame));
+    }
+    return MakeList(items);
+  }
   // Most calls ask one thing of one name.
   if (expr.kind == Kind::kFunction && expr.children.size() == 1) {
     if (const Arg* only = Stored(expr.children[0], frame)) return CallFunction(expr, {only, 1});

@@ -48,7 +48,37 @@ const Operator* NextOperator(const Lexer& lexer, int lowest_level) {
   return nullptr;
 }
 
+// The name after 'for', if the list that starts here has the form [item for name in list].
+std::optional<Token> LoopName(Lexer lexer) {
+  lexer.Next();
+  for (int depth = 0; depth >= 0 && (depth > 0 || !lexer.Sees(",")); lexer.Next()) {
+    if (lexer.peek().kind == Token::Kind::kEnd || lexer.peek().kind == Token::Kind::kError) break;
+    if (depth == 0 && lexer.Accept("for"))
+      return lexer.peek().is_name() && lexer.SeesSecond("in") ? std::optional(lexer.peek())
+                                                              : std::nullopt;
+    if (lexer.Sees("(") || lexer.Sees("[")) ++depth;
+    if (lexer.Sees(")") || lexer.Sees("]")) --depth;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+absl::StatusOr<Expr> RuleParser::ParseFor(const Token& name) {
+  lexer_.Next();
+  GO_ASSIGN_OR_RETURN(const int slot, NewName(name));
+  GO_ASSIGN_OR_RETURN(Expr item, ParseExpr());
+  // The name is bound in the item alone.
+  names_[slot].clear();
+  GO_RETURN_IF_ERROR(lexer_.Expect("for"));
+  lexer_.Next();
+  GO_RETURN_IF_ERROR(lexer_.Expect("in"));
+  GO_ASSIGN_OR_RETURN(Expr list, ParseExpr());
+  GO_RETURN_IF_ERROR(lexer_.Expect("]"));
+  Expr loop = Make(Kind::kFor, std::move(list), std::move(item));
+  loop.slot = slot;
+  return loop;
+}
 
 absl::StatusOr<Expr> RuleParser::ParseExpr() {
   GO_ASSIGN_OR_RETURN(Expr then, ParseOperators(0));
@@ -118,6 +148,7 @@ absl::StatusOr<Expr> RuleParser::ParsePrimary() {
     GO_ASSIGN_OR_RETURN(expr, ParseExpr());
     GO_RETURN_IF_ERROR(lexer_.Expect(")"));
   } else if (lexer_.Sees("[")) {
+    if (const std::optional<Token> name = LoopName(lexer_)) return ParseFor(*name);
     expr.kind = Kind::kList;
     GO_ASSIGN_OR_RETURN(expr.children, ParseExprList("]"));
   } else if (lexer_.SeesConstant()) {

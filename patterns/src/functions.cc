@@ -3,77 +3,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 #include <utility>
 
 #include "ir/src/dtypes.h"
 #include "ir/src/ops.h"
+#include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
+#include "patterns/src/function_table.h"
 
 namespace graphopt {
 namespace {
 
 using Result = absl::StatusOr<Arg>;
-
-// How an argument reaches a parameter of each C++ type.
-template <typename T>
-struct Parameter;
-template <>
-struct Parameter<Arg> {
-  static bool Fits(const Arg& /*arg*/) { return true; }
-  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the caller holds the arguments.
-  static const Arg& Get(const Match& /*match*/, const Arg& arg) { return arg; }
-  static constexpr std::string_view kName = "anything";
-};
-template <>
-struct Parameter<ValueId> {
-  static bool Fits(const Arg& arg) { return arg.is_value(); }
-  static ValueId Get(const Match& /*match*/, const Arg& arg) { return arg.value(); }
-  static constexpr std::string_view kName = "a tensor";
-};
-template <>
-struct Parameter<TensorType> : Parameter<ValueId> {
-  static const TensorType& Get(const Match& match, const Arg& arg) {
-    return match.graph().type(arg.value());
-  }
-};
-template <>
-struct Parameter<DType> {
-  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kDType; }
-  static DType Get(const Match& /*match*/, const Arg& arg) { return arg.dtype(); }
-  static constexpr std::string_view kName = "a dtype";
-};
-template <>
-struct Parameter<int64_t> {
-  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kInt; }
-  static int64_t Get(const Match& /*match*/, const Arg& arg) { return arg.integer(); }
-  static constexpr std::string_view kName = "an integer";
-};
-template <>
-struct Parameter<Ints> {
-  static bool Fits(const Arg& arg) { return arg.kind() == Arg::Kind::kInts; }
-  static const Ints& Get(const Match& /*match*/, const Arg& arg) { return arg.ints(); }
-  static constexpr std::string_view kName = "a list of integers";
-};
-
-// A function that takes `const Match&` reads, and one that takes `Match&` builds.
-template <typename R, typename M, typename... Params>
-FunctionDef Wrap(R (*function)(M&, Params...)) {
-  const auto call = [function](Match& match, std::span<const Arg> args) -> Result {
-    return [&]<size_t... I>(std::index_sequence<I...>) -> Result {
-      for (const auto& [index, fits, name] :
-           {std::tuple(I, Parameter<std::decay_t<Params>>::Fits(args[I]),
-                       Parameter<std::decay_t<Params>>::kName)...}) {
-        if (!fits)
-          return Invalid("expected ", name, ", found ",
-                         args[index].is_value() ? "a tensor" : ToString(args[index]));
-      }
-      return function(match, Parameter<std::decay_t<Params>>::Get(match, args[I])...);
-    }(std::index_sequence_for<Params...>());
-  };
-  return {sizeof...(Params), !std::is_const_v<M>, true, call};
-}
 
 // The number that every element of `arg` is, or None.
 Arg Splat(const Match& match, const Arg& arg) {
@@ -192,13 +134,25 @@ Result Roll(Match& match, ValueId value, const Ints& shifts, const Ints& dims) {
   return rolled;
 }
 
+Result Total(Match& match, const Arg& list) {
+  if (list.kind() == Arg::Kind::kInts) {
+    int64_t total = 0;
+    for (const int64_t item : list.ints()) total = Combine(SizeOp::kAdd, total, item);
+    return total == kBadSize ? Result(Invalid("integer overflow")) : Arg(total);
+  }
+  if (list.kind() != Arg::Kind::kValues || list.values().empty()) return Invalid("expected a list");
+  Arg total = list.values()[0];
+  for (size_t i = 1; i < list.values().size(); ++i) {
+    GO_ASSIGN_OR_RETURN(total, match.Add(IdOf(Op::kAdd), {total, list.values()[i]}));
+  }
+  return total;
+}
+
 }  // namespace
 
 void AddBuiltinFunctions(Registry::Contents& contents) {
   const auto add = [&](const char* name, auto function, bool local = true) {
-    FunctionDef def = Wrap(+function);
-    def.local = local;
-    contents.functions[name] = std::make_shared<const FunctionDef>(std::move(def));
+    DefineFunction(contents, name, function, local);
   };
   using M = const Match&;
 
@@ -240,6 +194,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
       false);
 
   add("convert", Convert);
+  add("total", Total);
   add("sink_permute", SinkPermute);
   add("roll_by_slices", Roll);
 }

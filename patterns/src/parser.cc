@@ -136,6 +136,7 @@ absl::Status RuleParser::ParseDefinition() {
 absl::Status RuleParser::ParseRule(const ExtraCheck& extra_check) {
   const Token first = lexer_.Next();
   Rule rule;
+  rule.built_in = contents_.loading_built_ins;
   rule.file_name = file_name_;
   rule.extra_check = extra_check;
   GO_RETURN_IF_ERROR(ParseRuleHead(rule.info));

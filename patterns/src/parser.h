@@ -88,6 +88,7 @@ class RuleParser {
   absl::StatusOr<Expr> ParsePostfix();
   absl::StatusOr<Expr> ParsePrimary();
   absl::StatusOr<Expr> ParseCall();
+  absl::StatusOr<Expr> ParseFor(const Token& name);
   absl::StatusOr<std::vector<Expr>> ParseExprList(std::string_view close);
 
   Lexer lexer_;

@@ -109,13 +109,17 @@ Registry::Registry(std::shared_ptr<const OpTable> ops) : contents_(std::make_uni
 }
 
 Registry Registry::Builtin(std::shared_ptr<const OpTable> ops) {
-  Registry registry(std::move(ops));
+  // These rules mean the built-in ops, even where `ops` has given their names to others.
+  Registry registry;
+  registry.contents_->loading_built_ins = true;
   for (const EmbeddedFile& file : std::initializer_list<EmbeddedFile>{
 #include "builtin_rules.inc"
        }) {
     const absl::Status status = registry.AddRules(file.text, file.name);
     if (!status.ok()) CheckFailed(__FILE__, __LINE__, status.ToString().c_str());
   }
+  registry.contents_->loading_built_ins = false;
+  registry.contents_->ops = std::move(ops);
   return registry;
 }
 

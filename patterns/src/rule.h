@@ -47,6 +47,8 @@ struct FunctionDef {
   // Whether the answer can change only when a node of the match, or one just before it, does.
   bool local = false;
   Registry::Builder call;
+  // Whether it is right for symbolic sizes in its arguments. If not, they stop the rule.
+  bool takes_symbols = false;
 };
 
 struct Definition;
@@ -56,6 +58,7 @@ struct Expr {
     kLiteral,
     kName,
     kList,
+    kFor,  // list, item: a list of `item` with `slot` bound to each of the list's own
     kOp,
     kFunction,
     kDefinition,
@@ -131,6 +134,8 @@ struct Rule {
   std::vector<Expr> replacements;
   std::vector<std::string> examples;  // graphs as text, for the rule checker
 
+  bool built_in = false;
+
   bool InPhase(Phase phase) const { return std::ranges::count(info.phases, phase) > 0; }
 };
 
@@ -139,6 +144,7 @@ struct Registry::Contents {
   using Table = std::map<std::string, std::shared_ptr<const T>, std::less<>>;
 
   std::shared_ptr<const OpTable> ops;
+  bool loading_built_ins = false;
   Table<FunctionDef> functions;
   Table<Definition> definitions;
   Table<NamedPattern> patterns;

@@ -34,6 +34,9 @@ struct Flags {
 };
 
 // graph_commands.cc
+// The graph that the command line names, with the types that --inputs gives.
+absl::StatusOr<Graph> LoadInputGraph(const Flags& flags);
+
 absl::Status Print(const Flags& flags);
 absl::Status Opt(const Flags& flags);
 absl::Status Plan(const Flags& flags);

@@ -41,7 +41,7 @@ void WarnOfRefusals(const Report& report) {
 absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
   Stopwatch stopwatch;
-  GO_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags.input));
+  GO_ASSIGN_OR_RETURN(Graph graph, LoadInputGraph(flags));
   Rewritten result{registry, std::move(graph)};
   result.load_seconds = stopwatch.Lap();
   if (!flags.no_opt) {
@@ -159,8 +159,16 @@ void PrintCulprit(const std::optional<Verification::Culprit>& culprit) {
 
 }  // namespace
 
+absl::StatusOr<Graph> LoadInputGraph(const Flags& flags) {
+  LoadOptions options;
+  if (!flags.inputs.empty()) {
+    GO_ASSIGN_OR_RETURN(options.inputs, LoadTensors(flags.inputs));
+  }
+  return LoadGraphWith(flags.input, options);
+}
+
 absl::Status Print(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadGraph(flags.input));
+  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
   std::string text = PrintGraph(graph, {.stored = flags.weights});
   text.pop_back();
   WriteResult(text);
@@ -169,8 +177,7 @@ absl::Status Print(const Flags& flags) {
 
 absl::Status Opt(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Rewritten rewritten, LoadAndRewrite(flags));
-  // No format needs --inputs for its types, but a file that cannot be read is still a mistake.
-  if (!flags.inputs.empty()) GO_RETURN_IF_ERROR(LoadTensors(flags.inputs).status());
+
   const std::string report = ReportJson(rewritten);
   std::string graph;
   std::vector<FileContents> files;
@@ -217,7 +224,7 @@ absl::Status Run(const Flags& flags) {
 
 absl::Status VerifyCommand(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadGraph(flags.input));
+  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
   GO_ASSIGN_OR_RETURN(const TensorMap inputs, LoadInputs(flags, graph));
   GO_ASSIGN_OR_RETURN(const Verification verification,
                       VerifyRewrites(graph, registry, inputs,

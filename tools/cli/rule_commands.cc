@@ -73,7 +73,7 @@ absl::Status CheckRulesCommand(const Flags& flags) {
 
 absl::Status ExplainCommand(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadGraph(flags.input));
+  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
   GO_ASSIGN_OR_RETURN(const Explanation explanation,
                       Explain(graph, registry, flags.rule, flags.optimize));
   if (!explanation.disabled.empty()) {

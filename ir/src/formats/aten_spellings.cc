@@ -80,8 +80,8 @@ std::optional<Spelling> FindOutOfPlace(const OpTable& ops, const std::string& na
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target) {
   constexpr std::string_view kAten = "torch.ops.aten.";
   constexpr std::string_view kDefault = ".default";
-  if (!target.starts_with(kAten)) {
-    const OpId op = ops.Find(target);
+  if (const OpId op = ops.Find(target);
+      !target.starts_with(kAten) || (op && OpOf(op) == Op::kCustom)) {
     return op ? std::optional(Spelling{.op = op}) : std::nullopt;
   }
   target.remove_prefix(kAten.size());

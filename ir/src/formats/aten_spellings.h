@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "graphopt/ir/op_table.h"
@@ -18,8 +19,11 @@ struct RecordedTensor {
   DType dtype = DType::kF32;
   StridedView layout;  // over its storage
   std::string device;
+  // If any of it is symbolic, the layout as recorded. `layout` is then that of the example.
+  std::optional<StridedView> symbolic = {};
 
-  TensorType type() const { return {dtype, layout.shape}; }
+  const StridedView& general_layout() const { return symbolic ? *symbolic : layout; }
+  TensorType type() const { return {dtype, general_layout().shape}; }
 };
 
 // A value in `arg` is an index into the importer's recorded tensors.
@@ -53,6 +57,12 @@ struct Spelling {
   Ints results = {};
   // Whether a training batch norm writes its running statistics.
   bool writes_statistics = false;
+  // Our parameter for a recorded argument, by name; an empty one drops the argument. Item N of a
+  // list of floats is recorded as "name.N".
+  std::vector<std::pair<std::string, std::string>> renamed = {};
+  // A parameter that takes the recorded result's last `sized_dims` sizes, whatever was given.
+  std::string sized_by_result = {};
+  int sized_dims = 0;
 };
 
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target);

@@ -12,14 +12,20 @@
 
 namespace graphopt {
 
-// Of .pb and .graph files alike.
-inline constexpr int kFormatVersion = 1;
+// Of .pb and .graph files alike. Version 2 adds symbolic sizes and weights in a second file. A
+// graph is written in the oldest version that holds it, and no older than `least_version`.
+inline constexpr int kFormatVersion = 2;
+inline int VersionFor(const Graph& graph, int least_version) {
+  return graph.symbolic_sizes().empty() ? least_version : kFormatVersion;
+}
 absl::Status CheckFormatVersion(int64_t version);
 
 // In the format that the path's extension picks.
 absl::StatusOr<std::string> EncodeGraph(const Graph& graph, const std::filesystem::path& path);
 
-absl::StatusOr<std::string> EncodeProto(const Graph& graph);
+absl::StatusOr<std::string> EncodeProto(const Graph& graph, int least_version = 1);
+// The text form with nothing left out.
+std::string EncodeText(const Graph& graph, int least_version = 1);
 absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops);
 
 absl::StatusOr<Graph> DecodePt2(std::string_view bytes, std::shared_ptr<const OpTable> ops);

@@ -148,7 +148,11 @@ absl::StatusOr<Args> Importer::Bind(const Spelling& spelling, const RecordedCall
   for (const NamedArg& implied : spelling.implied)
     binder.Set(def.FindParam(implied.name), implied.arg);
   for (int i = 0; i < std::ssize(call.args); ++i) {
-    const auto& [name, arg] = call.args[i];
+    const auto& [recorded_name, arg] = call.args[i];
+    const auto renamed = std::ranges::find(spelling.renamed, recorded_name,
+                                           &std::pair<std::string, std::string>::first);
+    const std::string& name = renamed == spelling.renamed.end() ? recorded_name : renamed->second;
+    if (name.empty()) continue;
     if (spelling.arguments == Arguments::kResultShape && i > 0) break;
     if (spelling.arguments == Arguments::kFill && name != "fill_value" && name != "s") continue;
     const std::optional<int> index =
@@ -162,6 +166,12 @@ absl::StatusOr<Args> Importer::Bind(const Spelling& spelling, const RecordedCall
   }
   if (spelling.arguments == Arguments::kResultDType || spelling.arguments == Arguments::kFill) {
     binder.Set(def.FindParam("dtype"), recorded(call.results[0]).dtype);
+  }
+  if (!spelling.sized_by_result.empty()) {
+    const Ints shape = has_result ? recorded(call.results[0]).type().shape : Ints{};
+    if (std::ssize(shape) < spelling.sized_dims) return Invalid("expected a result of higher rank");
+    binder.Set(def.FindParam(spelling.sized_by_result),
+               Ints(shape.end() - spelling.sized_dims, shape.end()));
   }
   return binder.Finish<Args>(DefaultOf);
 }
@@ -229,7 +239,7 @@ absl::Status Importer::DefineResults(const Spelling& spelling, const RecordedCal
     const int64_t index = i < std::ssize(spelling.results) ? spelling.results[i] : i;
     if (index >= graph_.num_results(node)) return Invalid("too many results");
     ValueId value = index < 0 ? ValueId{} : graph_.result(node, static_cast<int>(index));
-    if (IsNorm(OpOf(spelling.op)) && i > 0) {
+    if (!value || (IsNorm(OpOf(spelling.op)) && i > 0)) {
       GO_ASSIGN_OR_RETURN(value, FitNormResult(node, value, type));
     }
     GO_RETURN_IF_ERROR(Define(

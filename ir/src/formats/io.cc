@@ -44,12 +44,16 @@ std::string_view BytesOf(const Tensor& tensor) {
 
 absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
                                 std::shared_ptr<const OpTable> ops) {
+  return LoadGraphWith(path, {std::move(ops)});
+}
+
+absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const LoadOptions& options) {
   GO_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
   const std::string extension = Extension(path);
   if (bytes.empty()) return Invalid(path.string(), ": the file is empty");
-  if (extension == ".graph") return ParseGraph(bytes, path.string(), std::move(ops));
-  if (extension == ".pb") return At(DecodeProto(bytes, std::move(ops)), path.string());
-  if (extension == ".pt2") return At(DecodePt2(bytes, std::move(ops)), path.string());
+  if (extension == ".graph") return ParseGraph(bytes, path.string(), options.ops);
+  if (extension == ".pb") return At(DecodeProto(bytes, options.ops), path.string());
+  if (extension == ".pt2") return At(DecodePt2(bytes, options.ops), path.string());
   return Invalid(path.string(), ": expected a graph in a .pt2, .pb or .graph file");
 }
 

@@ -20,10 +20,10 @@ class Encoder {
  public:
   explicit Encoder(const Graph& graph) : graph_(graph), numbers_(graph.value_id_limit()) {}
 
-  proto::Graph Run() {
+  proto::Graph Run(int version) {
     proto::Graph out;
     out.set_magic(std::string(kMagic));
-    out.set_version(kFormatVersion);
+    out.set_version(version);
     for (const Input& input : graph_.inputs()) Encode(input, *out.add_inputs());
     for (const NodeId node : graph_.nodes()) Encode(node, *out.add_nodes());
     for (const Output& output : graph_.outputs()) {
@@ -197,8 +197,8 @@ absl::StatusOr<Graph> Decode(const proto::Graph& stored, std::shared_ptr<const O
 
 }  // namespace
 
-absl::StatusOr<std::string> EncodeProto(const Graph& graph) {
-  const proto::Graph stored = Encoder(graph).Run();
+absl::StatusOr<std::string> EncodeProto(const Graph& graph, int least_version) {
+  const proto::Graph stored = Encoder(graph).Run(VersionFor(graph, least_version));
   if (stored.ByteSizeLong() > INT_MAX) {
     return absl::ResourceExhaustedError("the weights are above a .pb file's limit of 2 GiB");
   }

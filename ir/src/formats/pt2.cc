@@ -12,64 +12,13 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/importer.h"
 #include "ir/src/formats/json.h"
-#include "ir/src/formats/zip.h"
+#include "ir/src/formats/pt2_archive.h"
+#include "ir/src/formats/pt2_convention.h"
+#include "ir/src/formats/pt2_values.h"
 #include "ir/src/lexer.h"
 
 namespace graphopt {
 namespace {
-
-constexpr int kSchemaMajor = 8;
-
-absl::Status SymbolicSizes() {
-  return Unimplemented("symbolic sizes are not supported; export without dynamic_shapes");
-}
-
-absl::Status PickledWeights() {
-  return Unimplemented(
-      "saved by torch 2.8 or earlier, whose weights are pickled; "
-      "save it again with torch 2.9 or later");
-}
-
-absl::StatusOr<int64_t> ReadSize(const Json& size) {
-  GO_ASSIGN_OR_RETURN(const Json choice, size.Choice());
-  if (choice.key() != "as_int") return SymbolicSizes();
-  return choice.Int();
-}
-
-absl::StatusOr<DType> ReadDType(const Json& json) {
-  GO_ASSIGN_OR_RETURN(const int64_t code, json.Int());
-  const DTypeInfo* info = FindDTypeByCode(code);
-  if (info == nullptr)
-    return Unimplemented("dtype code ", code, " is not supported (9 to 11 are complex)");
-  return info->dtype;
-}
-
-absl::StatusOr<Arg> ReadFloat(const Json& json) {
-  const std::string_view word = json.String().value_or("");
-  if (word == "NaN") return Arg(std::numeric_limits<double>::quiet_NaN());
-  if (word == "Infinity") return Arg(std::numeric_limits<double>::infinity());
-  if (word == "-Infinity") return Arg(-std::numeric_limits<double>::infinity());
-  return json.Number();
-}
-
-absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta) {
-  RecordedTensor tensor;
-  tensor.name = name;
-  GO_ASSIGN_OR_RETURN(tensor.dtype, ReadDType(meta["dtype"]));
-  GO_ASSIGN_OR_RETURN(tensor.layout.shape, meta["sizes"].IntList(ReadSize));
-  GO_ASSIGN_OR_RETURN(tensor.layout.strides, meta["strides"].IntList(ReadSize));
-  GO_ASSIGN_OR_RETURN(tensor.layout.offset, ReadSize(meta["storage_offset"]));
-  GO_RETURN_IF_ERROR(CheckType(tensor.type()));
-  constexpr int64_t kStridedLayout = 7;
-  if (meta["layout"].Int().value_or(kStridedLayout) != kStridedLayout) {
-    return Unimplemented("sparse tensors are not supported");
-  }
-  if (!tensor.layout.FitsIn(int64_t{1} << 56))
-    return Invalid("bad strides ", tensor.layout.strides);
-  tensor.device =
-      Cat(meta["device"]["type"].String().value_or(""), meta["device"]["index"].Int().value_or(0));
-  return tensor;
-}
 
 // "model.py:13" for the innermost frame of a Python stack trace.
 std::string SourceLine(std::string_view trace) {
@@ -83,58 +32,6 @@ std::string SourceLine(std::string_view trace) {
   const std::string_view number = trace.substr(line + kLine.size());
   return Cat(path, ":", number.substr(0, number.find_first_not_of("0123456789")));
 }
-
-// The raw weights of one folder of the archive.
-class WeightFolder {
- public:
-  absl::Status Open(const ZipArchive& archive, const std::string& folder,
-                    const std::string& config) {
-    archive_ = &archive;
-    folder_ = folder;
-    GO_ASSIGN_OR_RETURN(const std::string text, archive.Read(folder + config));
-    GO_ASSIGN_OR_RETURN(const Json root, ParseJson(text, document_));
-    GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, root["config"].Items());
-    for (const Json& entry : entries) entries_.emplace(entry.key(), entry);
-    return absl::OkStatus();
-  }
-
-  bool Has(std::string_view target) const { return entries_.contains(target); }
-
-  // Gives the tensor, and sets `storage` to the name of its file.
-  absl::StatusOr<Tensor> Read(std::string_view target, std::string& storage) const {
-    const auto entry = entries_.find(target);
-    if (entry == entries_.end()) return Invalid("the archive has no data for it");
-    if (entry->second["use_pickle"].Bool().value_or(false)) {
-      return Unimplemented(
-          "it is pickled, as tensor subclasses are; only plain tensors are supported");
-    }
-    GO_ASSIGN_OR_RETURN(const RecordedTensor meta,
-                        ReadTensorMeta(target, entry->second["tensor_meta"]));
-    GO_ASSIGN_OR_RETURN(const std::string_view file, entry->second["path_name"].String());
-    storage = Cat(folder_, file);
-    GO_ASSIGN_OR_RETURN(const std::string bytes, archive_->Read(storage));
-    const int size = SizeBytes(meta.dtype);
-    const int64_t numel = meta.type().numel();
-    if (!meta.layout.FitsIn(std::ssize(bytes) / size))
-      return Invalid(storage, " is too short for ", meta.type());
-    if (numel == 0) return Tensor(meta.type());
-    if (meta.layout.IsDense()) {
-      return TensorFromBytes(
-          meta.type(), std::string_view(bytes).substr(meta.layout.offset * size, numel * size));
-    }
-    std::string gathered(numel * size, '\0');
-    for (int64_t i = 0; i < numel; ++i) {
-      std::memcpy(&gathered[i * size], &bytes[meta.layout.SourceIndex(i) * size], size);
-    }
-    return TensorFromBytes(meta.type(), gathered);
-  }
-
- private:
-  const ZipArchive* archive_ = nullptr;
-  std::string folder_;
-  rapidjson::Document document_;
-  std::map<std::string_view, Json> entries_;
-};
 
 struct Wrapper {
   Json graph;
@@ -161,10 +58,11 @@ std::optional<Wrapper> AsIdleWrapper(const Json& node) {
 
 class Reader {
  public:
-  explicit Reader(std::shared_ptr<const OpTable> ops) : graph_(std::move(ops)) {}
+  Reader(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops)
+      : archive_(archive), graph_(std::move(ops)) {}
 
-  absl::StatusOr<Graph> Run(const ZipArchive& archive) {
-    GO_ASSIGN_OR_RETURN(const Json program, OpenProgram(archive));
+  absl::StatusOr<Graph> Run() {
+    const Json program = archive_.program();
     const Json module = program["graph_module"];
     GO_ASSIGN_OR_RETURN(const std::vector<Json> nodes, module["graph"]["nodes"].Items());
     GO_RETURN_IF_ERROR(DeclareTensors(module["graph"]));
@@ -178,40 +76,12 @@ class Reader {
                         Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
     for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));
     GO_RETURN_IF_ERROR(importer_.Finish());
-    KeepCallingConvention(module["module_call_graph"]);
+    KeepCallingConvention(program, graph_);
     return std::move(graph_);
   }
 
  private:
   using Scope = std::unordered_map<std::string_view, ValueId>;
-
-  absl::StatusOr<Json> OpenProgram(const ZipArchive& archive) {
-    // The root folder is named after the file as it was saved.
-    constexpr std::string_view kModel = "/models/model.json";
-    const std::vector<std::string> names = archive.Names();
-    const auto find = [&](std::string_view end) {
-      return std::ranges::find_if(names,
-                                  [&](const std::string& name) { return name.ends_with(end); });
-    };
-    if (find("serialized_exported_program.json") != names.end() ||
-        find("/data/weights/model.pt") != names.end()) {
-      return PickledWeights();
-    }
-    const auto model = find(kModel);
-    if (model == names.end())
-      return Invalid("no exported program in this archive; write one with torch.export.save");
-    const std::string root = model->substr(0, model->size() - kModel.size());
-    GO_ASSIGN_OR_RETURN(const std::string text, archive.Read(*model));
-    GO_ASSIGN_OR_RETURN(const Json program, At(ParseJson(text, document_), *model));
-    GO_ASSIGN_OR_RETURN(const int64_t major, program["schema_version"]["major"].Int());
-    if (major != kSchemaMajor)
-      return Unimplemented("export schema ", major, " is not supported, only ", kSchemaMajor);
-    GO_RETURN_IF_ERROR(
-        weights_.Open(archive, root + "/data/weights/", "model_weights_config.json"));
-    GO_RETURN_IF_ERROR(
-        constants_.Open(archive, root + "/data/constants/", "model_constants_config.json"));
-    return program;
-  }
 
   absl::Status DeclareTensors(const Json& graph) {
     GO_ASSIGN_OR_RETURN(const std::vector<Json> metas, graph["tensor_values"].Items());
@@ -283,12 +153,14 @@ class Reader {
       GO_ASSIGN_OR_RETURN(const std::string_view text, held.String());
       return Arg(std::string(text));
     }
-    if (tag != "as_tensors")
+    if (tag != "as_tensors" && tag != "as_optional_tensors")
       return Unimplemented("arguments of the kind '", tag, "' are not supported");
     GO_ASSIGN_OR_RETURN(const std::vector<Json> items, held.Items());
     std::vector<ValueId> values;
     for (const Json& item : items) {
-      GO_ASSIGN_OR_RETURN(values.emplace_back(), ReadTensor(item));
+      if (item["as_none"]) continue;
+      GO_ASSIGN_OR_RETURN(values.emplace_back(),
+                          ReadTensor(tag == "as_tensors" ? item : item["as_tensor"]));
     }
     return Arg(std::move(values));
   }
@@ -316,9 +188,9 @@ class Reader {
       const std::string key = Cat(spec.key(), "_name");
       GO_ASSIGN_OR_RETURN(input.target, spec[key].String());
       input.persistent = spec["persistent"].Bool().value_or(true);
-      const WeightFolder& folder = weights_.Has(input.target) ? weights_ : constants_;
-      GO_ASSIGN_OR_RETURN(input.data,
-                          At(folder.Read(input.target, storage), "weight '", input.target, "'"));
+
+      GO_ASSIGN_OR_RETURN(input.data, At(archive_.ReadWeight(input.target, storage), "weight '",
+                                         input.target, "'"));
     }
     (input.target.empty() ? user_inputs_[input.name] : weight_inputs_[input.target]) = arg.value();
     return importer_.AddInput(std::move(input), arg.value(), storage);
@@ -327,13 +199,32 @@ class Reader {
   absl::Status ReadCall(const Json& node, RecordedCall& call) {
     GO_ASSIGN_OR_RETURN(const std::vector<Json> inputs, node["inputs"].Items());
     GO_ASSIGN_OR_RETURN(const std::vector<Json> outputs, node["outputs"].Items());
+    std::vector<NamedArg> derived;
     for (const Json& input : inputs) {
-      NamedArg& named = call.args.emplace_back();
-      GO_ASSIGN_OR_RETURN(named.name, input["name"].String());
-      GO_ASSIGN_OR_RETURN(named.arg, ReadArg(input["arg"]));
+      GO_ASSIGN_OR_RETURN(const std::string_view name, input["name"].String());
+      const Json arg = input["arg"];
+      if (arg["as_floats"]) {
+        GO_ASSIGN_OR_RETURN(const std::vector<Json> items, arg["as_floats"].Items());
+        for (size_t i = 0; i < items.size(); ++i) {
+          GO_ASSIGN_OR_RETURN(const Arg item, ReadFloat(items[i]));
+          derived.push_back({Cat(name, ".", i), item});
+        }
+      } else if (arg["as_optional_tensors"]) {
+        GO_ASSIGN_OR_RETURN(const std::vector<Json> items, arg["as_optional_tensors"].Items());
+        Ints positions;
+        for (int64_t i = 0; i < std::ssize(items); ++i) {
+          if (!items[i]["as_none"]) positions.push_back(i);
+        }
+        derived.push_back({"positions", positions});
+      }
+      NamedArg& named = call.args.emplace_back(NamedArg{std::string(name), {}});
+      if (!arg["as_floats"]) {
+        GO_ASSIGN_OR_RETURN(named.arg, ReadArg(arg));
+      }
       constexpr int64_t kKeyword = 2;
       if (input["kind"].Int().value_or(0) != kKeyword) ++call.num_positional;
     }
+    call.args.insert(call.args.end(), derived.begin(), derived.end());
     for (const Json& output : outputs) {
       GO_ASSIGN_OR_RETURN(const Arg result, ReadArg(output));
       if (result.kind() == Arg::Kind::kValues) {
@@ -398,27 +289,9 @@ class Reader {
     return importer_.AddMutation(input->second, arg.value());
   }
 
-  // How the flat inputs and outputs nest in Python.
-  void KeepCallingConvention(const Json& call_graph) {
-    const std::vector<Json> modules = call_graph.Items().value_or(std::vector<Json>{});
-    if (modules.empty()) return;
-    const Json signature = modules[0]["signature"];
-    for (const std::string_view key : {"in_spec", "out_spec"}) {
-      if (const auto spec = signature[key].String(); spec.ok())
-        graph_.metadata()[Cat("torch.", key)] = *spec;
-    }
-    std::vector<std::string_view> names;
-    for (const Json& name : signature["forward_arg_names"].Items().value_or(std::vector<Json>{})) {
-      names.push_back(name.String().value_or(""));
-    }
-    if (!names.empty()) graph_.metadata()["torch.forward_arg_names"] = Join(names, ",");
-  }
-
+  const Pt2Archive& archive_;
   Graph graph_;
   Importer importer_{graph_};
-  rapidjson::Document document_;
-  WeightFolder weights_;
-  WeightFolder constants_;
   Scope tensors_;
   std::map<std::string, ValueId> user_inputs_;
   std::map<std::string, ValueId> weight_inputs_;
@@ -426,9 +299,8 @@ class Reader {
 
 }  // namespace
 
-absl::StatusOr<Graph> DecodePt2(std::string_view bytes, std::shared_ptr<const OpTable> ops) {
-  GO_ASSIGN_OR_RETURN(const ZipArchive archive, ZipArchive::Open(bytes));
-  return Reader(std::move(ops)).Run(archive);
+absl::StatusOr<Graph> ReadProgram(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops) {
+  return Reader(archive, std::move(ops)).Run();
 }
 
 }  // namespace graphopt

@@ -32,8 +32,8 @@ class Printer {
     return text;
   }
 
-  std::string Run() {
-    if (options_.stored) Append(out_, "version ", kFormatVersion, "\n");
+  std::string Run(int least_version = 1) {
+    if (options_.stored) Append(out_, "version ", VersionFor(graph_, least_version), "\n");
     PrintInputs();
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
       Append(out_, "  ", Statement(node), "\n");
@@ -165,6 +165,10 @@ std::vector<std::string> UniqueNames(const Graph& graph) {
 
 std::string PrintGraph(const Graph& graph, const PrintOptions& options) {
   return Printer(graph, UniqueNames(graph), options).Run();
+}
+
+std::string EncodeText(const Graph& graph, int least_version) {
+  return Printer(graph, UniqueNames(graph), {.stored = true}).Run(least_version);
 }
 
 std::string PrintNode(const Graph& graph, NodeId node, const std::vector<std::string>& names) {

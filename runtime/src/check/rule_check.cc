@@ -22,6 +22,7 @@ namespace graphopt {
 namespace {
 
 constexpr int kWantedInstances = 200;
+constexpr int kWantedForTypes = 20;
 constexpr int kMostAttempts = 20'000;
 constexpr int kAttemptsPerExhaustiveType = 200;
 constexpr int kRunsPerInstance = 6;
@@ -169,11 +170,13 @@ class Checker {
             Cat("it does not fire on its example", refusal_, "\n", PrintGraph(example));
     }
     for (int attempt = 0;
-         attempt < kMostAttempts && check_.instances < kWantedInstances && Searching(); ++attempt) {
+         attempt < (defines_ ? kAttemptsPerExhaustiveType : kMostAttempts) &&
+         check_.instances < (defines_ ? kWantedForTypes : kWantedInstances) && Searching();
+         ++attempt) {
       GO_RETURN_IF_ERROR(TryTheme(RandomTheme(random_)).status());
     }
     for (const DTypeInfo& info : AllDTypes()) {
-      if (info.size_bytes > 2) continue;
+      if (info.size_bytes > 2 || defines_) continue;
       const Theme every_value{
           {info.dtype, {info.dtype == DType::kBool ? 2 : 1 << 8 * info.size_bytes}}, true};
       // A rule may have several forms for one dtype, and the 8-bit ones cost little.
@@ -196,10 +199,11 @@ class Checker {
       return check_.instances == 0 ? "a wrong example" : Cat("not ", rule_.info.numerics);
     if (check_.instances == 0)
       return Cat("it never fired", refusal_.empty() ? "; give it an 'example'" : refusal_);
-    return Cat(
-        check_.instances, " instances",
-        check_.exhaustive > 0 ? Cat(", ", check_.exhaustive, " on every input value") : "",
-        rule_.info.numerics == Numerics::kLossy ? "; lossy, so only types were checked" : "");
+    return Cat(check_.instances, " instances",
+               check_.exhaustive > 0 ? Cat(", ", check_.exhaustive, " on every input value") : "",
+               rule_.info.numerics == Numerics::kLossy ? "; lossy, so only types were checked"
+               : defines_ ? "; it defines its op, so only types were checked"
+                          : "");
   }
 
   absl::StatusOr<bool> TryTheme(const Theme& theme) {
@@ -220,12 +224,19 @@ class Checker {
   // Says whether the rule fired.
   absl::StatusOr<bool> Try(const Graph& before, bool exhaustive) {
     Graph after = before;
-    GO_ASSIGN_OR_RETURN(const Report report, RunRules(after, {&rule_}, {.max_rewrites = 1}));
+    const auto note_root = [&](const Graph& graph, const Rewrite& rewrite) {
+      defines_ = IsLibraryOp(OpOf(graph, rewrite.matched[0])) && rule_.built_in &&
+                 rule_.InPhase(Phase::kLower);
+    };
+    GO_ASSIGN_OR_RETURN(const Report report,
+                        RunRules(after, {&rule_}, {.max_rewrites = 1, .on_rewrite = note_root}));
     if (!report.refusals.empty())
       refusal_ = Cat(": ", report.refusals.begin()->second.first_reason);
     if (report.rules.empty()) return false;
     ++check_.instances;
     if (rule_.info.numerics == Numerics::kLossy) return true;
+    // The reference device would run the first graph by this very rule.
+    if (defines_) return true;
 
     constexpr RunOptions kReference{.device = Device::kReference};
     GO_ASSIGN_OR_RETURN(Executable original, Executable::Compile(before, registry_, kReference));
@@ -238,9 +249,12 @@ class Checker {
       const TensorMap inputs = MakeInputs(before, exhaustive && exact ? Values::kAll
                                                   : run == 0          ? Values::kOrdinary
                                                                       : hard);
-      GO_ASSIGN_OR_RETURN(const TensorMap expected, original.Run(inputs));
+      const absl::StatusOr<TensorMap> expected = original.Run(inputs);
+      // Inputs that the graph refuses, such as an index out of range, show nothing.
+      if (absl::IsInvalidArgument(expected.status())) continue;
+      GO_RETURN_IF_ERROR(expected.status());
       GO_ASSIGN_OR_RETURN(const TensorMap got, rewritten.Run(inputs));
-      Compare(before, after, inputs, expected, got);
+      Compare(before, after, inputs, *expected, got);
     }
     return true;
   }
@@ -294,6 +308,9 @@ class Checker {
   RuleCheck check_;
   std::set<std::string> seen_;
   std::string refusal_;
+
+  // Whether the rule replaces a library op, which has no other meaning.
+  bool defines_ = false;
 };
 
 }  // namespace

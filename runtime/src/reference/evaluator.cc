@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -24,6 +25,13 @@ void EvaluateBuiltin(const Frame& frame) {
     case Op::kLayerNormBackward:
     case Op::kRmsNorm:
     case Op::kSoftmax: return EvaluateNorm(frame);
+    case Op::kTake:
+    case Op::kPut:
+    case Op::kScan:
+    case Op::kArgsort: return EvaluateIndexing(frame);
+    case Op::kConv:
+    case Op::kConvInputGrad:
+    case Op::kConvWeightGrad: return EvaluateConvolution(frame);
     default: break;
   }
   if (IsReduction(frame.op)) return EvaluateReduction(frame);
@@ -43,7 +51,7 @@ class Evaluator final : public Engine {
       if (input.value) values[input.value.index] = input.data ? input.data : inputs[i];
     }
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
-      GO_RETURN_IF_ERROR(At(Evaluate(node, values), graph_.op_def(node).name));
+      GO_RETURN_IF_ERROR(Evaluate(node, values));
       for (int i = 0; i < graph_.num_results(node); ++i) {
         uses_left[graph_.result(node, i).index] = graph_.num_uses(graph_.result(node, i));
       }
@@ -68,6 +76,12 @@ class Evaluator final : public Engine {
     for (int i = 0; i < count; ++i) results[i] = Tensor(graph_.type(graph_.result(node, i)));
     const Args args = graph_.args(node);
     const Call call(graph_, args);
+    if (OpOf(graph_, node) == Op::kCheck) {
+      results[0] = values[args[0].value().index];
+      const bool fails =
+          std::ranges::count(values[args[1].value().index].bytes(), std::byte{0}) > 0;
+      return fails ? Invalid(args[2].text()) : absl::OkStatus();
+    }
     if (OpOf(graph_, node) != Op::kCustom) {
       EvaluateBuiltin({OpOf(graph_, node), call, values, results});
       return absl::OkStatus();
@@ -75,10 +89,11 @@ class Evaluator final : public Engine {
     std::vector<Tensor> operands(graph_.num_operands(node));
     for (int i = 0; i < std::ssize(operands); ++i)
       operands[i] = values[graph_.operand(node, i).index];
-    GO_RETURN_IF_ERROR(graph_.op_def(node).evaluate(call, operands, results));
+    const OpDef& def = graph_.op_def(node);
+    GO_RETURN_IF_ERROR(At(def.evaluate(call, operands, results), def.name));
     for (int i = 0; i < count; ++i) {
       if (!results[i] || results[i].type() != graph_.type(graph_.result(node, i))) {
-        return Invalid("'evaluate' changed the type of result ", i);
+        return Invalid(def.name, ": 'evaluate' changed the type of result ", i);
       }
     }
     return absl::OkStatus();
@@ -91,7 +106,8 @@ class Evaluator final : public Engine {
 }  // namespace
 
 bool CanEvaluate(const Graph& graph, NodeId node) {
-  return OpOf(graph, node) != Op::kCustom || graph.op_def(node).evaluate;
+  const OpDef& def = graph.op_def(node);
+  return (OpOf(graph, node) < Op::kFirstLibraryOp && def.pure) || def.evaluate;
 }
 
 std::unique_ptr<Engine> MakeEngine(Graph graph) {

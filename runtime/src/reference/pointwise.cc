@@ -109,6 +109,23 @@ double FloatOp(const Frame& frame, double a, double b, double c) {
     case Op::kCos: return std::cos(a);
     case Op::kTanh: return std::tanh(a);
     case Op::kErf: return std::erf(a);
+    case Op::kErfc: return std::erfc(a);
+    case Op::kTan: return std::tan(a);
+    case Op::kAsin: return std::asin(a);
+    case Op::kAcos: return std::acos(a);
+    case Op::kAtan: return std::atan(a);
+    case Op::kSinh: return std::sinh(a);
+    case Op::kCosh: return std::cosh(a);
+    case Op::kAsinh: return std::asinh(a);
+    case Op::kAcosh: return std::acosh(a);
+    case Op::kAtanh: return std::atanh(a);
+    case Op::kLog10: return std::log10(a);
+    case Op::kLgamma: {
+      int sign = 0;
+      return lgamma_r(a, &sign);
+    }
+    case Op::kAtan2: return std::atan2(a, b);
+    case Op::kFmod: return std::fmod(a, b);
     case Op::kSigmoid: return Logistic(a);
     case Op::kSilu: return a * Logistic(a);
     case Op::kGelu: return a * GeluWeight(a, frame.call[1])[0];
@@ -170,6 +187,8 @@ uint64_t IntegerOp(const Frame& frame, uint64_t a, uint64_t b, uint64_t c) {
     case Op::kSub: return a - c * b;
     case Op::kRsub: return b - c * a;
     case Op::kMul: return a * b;
+    case Op::kFmod: return b == 0 || signed_b == -1 ? 0 : signed_a % signed_b;
+    case Op::kQuotient: return b == 0 ? 0 : signed_b == -1 ? -a : signed_a / signed_b;
     case Op::kPow: return IntegerPower(signed_a, signed_b);
     case Op::kMaximum: return std::max(signed_a, signed_b);
     case Op::kMinimum: return std::min(signed_a, signed_b);

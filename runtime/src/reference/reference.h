@@ -10,7 +10,8 @@
 
 namespace graphopt::reference {
 
-// Every built-in op is evaluated directly. A custom op needs an `evaluate` function.
+// The ops of ops.def are evaluated directly. A library op must be lowered, and a custom op needs an
+// `evaluate` function.
 bool CanEvaluate(const Graph& graph, NodeId node);
 std::unique_ptr<Engine> MakeEngine(Graph graph);
 
@@ -40,5 +41,7 @@ void EvaluateMovement(const Frame& frame);
 void EvaluateReduction(const Frame& frame);
 void EvaluateMatmul(const Frame& frame);
 void EvaluateNorm(const Frame& frame);
+void EvaluateIndexing(const Frame& frame);
+void EvaluateConvolution(const Frame& frame);
 
 }  // namespace graphopt::reference

@@ -67,6 +67,9 @@ class Graph {
   // Fills in defaults, checks `args` and infers the results. The node goes last, or just before
   // `before`, which must follow its operands.
   absl::StatusOr<NodeId> AddNode(OpId op, Args args, NodeId before = {});
+  // The same, with result types that a file recorded. They stand where inference cannot tell: for
+  // an unknown op, and for symbolic shapes that are right at the example sizes.
+  absl::StatusOr<NodeId> AddNodeAs(OpId op, Args args, const ResultTypes& declared);
   // Appends a node by op name and gives its first result.
   absl::StatusOr<ValueId> Add(std::string_view op, Args args);
   void AddOutput(Output output);
@@ -82,6 +85,10 @@ class Graph {
   // A default `before` means the end. Logarithmic, amortized, as is inserting a node.
   void MoveBefore(NodeId node, NodeId before);
 
+  // Removes inputs, by position, that have no use and are not written. Those after them move up.
+  // Linear in the number of inputs.
+  void RemoveInputs(const std::vector<int>& positions);
+
   // The whole graph.
 
   const OpTable& ops() const { return *ops_; }
@@ -94,6 +101,9 @@ class Graph {
   // Text that formats carry along, such as PyTorch's calling convention.
   std::map<std::string, std::string>& metadata() { return metadata_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
+  // Each symbolic size (sizes.h) that a type or an argument has had. Empty if all are plain.
+  const std::vector<int64_t>& symbolic_sizes() const { return symbolic_sizes_; }
 
   int64_t num_nodes() const { return num_nodes_; }
   // Every id's index is below these, so they size side tables.
@@ -138,6 +148,8 @@ class Graph {
   NodeId producer(ValueId value) const { return at(value).producer; }
   // The input that a value is, or null.
   const Input* input(ValueId value) const;
+  // Whether the value is an input that has a write-back. Logarithmic in their number.
+  bool IsWritten(ValueId value) const;
   // Only a hint for people: names may be empty or repeated.
   std::string_view name(ValueId value) const { return strings_[value_names_[value.index]]; }
   void SetName(ValueId value, std::string_view name);
@@ -190,6 +202,8 @@ class Graph {
 
   const Node& at(NodeId node) const { return nodes_[node.index]; }
   const Value& at(ValueId value) const { return values_[value.index]; }
+  NodeId Insert(OpId op, const Args& args, const ResultTypes& types, NodeId before);
+  void NoteSizes(const Ints& sizes);
   ValueId AddValue(const TensorType& type, NodeId producer);
   Slot AddSlot(const Arg& arg, NodeId user);
   Arg Read(Slot slot) const;
@@ -209,6 +223,7 @@ class Graph {
   NodeId first_;
   NodeId last_;
   int64_t num_nodes_ = 0;
+  std::vector<int64_t> symbolic_sizes_;
 
   std::vector<Input> inputs_;
   std::unordered_map<std::string, int> input_by_name_;

@@ -15,6 +15,12 @@ namespace graphopt {
 // The extension picks the format: .pt2, .pb or .graph.
 absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
                                 std::shared_ptr<const OpTable> ops = OpTable::Builtin());
+struct LoadOptions {
+  std::shared_ptr<const OpTable> ops = OpTable::Builtin();
+  // Tensors, by name, that give the types of inputs which the file leaves open.
+  TensorMap inputs = {};
+};
+absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const LoadOptions& options);
 // Writes .pb or .graph. After a failure the file at `path` is as it was.
 absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path);
 

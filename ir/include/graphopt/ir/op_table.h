@@ -97,6 +97,7 @@ class OpTable {
   // A shared table of the built-in ops alone.
   static const std::shared_ptr<const OpTable>& Builtin();
 
+  // Refuses a name that is taken, except by a library op or an alias (docs/ops.md), which it hides.
   absl::StatusOr<OpId> Register(OpSpec spec);
 
   // Takes full names and short ones: the "aten." namespace and the usual overload may be left out.

@@ -24,6 +24,10 @@ class Tensor {
   // Casts each of `elements`, of which there must be type.numel(), to the dtype.
   Tensor(TensorType type, const std::vector<double>& elements);
 
+  // Uses memory that `data` keeps alive, such as a part of a mapped file. It holds
+  // type.size_bytes() bytes, aligned for the dtype.
+  static Tensor Borrowing(TensorType type, std::shared_ptr<std::byte> data);
+
   explicit operator bool() const { return data_ != nullptr; }
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }

@@ -45,6 +45,7 @@ std::optional<DType> ParseDType(std::string_view name);
 
 using Ints = absl::InlinedVector<int64_t, 5>;
 
+// These two also take symbolic sizes (sizes.h).
 int64_t Product(const Ints& factors);
 std::string ToString(const Ints& ints);
 

@@ -23,6 +23,9 @@ struct Rewrite {
   std::span<const NodeId> added;
 };
 
+// Gives the outputs of a graph whose inputs all have data. The runtime's FoldOnCpu() is one.
+using ConstantEvaluator = std::function<absl::StatusOr<std::vector<Tensor>>(const Graph&)>;
+
 struct OptimizeOptions {
   // The weakest promise that a rule may make.
   Numerics numerics = Numerics::kRounding;
@@ -32,6 +35,9 @@ struct OptimizeOptions {
   // Stop, without an error, after this many rewrites.
   std::optional<int64_t> max_rewrites = {};
   std::function<void(const Graph&, const Rewrite&)> on_rewrite = nullptr;
+  // With one, fold.constants computes what depends only on weights that no run writes. The results
+  // become constant inputs, and the parameters and constants that this leaves unused are removed.
+  ConstantEvaluator evaluate_constants = nullptr;
 };
 
 struct Report {

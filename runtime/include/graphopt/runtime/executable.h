@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "graphopt/ir/graph.h"
 #include "graphopt/ir/tensor.h"
+#include "graphopt/patterns/optimize.h"
 #include "graphopt/patterns/registry.h"
 
 namespace graphopt {
@@ -44,7 +45,8 @@ struct PlanSummary {
   int64_t peak_bytes = 0;
 };
 
-// The steps that a run would take. Needs no GPU, even for kCuda.
+// The steps that a run would take, at the example sizes if they are symbolic. Needs no GPU, even
+// for kCuda.
 absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& registry,
                                          const RunOptions& options = {});
 
@@ -52,7 +54,8 @@ absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& reg
 // it at a time; compile one for each thread.
 class Executable {
  public:
-  // Lowers a copy of the graph with the registry's rules. It does not call Optimize().
+  // Lowers a copy of the graph with the registry's rules. It does not call Optimize(). With
+  // symbolic sizes, each new shape of the inputs is planned when it first comes.
   static absl::StatusOr<Executable> Compile(const Graph& graph, const Registry& registry,
                                             const RunOptions& options = {});
 
@@ -67,6 +70,7 @@ class Executable {
   // The next run starts from that state. Results stay as they are while the caller holds them.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
 
+  // Of the latest run, or before any, of the example sizes. Valid until the next run.
   const PlanSummary& plan() const;
 
  private:
@@ -75,6 +79,9 @@ class Executable {
 
   std::unique_ptr<State> state_;
 };
+
+// For OptimizeOptions::evaluate_constants. It borrows the registry.
+ConstantEvaluator FoldOnCpu(const Registry& registry);
 
 // A tensor for each input that Run() needs. The same seed gives the same tensors.
 TensorMap RandomInputs(const Graph& graph, uint64_t seed);

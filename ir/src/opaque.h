@@ -1,0 +1,37 @@
+// Calls of ops that graphopt does not know, as graphopt.opaque nodes.
+//
+// Such an op may write its operands, so the node's results are the op's own, and then a new version
+// of each operand. The node is not pure, which keeps it and its place among its kind.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graphopt/ir/graph.h"
+
+namespace graphopt {
+
+struct OpaqueCall {
+  std::string target;  // "acme.mix.default", "higher_order.while_loop"
+  std::vector<ValueId> operands;
+  // The node as a .pt2 holds it, {"inputs": [...], "outputs": [...]}, or empty if it came from
+  // elsewhere. Outside subgraphs, a tensor is named "%N" for operand N or "=N" for result N, and a
+  // symbolic integer or bool "#N" for item N of `sizes`.
+  std::string call = {};
+  Ints sizes = {};
+  // As recorded: those of each operand, then of each of the op's own results.
+  std::vector<Ints> strides = {};
+  ResultTypes results = {};  // the op's own
+};
+
+// Missing strides are row-major.
+absl::StatusOr<NodeId> AddOpaque(Graph& graph, const OpaqueCall& call);
+OpaqueCall ReadOpaque(const Graph& graph, NodeId node);
+
+// The result types of a graphopt.opaque node: `declared`, if that fits the call.
+absl::StatusOr<ResultTypes> CheckOpaque(const Call& call, const ResultTypes* declared);
+
+// The name of a node's op, or of the unknown op that it calls.
+const std::string& TargetOf(const Graph& graph, NodeId node);
+
+}  // namespace graphopt

@@ -1,0 +1,59 @@
+// The expressions behind symbolic sizes: polynomials over symbols and the operations that have no
+// normal form. Every function here also takes plain numbers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "graphopt/ir/sizes.h"
+
+namespace graphopt {
+
+class Lexer;
+
+// Symbolic sizes count up from here, far above any real size.
+inline constexpr int64_t kFirstSymbolicSize = 0x5359'4D00'0000'0000;
+// What an overflow, a division by zero or too large an expression gives. It spreads like NaN, no
+// type may hold it, and nothing about it can be proved.
+inline constexpr int64_t kBadSize = kFirstSymbolicSize;
+
+// Division and remainder are Python's. The comparisons give 0 or 1.
+enum class SizeOp : uint8_t { kAdd, kMul, kFloorDiv, kMod, kMin, kMax, kEqual, kLess };
+
+int64_t Combine(SizeOp op, int64_t a, int64_t b);
+inline int64_t SubtractSizes(int64_t a, int64_t b) {
+  return Combine(SizeOp::kAdd, a, Combine(SizeOp::kMul, b, -1));
+}
+
+// One level of a symbolic size: a symbol, or `op` of two smaller sizes.
+struct SizeParts {
+  const Symbol* symbol = nullptr;
+  SizeOp op = SizeOp::kAdd;
+  int64_t a = 0;
+  int64_t b = 0;
+};
+SizeParts PartsOf(int64_t size);
+
+// Whether kEqual or kLess holds throughout the symbols' ranges, or nowhere. Nothing if unproved.
+std::optional<bool> Decide(SizeOp comparison, int64_t a, int64_t b);
+
+// Symbols without a value take their examples.
+int64_t Evaluate(int64_t size, const SizeBindings& bindings = {});
+Ints Evaluate(Ints sizes, const SizeBindings& bindings = {});
+Arg EvaluateArg(const Arg& arg, const SizeBindings& bindings = {});
+
+void CollectSymbols(int64_t size, std::set<Symbol>& symbols);
+
+// As the text form spells it, for example "2*s0 + (s1 + 1)//2".
+std::string SizeText(int64_t size);
+
+// size_parser.cc
+
+// Each symbol's size, by name.
+using SymbolScope = std::map<std::string, int64_t, std::less<>>;
+// Reads what SizeText() writes.
+absl::StatusOr<int64_t> ParseSize(Lexer& lexer, const SymbolScope& symbols);
+
+}  // namespace graphopt
