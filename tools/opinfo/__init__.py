@@ -1,0 +1,1 @@
+"""The parts of check_opinfo.py. Only `capture`, `record` and `write_back` import PyTorch."""
