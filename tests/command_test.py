@@ -94,7 +94,7 @@ class Command(unittest.TestCase):
             ("text.pt2", b"hello", "not a zip archive"),
             ("text.pb", b"hello", "not a graphopt .pb file"),
             ("empty.pb", b"", "empty"),
-            ("model.onnx", b"hello", "expected a graph in a .pt2, .pb or .graph file"),
+            ("model.onnx", b"hello", "expected a graph in a .pt2, .pb, .graph or .trace file"),
             ("bad.graph", b"graph(x: f33[]) {}", "bad.graph:1:10: expected a dtype"),
         ]:
             self.fails(cause, "opt", self.write(name, data), "-o", "out.pb")

@@ -7,6 +7,7 @@
 #include "ir/src/dtypes.h"
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
+#include "ir/src/formats/thunder/trace.h"
 
 namespace graphopt {
 namespace {
@@ -54,7 +55,10 @@ absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const Loa
   if (extension == ".graph") return ParseGraph(bytes, path.string(), options.ops);
   if (extension == ".pb") return At(DecodeProto(bytes, options.ops), path.string());
   if (extension == ".pt2") return At(DecodePt2(bytes, options.ops), path.string());
-  return Invalid(path.string(), ": expected a graph in a .pt2, .pb or .graph file");
+  if (extension == ".trace" || extension == ".py" || extension == ".txt" || extension == ".md") {
+    return ParseTrace(bytes, path.string(), options);
+  }
+  return Invalid(path.string(), ": expected a graph in a .pt2, .pb, .graph or .trace file");
 }
 
 absl::StatusOr<std::string> EncodeGraph(const Graph& graph, const std::filesystem::path& path) {
