@@ -4,6 +4,7 @@
 
 #include "ir/src/dtypes.h"
 #include "ir/src/infer.h"
+#include "ir/src/library/math_checks.h"
 #include "ir/src/status.h"
 
 namespace graphopt::infer {
@@ -80,7 +81,12 @@ absl::StatusOr<Ints> ChannelShape(const TensorType& input) {
   return Ints{input.shape[1]};
 }
 
-// The type of a statistic taken over the trailing dims `normalized`.
+DType DTypeOr(const Call& call, int index, DType otherwise) {
+  return call[index].is_value() ? call.type(index).dtype : otherwise;
+}
+
+}  // namespace
+
 absl::StatusOr<TensorType> RowStatistic(const TensorType& input, const Ints& normalized) {
   GO_RETURN_IF_ERROR(CheckFloat(input.dtype));
   if (normalized.empty() || normalized.size() > input.shape.size() ||
@@ -91,12 +97,6 @@ absl::StatusOr<TensorType> RowStatistic(const TensorType& input, const Ints& nor
   std::fill_n(statistic.shape.rbegin(), normalized.size(), 1);
   return statistic;
 }
-
-DType DTypeOr(const Call& call, int index, DType otherwise) {
-  return call[index].is_value() ? call.type(index).dtype : otherwise;
-}
-
-}  // namespace
 
 Result Matmul(Op op, const Call& call) {
   const TensorType& a = call.type(0);
@@ -111,9 +111,9 @@ Result Matmul(Op op, const Call& call) {
 Result Linear(Op /*op*/, const Call& call) {
   const TensorType& weight = call.type(1);
   GO_RETURN_IF_ERROR(CheckSameDType(call.type(0), weight));
-  if (weight.rank() != 2) return Unimplemented("expected a matrix for 'weight', found ", weight);
-  GO_ASSIGN_OR_RETURN(Ints shape,
-                      ProductShape(call.type(0).shape, {weight.shape[1], weight.shape[0]}));
+  if (weight.rank() > 2) return Invalid("expected at most 2 dims for 'weight', found ", weight);
+  GO_ASSIGN_OR_RETURN(Ints shape, ProductShape(call.type(0).shape,
+                                               Ints(weight.shape.rbegin(), weight.shape.rend())));
   if (call[2].is_value()) {
     GO_RETURN_IF_ERROR(CheckSameDType(call.type(2), weight));
     GO_RETURN_IF_ERROR(CheckBroadcastsTo(call.type(2).shape, shape));

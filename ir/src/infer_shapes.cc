@@ -165,10 +165,7 @@ Result Reduction(Op op, const Call& call) {
     case Op::kSum:
       return One(has_dtype || IsFloat(type.dtype) ? type.dtype : DType::kI64, type.shape);
     case Op::kVectorNorm:
-      if (empty && std::isinf(call[1].number())) break;
-      if (call[1].number() != 1 && call[1].number() != 2 && call[1].number() != INFINITY) {
-        return Unimplemented("only the norms of order 1, 2 and inf are supported, found ", call[1]);
-      }
+      if (empty && (call[1].number() < 0 || std::isinf(call[1].number()))) break;
       [[fallthrough]];
     case Op::kMean:
     case Op::kVar:

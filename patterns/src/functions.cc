@@ -197,6 +197,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
   add("total", Total);
   add("sink_permute", SinkPermute);
   add("roll_by_slices", Roll);
+  AddMathFunctions(contents);
 }
 
 }  // namespace graphopt

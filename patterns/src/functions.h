@@ -7,6 +7,9 @@ namespace graphopt {
 
 void AddBuiltinFunctions(Registry::Contents& contents);
 
+// math_functions.cc
+void AddMathFunctions(Registry::Contents& contents);
+
 // permute_sinking.cc
 
 // Whether the pointwise node that computes `value` can run before the permute of its operands.

@@ -46,6 +46,17 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("_softmax", Op::kSoftmax, with(Arguments::kResultDType));
   add("var_mean var_mean.dim", Op::kVarMean, {});
   add("var var.dim", Op::kVar, {});
+  add("bitwise_and.Scalar_Tensor", Op::kBitwiseAnd, {});
+  add("bitwise_or.Scalar_Tensor", Op::kBitwiseOr, {});
+  add("bitwise_xor.Scalar_Tensor", Op::kBitwiseXor, {});
+  add("bitwise_left_shift.Scalar_Tensor", Op::kShiftLeft, {});
+  add("bitwise_right_shift.Scalar_Tensor", Op::kShiftRight, {});
+  const auto library = [](std::string_view name) { return OpOf(OpTable::Builtin()->Find(name)); };
+  add("_log_softmax", library("log_softmax"), with(Arguments::kResultDType));
+  add("dropout feature_dropout alpha_dropout feature_alpha_dropout", library("dropout"),
+      with(Arguments::kAsGiven, Aliasing::kAlways));
+  add("special_round", library("round.decimals"), {.op = {}, .implied = {{"decimals", 0}}});
+  add("positive", Op::kAlias, with(Arguments::kAsGiven, Aliasing::kAlways));
   add("zero", Op::kCopy, {.op = {}, .implied = {{"src", 0}}});
   add("arange arange.start arange.start_step", Op::kArange,
       {.op = {}, .arguments = Arguments::kResultDType, .implied = {{"start", 0}}});
@@ -67,10 +78,43 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   return all;
 }
 
+// Functions that PyTorch has under two names, with the same overloads.
+std::string UsualName(const std::string& name) {
+  using Names = std::pair<std::string_view, std::string_view>;
+  constexpr auto kSecondNames = std::to_array<Names>({
+      {"arccos", "acos"},
+      {"arccosh", "acosh"},
+      {"arcsin", "asin"},
+      {"arcsinh", "asinh"},
+      {"arctan", "atan"},
+      {"arctanh", "atanh"},
+      {"arctan2", "atan2"},
+      {"fix", "trunc"},
+      {"greater", "gt"},
+      {"greater_equal", "ge"},
+      {"less", "lt"},
+      {"less_equal", "le"},
+      {"not_equal", "ne"},
+      {"subtract", "sub"},
+      {"linalg_matmul", "matmul"},
+      {"special_erf", "erf"},
+      {"special_erfc", "erfc"},
+      {"special_exp2", "exp2"},
+      {"special_expit", "sigmoid"},
+      {"special_expm1", "expm1"},
+      {"special_gammaln", "lgamma"},
+      {"special_log1p", "log1p"},
+      {"special_softmax", "softmax"},
+  });
+  const std::string_view stem = std::string_view(name).substr(0, name.find('.'));
+  const auto* found = std::ranges::find(kSecondNames, stem, &Names::first);
+  return found == kSecondNames.end() ? name : std::string(found->second) + name.substr(stem.size());
+}
+
 std::optional<Spelling> FindOutOfPlace(const OpTable& ops, const std::string& name) {
   static const auto* const kSpecial = new auto(SpecialSpellings());
   if (const auto found = kSpecial->find(name); found != kSpecial->end()) return found->second;
-  const OpId op = ops.Find(name);
+  const OpId op = ops.Find(UsualName(name));
   if (!op) return std::nullopt;
   return Spelling{.op = op, .aliasing = IsView(OpOf(op)) ? Aliasing::kAlways : Aliasing::kNever};
 }
@@ -91,6 +135,12 @@ std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target
   // "add_.Tensor" is add.Tensor in place, and "slice_copy.Tensor" is slice.Tensor with a copy.
   const std::string_view stem = target.substr(0, target.find('.'));
   const std::string_view overload = target.substr(stem.size());
+  // "__ior__.Tensor" is __or__.Tensor in place.
+  if (stem.starts_with("__i")) {
+    std::optional<Spelling> spelling = FindOutOfPlace(ops, "__" + std::string(target.substr(3)));
+    if (spelling) spelling->in_place = true;
+    return spelling;
+  }
   for (const std::string_view suffix : {"_", "_copy"}) {
     if (!stem.ends_with(suffix)) continue;
     std::optional<Spelling> spelling = FindOutOfPlace(

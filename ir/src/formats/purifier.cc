@@ -60,7 +60,7 @@ absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent
   const Args args = graph_.args(node);
   const Call call(graph_, args);
   const TensorType& type = graph_.type(parent);
-  if (op == Op::kCast) return value;
+  if (op == Op::kCast || graph_.op_def(node).short_name == "dropout") return value;
   if (op == Op::kBitcast) return graph_.Add("bitcast", {value, type.dtype});
   if (op == Op::kSelect) return graph_.Add("select_scatter", {parent, value, args[1], args[2]});
   if (op == Op::kSlice) {

@@ -38,7 +38,7 @@ std::vector<T> Multiply(const Tensor& a, const Tensor& b, bool transposed) {
   if (right.size() == 1) right.push_back(1);
   const int64_t m = left[left.size() - 2];
   const int64_t k = left.back();
-  const int64_t n = transposed ? right[0] : right.back();
+  const int64_t n = transposed && b.shape().size() > 1 ? right[0] : right.back();
   left.resize(left.size() - 2);
   right.resize(right.size() - 2);
   const Ints batch = *BroadcastShapes(left, right);

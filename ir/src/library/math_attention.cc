@@ -1,0 +1,90 @@
+// Type inference for attention and the gradients of softmax.
+#include "ir/src/library/math_checks.h"
+
+namespace graphopt::infer {
+namespace {
+
+// Where an op has these arguments. The key and the value follow the query.
+struct Positions {
+  int query;
+  int mask;
+  int dropout;
+};
+
+// With `grouped`, a head of the key or the value serves several of the query's.
+absl::StatusOr<TensorType> Attended(const Call& call, const Positions& at, bool grouped) {
+  const TensorType& query = call.type(at.query);
+  const TensorType& key = call.type(at.query + 1);
+  const TensorType& value = call.type(at.query + 2);
+  if (call[at.dropout].number() != 0) return Unimplemented("dropout draws random numbers");
+  GO_RETURN_IF_ERROR(CheckReal(query.dtype));
+  const auto mismatch = [&] {
+    return Invalid("the query ", query, ", key ", key, " and value ", value, " do not fit");
+  };
+  Ints shape;
+  for (const TensorType* part : {&query, &key, &value}) {
+    if (part->dtype != query.dtype || part->rank() < (grouped ? 3 : 2)) return mismatch();
+    Ints batch(part->shape.begin(), part->shape.end() - 2);
+    if (grouped && batch.back() > 0 && query.shape[query.rank() - 3] % batch.back() == 0) {
+      batch.back() = query.shape[query.rank() - 3];
+    }
+    GO_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, batch));
+  }
+  const int64_t keys = key.shape[key.rank() - 2];
+  if (key.shape.back() != query.shape.back() || value.shape[value.rank() - 2] != keys) {
+    return mismatch();
+  }
+  shape.insert(shape.end(), {query.shape[query.rank() - 2], keys});
+  if (call[at.mask].is_value()) {
+    const TensorType& mask = call.type(at.mask);
+    if (mask.dtype != DType::kBool) GO_RETURN_IF_ERROR(CheckReal(mask.dtype));
+    GO_RETURN_IF_ERROR(CheckBroadcastsTo(mask.shape, shape));
+  }
+  shape.back() = value.shape.back();
+  return TensorType{query.dtype, std::move(shape)};
+}
+
+// The output and the log of each row's sum. These ops broadcast nothing but heads and the mask.
+Result FlashResults(const Call& call, const Positions& at) {
+  GO_ASSIGN_OR_RETURN(const TensorType out, Attended(call, at, true));
+  for (int i = at.query; i < at.query + 3; ++i) {
+    const Ints& shape = call.type(i).shape;
+    if (shape.size() != 4 || shape[0] != out.shape[0] ||
+        (i == at.query && shape[1] != out.shape[1])) {
+      return Invalid("expected [batch, heads, length, width], found ", call.type(i));
+    }
+  }
+  return ResultTypes{out, {ComputeDType(out.dtype), {out.shape.begin(), out.shape.end() - 1}}};
+}
+
+}  // namespace
+
+Result SoftmaxBackward(Op /*op*/, const Call& call) {
+  const TensorType& grad = call.type(0);
+  GO_RETURN_IF_ERROR(CheckReals(call, {0, 1}, grad.shape));
+  GO_RETURN_IF_ERROR(WrapDim(call[2].integer(), grad.rank()).status());
+  GO_RETURN_IF_ERROR(CheckReal(call[3].dtype()));
+  // Only the gradient of a softmax from f16 to f32 changes its dtype.
+  const bool narrows = grad.dtype == DType::kF32 && call[3] == DType::kF16;
+  return One(narrows ? DType::kF16 : grad.dtype, grad.shape);
+}
+
+Result Attention(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType out,
+                      Attended(call, {.query = 0, .mask = 3, .dropout = 4}, call[7].flag()));
+  return ResultTypes{std::move(out)};
+}
+
+Result FlashAttention(Op /*op*/, const Call& call) {
+  return FlashResults(call, {.query = 0, .mask = 5, .dropout = 3});
+}
+
+Result FlashAttentionBackward(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const ResultTypes forward,
+                      FlashResults(call, {.query = 1, .mask = 8, .dropout = 6}));
+  GO_RETURN_IF_ERROR(CheckReals(call, {0, 4}, forward[0].shape));
+  GO_RETURN_IF_ERROR(CheckReals(call, {5}, forward[1].shape));
+  return ResultTypes{call.type(1), call.type(2), call.type(3)};
+}
+
+}  // namespace graphopt::infer

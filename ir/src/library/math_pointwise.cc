@@ -1,0 +1,125 @@
+// Type inference for the library's arithmetic, activations and dropout.
+#include "ir/src/library/math_checks.h"
+
+namespace graphopt::infer {
+namespace {
+
+absl::StatusOr<TensorType> HalfOf(TensorType type, int64_t given) {
+  GO_RETURN_IF_ERROR(CheckReal(type.dtype));
+  GO_ASSIGN_OR_RETURN(const int dim, WrapDim(given, type.rank()));
+  if (type.rank() == 0 || type.shape[dim] % 2 != 0) {
+    return Invalid("cannot halve dim ", given, " of ", type);
+  }
+  type.shape[dim] /= 2;
+  return type;
+}
+
+}  // namespace
+
+Result OfTensors(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  return ResultTypes{std::move(type)};
+}
+
+Result OfNumbers(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  if (type.dtype == DType::kBool) return Invalid("not defined for bool");
+  return ResultTypes{std::move(type)};
+}
+
+Result OfFloats(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  GO_RETURN_IF_ERROR(CheckFloat(type.dtype));
+  return ResultTypes{std::move(type)};
+}
+
+Result ToFloats(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  return One(IsFloat(type.dtype) ? type.dtype : DType::kF32, std::move(type.shape));
+}
+
+Result ToDoubles(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  return One(DType::kF64, std::move(type.shape));
+}
+
+Result PairOfFloats(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const ResultTypes one, OfFloats(op, call));
+  return ResultTypes(2, one[0]);
+}
+
+Result Predicate(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
+  return One(DType::kBool, std::move(type.shape));
+}
+
+Result IsClose(Op op, const Call& call) {
+  if (call.type(0).dtype != call.type(1).dtype) {
+    return Invalid("cannot compare ", call.type(0).dtype, " with ", call.type(1).dtype);
+  }
+  if (call[2].number() < 0 || call[3].number() < 0) return Invalid("a tolerance is negative");
+  return Predicate(op, call);
+}
+
+Result IsIn(Op /*op*/, const Call& call) {
+  if (!call[0].is_value() && !call[1].is_value()) return Invalid("expected a tensor");
+  for (const int i : {0, 1}) {
+    if (call[i].is_value()) GO_RETURN_IF_ERROR(CheckArithmetic(call.type(i).dtype));
+  }
+  return One(DType::kBool, call[0].is_value() ? call.type(0).shape : Ints{});
+}
+
+Result RoundedDivision(Op op, const Call& call) {
+  if (call[2].is_none()) return ToFloats(op, call);
+  if (call[2].text() == "trunc" || call[2].text() == "floor") return OfNumbers(op, call);
+  return Invalid("expected None, 'trunc' or 'floor' for 'rounding_mode', found ", call[2]);
+}
+
+Result Celu(Op op, const Call& call) {
+  if (call[1].number() == 0) return Invalid("'alpha' cannot be 0");
+  return OfFloats(op, call);
+}
+
+// The buffer is empty on CUDA, and is never read here.
+Result LogSigmoidBackward(Op /*op*/, const Call& call) {
+  GO_RETURN_IF_ERROR(CheckReals(call, {0, 1}, call.type(1).shape));
+  return ResultTypes{call.type(1)};
+}
+
+Result Prelu(Op /*op*/, const Call& call) {
+  const TensorType& x = call.type(0);
+  const TensorType& weight = call.type(1);
+  GO_RETURN_IF_ERROR(CheckReal(x.dtype));
+  const int64_t channels = x.rank() > 1 ? x.shape[1] : 1;
+  if (weight.dtype != x.dtype || weight.rank() > 1 ||
+      (weight.numel() != 1 && weight.numel() != channels)) {
+    return Invalid("expected one slope, or one for each channel of ", x, ", found ", weight);
+  }
+  return ResultTypes{x};
+}
+
+Result Glu(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType half, HalfOf(call.type(0), call[1].integer()));
+  return ResultTypes{std::move(half)};
+}
+
+Result GluBackward(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const TensorType half, HalfOf(call.type(1), call[2].integer()));
+  GO_RETURN_IF_ERROR(CheckReals(call, {0}, half.shape));
+  return ResultTypes{call.type(1)};
+}
+
+Result Dropout(Op /*op*/, const Call& call) {
+  const double p = call[1].number();
+  if (!(p >= 0 && p <= 1)) return Invalid("expected a probability, found ", call[1]);
+  if (p > 0 && call[2] != false) return Unimplemented("dropout in training draws random numbers");
+  return ResultTypes{call.type(0)};
+}
+
+Result NativeDropout(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(ResultTypes types, Dropout(op, call));
+  types.push_back({DType::kBool, call.type(0).shape});
+  return types;
+}
+
+}  // namespace graphopt::infer
