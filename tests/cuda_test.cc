@@ -1,4 +1,4 @@
-// The CUDA path without a GPU: NVRTC, the emulator's own checks, and cuBLASLt's description.
+// The CUDA path without a GPU: NVRTC, the emulator's own checks, and the libraries' problems.
 #include <utility>
 
 #include "graphopt/runtime/verify.h"
@@ -17,6 +17,17 @@ constexpr std::string_view kEverySchedule = R"(
     p = cast(slice(w, 1, 0, 512), e4m3fn)
     return q, t(q), top, sum(cast(x, f32), dim=[0]), softmax(w, -1), softmax(slice(long, 1, 0, 16000), -1), v, m,
            amax(long), add(t(x), reshape(x, [520, 300])), _scaled_mm(p, t(p), s, s, out_dtype=bf16)
+  })";
+
+// Takes, every stage of every routine, and convolutions. Each take reads all of its source.
+constexpr std::string_view kEveryOtherStep = R"(
+  graph(x: f32[3, 5000], y: f64[70, 40], image: f16[2, 4, 7], w: f16[6, 2, 3]) {
+    flipped = graphopt.take(x, reshape(arange(14999, -1, -1), [3, 5000]))
+    out = graphopt.conv(image, w, [2], [1], [1], 2)
+    return softmax(flipped, -1), graphopt.argsort(x, descending=True), graphopt.argsort(y), graphopt.scan(x),
+           graphopt.scan(y, 'max'), graphopt.put(y, fmod(arange(0, 375), 9), reshape(cast(x, f64), [375, 40]), 'sum'),
+           graphopt.conv_input_grad(out, w, [2, 4, 7], [2], [1], [1], 2),
+           graphopt.conv_weight_grad(out, image, [6, 2, 3], [2], [1], [1], 2)
   })";
 
 Plan CudaPlan(Graph& graph) {
@@ -42,8 +53,8 @@ std::vector<Tensor> RunOnSeam(const Graph& original, std::unique_ptr<cuda::Seam>
                   ->Run(inputs));
 }
 
-TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
-  const Graph graph = Parse(kEverySchedule);
+void ExpectTheSameBitsInReverse(std::string_view text) {
+  const Graph graph = Parse(text);
   const std::vector<Tensor> forward = RunOnSeam(graph, cuda::MakeEmulator({}));
   const std::vector<Tensor> backward = RunOnSeam(graph, cuda::MakeEmulator({.reversed = true}));
   TensorMap named;
@@ -54,17 +65,28 @@ TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
   ExpectClose(graph, named, RunOn(Device::kReference, graph, RandomInputs(graph, 1)));
 }
 
-TEST(Emulator, CountsTheBytesThatThePlanGives) {
-  Graph graph = Parse(kEverySchedule);
+TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
+  ExpectTheSameBitsInReverse(kEverySchedule);
+  ExpectTheSameBitsInReverse(kEveryOtherStep);
+}
+
+void ExpectTheBytesOfThePlan(std::string_view text) {
+  Graph graph = Parse(text);
   std::vector<Traffic> counted;
   RunOnSeam(graph, cuda::MakeEmulator({.traffic = &counted}));
-  const Plan plan = CudaPlan(graph);
+  Plan plan = CudaPlan(graph);
+  plan.steps.insert(plan.steps.begin(), plan.setup.begin(), plan.setup.end());
   ASSERT_EQ(counted.size(), plan.steps.size());
   for (size_t i = 0; i < counted.size(); ++i) {
     EXPECT_EQ(counted[i].bytes_read, plan.steps[i].traffic.bytes_read) << plan.steps[i].description;
     EXPECT_EQ(counted[i].bytes_written, plan.steps[i].traffic.bytes_written)
         << plan.steps[i].description;
   }
+}
+
+TEST(Emulator, CountsTheBytesThatThePlanGives) {
+  ExpectTheBytesOfThePlan(kEverySchedule);
+  ExpectTheBytesOfThePlan(kEveryOtherStep);
 }
 
 // Runs `source`, whose one kernel takes an input, a result, scratch memory and counters.
@@ -141,6 +163,42 @@ TEST(CublasLt, SeesARowMajorProductWithItsOperandsSwapped) {
   EXPECT_EQ(cuda::BrokenRule(misaligned, 90), "FP8 needs rows aligned to 16 bytes");
 }
 
+Convolution OneDimensional(DType dtype) {
+  return {.dtype = dtype,
+          .shapes = {Ints{2, 4, 11}, Ints{6, 2, 3}, Ints{2, 6, 5}},
+          .stride = {2},
+          .padding = {1},
+          .dilation = {2},
+          .groups = 2};
+}
+
+TEST(Cudnn, HasItsRulesCheckedWithoutAGpu) {
+  EXPECT_EQ(cuda::BrokenRule(OneDimensional(DType::kF32), 90),
+            "cuDNN takes two or three spatial dims");
+  Convolution problem = cuda::DescribeForDnn(OneDimensional(DType::kBF16));
+  EXPECT_EQ(cuda::BrokenRule(problem, 80), "");
+  EXPECT_EQ(cuda::BrokenRule(problem, 75), "sm_75 has no bf16 convolution");
+  problem.padding.back() = 0;
+  EXPECT_EQ(cuda::BrokenRule(problem, 80), "the shapes do not fit together");
+}
+
+TEST(Cudnn, TakesTheDescriptionAndExpectsTheSameOutput) {
+  const absl::StatusOr<const cuda::Module*> module = cuda::LoadModule();
+  if (!module.ok()) GTEST_SKIP() << Message(module);
+  std::vector<Convolution> problems = {
+      {.shapes = {Ints{1, 2, 5, 6, 9}, Ints{3, 2, 1, 2, 3}, Ints{1, 3, 5, 3, 3}},
+       .stride = {1, 2, 3},
+       .padding = {0, 1, 2},
+       .dilation = {1, 2, 2}}};
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kF64})
+    problems.push_back(cuda::DescribeForDnn(OneDimensional(dtype)));
+  for (const Convolution& problem : problems) {
+    const absl::StatusOr<Ints> shape = (*module)->ConvolvedShape(problem);
+    if (absl::IsFailedPrecondition(shape.status())) GTEST_SKIP() << Message(shape);
+    EXPECT_EQ(Must(shape), problem.shapes[Convolution::kOutput]);
+  }
+}
+
 class Nvrtc : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -186,6 +244,24 @@ TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
     if (const std::string optimized = GpuSource(graph); optimized != plain)
       ExpectNoSpills(optimized);
   }
+}
+
+TEST_F(Nvrtc, CompilesTakesAndRoutinesWithoutFloatAtomics) {
+  const std::string ptx = ExpectNoSpills(GpuSource(Parse(kEveryOtherStep)));
+  EXPECT_THAT(ptx, Not(::testing::ContainsRegex("(atom|red)\\.[.a-z]*\\.f(32|64)")));
+}
+
+TEST_F(Nvrtc, CompilesEveryPrimitive) {
+  std::string text =
+      "graph(x: f32[8], y: f64[8], n: i64[8]) { return graphopt.quotient(n, neg(n)), fmod(n, "
+      "neg(n))";
+  for (const char* x : {"x", "y"}) {
+    for (const char* op : {"tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
+                           "log10", "erfc", "lgamma"})
+      Append(text, ", ", op, "(", x, ")");
+    Append(text, ", atan2(", x, ", x), fmod(", x, ", x)");
+  }
+  EXPECT_THAT(ExpectNoSpills(GpuSource(Parse(text + " }"))), HasSubstr(".entry kernel_0"));
 }
 
 TEST_F(Nvrtc, CompilesEveryScheduleToWideLoadsAndPairedCasts) {

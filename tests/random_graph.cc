@@ -106,6 +106,55 @@ class Maker {
     return Chain(Chain(Chain(scaled, "clamp", {-240.0, 240.0}), "cast", {fp8}), "cast", {kBF16});
   }
 
+  // From -1 on, so some are out of range.
+  absl::StatusOr<ValueId> Indices(ValueId x) {
+    return Chain(Chain(Chain(Small(x), "cast", {kI64}), "abs"), "sub", {1});
+  }
+
+  absl::StatusOr<ValueId> Take(ValueId x) {
+    const TensorType& type = graph_.type(x);
+    const auto flipped = [&] {
+      return Chain(graph_.Add("arange", {type.numel() - 1, -1, -1}), "reshape", {type.shape});
+    };
+    GO_ASSIGN_OR_RETURN(const ValueId index, random_.Chance(0.5) ? flipped() : Indices(Any()));
+    const absl::StatusOr<ValueId> taken = Chain(x, "graphopt.take", {index});
+    if (random_.Chance(0.7)) return taken;
+    GO_ASSIGN_OR_RETURN(const ValueId ok, Chain(index, "ge", {-1}));
+    return Chain(taken, "graphopt.check", {ok, "an index is below -1"});
+  }
+
+  absl::StatusOr<ValueId> Routine(ValueId x) {
+    const char* reduce = random_.Pick({"sum", "max", "min"});
+    if (random_.Chance(0.3)) return Chain(Small(x), "graphopt.scan", {reduce});
+    if (random_.Chance(0.4))
+      return Chain(Chain(Small(x), "graphopt.argsort", {random_.Chance(0.5)}), "cast", {kF32});
+    GO_ASSIGN_OR_RETURN(const ValueId rows, Chain(Small(x), "flatten", {0, -2}));
+    GO_ASSIGN_OR_RETURN(const ValueId index, Chain(Indices(rows), "select", {1, 0}));
+    return Chain(Chain(rows, "neg"), "graphopt.put",
+                 {index, rows, random_.Chance(0.5) ? "set" : reduce});
+  }
+
+  // Of a tensor with a part of itself, or one of the gradients of that.
+  absl::StatusOr<ValueId> Convolution(ValueId x) {
+    if (graph_.type(x).rank() < 3) return Invalid("too few dims");
+    GO_ASSIGN_OR_RETURN(const ValueId input,
+                        Chain(Small(x), "cast", {random_.Pick({kF32, kF32, kF64})}));
+    GO_ASSIGN_OR_RETURN(const ValueId weight, Chain(input, "slice", {2, 0, 2}));
+    const auto with_window = [dims = graph_.type(x).rank() - 2, stride = random_.Between(1, 2),
+                              padding = random_.Between(0, 1)](Args args) {
+      args.insert(args.end(), {Ints(dims, stride), Ints(dims, padding), Ints(dims, 1), 1});
+      return args;
+    };
+    GO_ASSIGN_OR_RETURN(const ValueId output,
+                        graph_.Add("graphopt.conv", with_window({input, weight})));
+    if (random_.Chance(0.4)) return output;
+    const auto grad = Chain(Small(output), "cast", {graph_.type(input).dtype});
+    return random_.Chance(0.5) ? Chain(grad, "graphopt.conv_input_grad",
+                                       with_window({weight, graph_.type(input).shape}))
+                               : Chain(grad, "graphopt.conv_weight_grad",
+                                       with_window({input, graph_.type(weight).shape}));
+  }
+
   absl::StatusOr<ValueId> Step(ValueId x) {
     const Ints& shape = graph_.type(x).shape;
     Ints dims(shape.size());
@@ -113,7 +162,7 @@ class Maker {
     random_.Shuffle(dims);
     const int64_t dim = dims.empty() ? 0 : dims[0];
     const Ints some(dims.begin(), dims.begin() + random_.Between(0, std::ssize(dims)));
-    switch (random_.Between(0, 19)) {
+    switch (random_.Between(0, 24)) {
       case 0:
       case 1: return Chain(x, "permute", {dims});
       case 2: return Chain(x, random_.Pick({"t", "clone", "contiguous", "squeeze"}));
@@ -149,6 +198,14 @@ class Maker {
         GO_ASSIGN_OR_RETURN(const ValueId top, Chain(x, "amax", {Ints{-1}, true}));
         return Chain(x, "sub", {top});
       }
+      case 19:
+        return random_.Chance(0.5)
+                   ? Chain(x, "unfold", {dim, random_.Between(1, 3), random_.Between(1, 2)})
+                   : Chain(x, "diagonal", {random_.Between(-1, 1), dim, -1});
+      case 20:
+      case 21: return Take(x);
+      case 22: return Routine(x);
+      case 23: return Convolution(x);
       default: return Site(x);
     }
   }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Packs build/gpu_check.tar.gz, which checks the CUDA back end on any Linux machine that has an
-# NVIDIA driver and the CUDA libraries. If this machine has a GPU, runs it too.
+# NVIDIA driver and the CUDA libraries, cuDNN among them. If this machine has a GPU, runs it too.
 #
 #   tools/gpu_check.sh [CORPUS_FOLDER...]
 #
@@ -49,6 +49,8 @@ while read -r name path; do
     *) cp -L "$path" "$stage/lib/$name" ;;
   esac
 done < <(awk '$2 == "=>" { print $1, $3 }' <<<"$libraries" | sort -u)
+# The module does not link cuDNN, but loads it for the first convolution.
+if grep -qa cudnnConvolutionForward "$module"; then echo libcudnn.so.9 >>"$stage/cuda_libraries"; fi
 cp -L "$glibc"/{libc.so.6,libm.so.6,libdl.so.2,libpthread.so.0,librt.so.1,libutil.so.1} "$stage/glibc"
 if [[ -f $glibc/libmvec.so.1 ]]; then cp -L "$glibc/libmvec.so.1" "$stage/glibc"; fi
 loader=$(readelf -l "${programs[0]}" | sed -nE 's/.*interpreter: (.*)]/\1/p')

@@ -11,7 +11,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 logs=${GRAPHOPT_LOGS:-$here/logs}
 mkdir -p "$logs" || exit 1
 
-# The usual places come first. The slow search is for Python packages' nvidia/*/lib folders.
+# The usual places come first. The slow search is for Python packages' nvidia/*/lib folders,
+# which is where PyTorch keeps its cuDNN.
 find_library() {
   local folder folders
   IFS=: read -ra folders <<<"${GRAPHOPT_CUDA_LIBS:-}:${LD_LIBRARY_PATH:-}"

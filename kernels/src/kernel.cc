@@ -60,9 +60,34 @@ bool Kernel::IsTransposed(const Access& access) const {
 }
 
 int64_t Kernel::Footprint(const Access& access, DType dtype) const {
-  int64_t bytes = SizeBytes(dtype);
-  for (size_t i = 0; i < dims.size(); ++i) bytes *= access.strides[i] == 0 ? 1 : dims[i];
-  return bytes;
+  int64_t count = 1;
+  int64_t span = 1;  // which is less if windows overlap
+  for (size_t i = 0; i < dims.size(); ++i) {
+    count *= access.strides[i] == 0 ? 1 : dims[i];
+    span += access.strides[i] * (dims[i] - 1);
+  }
+  return std::min(count, span) * SizeBytes(dtype);
+}
+
+int64_t Kernel::BytesRead(int instr) const {
+  const Instr& read = instrs[instr];
+  if (read.primitive == Primitive::kLoad) return Footprint(read.access, read.dtype);
+  // The index changes only along the dims that something beneath it does.
+  std::vector<bool> beneath(instr + 1);
+  beneath[instr] = true;
+  Ints visited(dims.size(), 1);
+  for (int i = instr; i >= 0; --i) {
+    if (!beneath[i]) continue;
+    for (const int operand : instrs[i].operands) {
+      if (operand >= 0) beneath[operand] = true;
+    }
+    if (instrs[i].primitive == Primitive::kReduced)
+      std::copy_n(dims.begin(), num_row_dims, visited.begin());
+    for (size_t dim = 0; dim < instrs[i].access.strides.size(); ++dim) {
+      if (instrs[i].access.strides[dim] != 0) visited[dim] = dims[dim];
+    }
+  }
+  return std::min(Product(visited), static_cast<int64_t>(read.bits) + 1) * SizeBytes(read.dtype);
 }
 
 bool Kernel::IsCopy() const {
@@ -74,9 +99,8 @@ bool Kernel::IsCopy() const {
 
 Traffic LeastTraffic(const Kernel& kernel) {
   Traffic traffic;
-  for (const Instr& instr : kernel.instrs) {
-    if (instr.primitive == Primitive::kLoad)
-      traffic.bytes_read += kernel.Footprint(instr.access, instr.dtype);
+  for (int i = 0; i < std::ssize(kernel.instrs); ++i) {
+    if (kernel.instrs[i].ReadsMemory()) traffic.bytes_read += kernel.BytesRead(i);
   }
   for (const Store& store : kernel.stores) {
     traffic.bytes_written += kernel.Footprint(store.access, kernel.instrs[store.value].dtype);

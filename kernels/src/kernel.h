@@ -12,7 +12,9 @@ namespace graphopt {
 enum class Primitive : uint8_t {
   kLoad,
   kConstant,
-  kIndex,    // the address that `access` gives, as an i64
+  kIndex,  // the address that `access` gives, as an i64
+  // The element of a buffer that an i64 names, clamped to [0, bits]. Its access has strides of 0.
+  kTake,
   kReduced,  // a result of a row reduction in an earlier pass
   // Between a narrow float and f32, between an integer and i64, and among i64, u64, f32 and f64.
   // Also from f32 and f64 to i32. A bool is a u8 that is 0 or 1.
@@ -43,13 +45,17 @@ struct Instr {
   DType dtype = DType::kF32;
   std::array<int, 3> operands = {-1, -1, -1};  // earlier instructions
   Access access = {};
-  uint64_t bits = 0;  // of a constant
+  uint64_t bits = 0;  // of a constant, or a take's last index
   int reduction = -1;
   int result = 0;
 
   // Set by Analyze().
   Scope scope = Scope::kElement;
   int pass = 0;  // the first in which it can be computed
+
+  bool ReadsMemory() const {
+    return primitive == Primitive::kLoad || primitive == Primitive::kTake;
+  }
 };
 
 // With a fixed address, it happens once.
@@ -107,6 +113,8 @@ struct Kernel {
   bool IsTransposed(const Access& access) const;
   // The bytes of the different elements that an access touches.
   int64_t Footprint(const Access& access, DType dtype) const;
+  // The same for a load or a take. A take's is the most that any indices could touch.
+  int64_t BytesRead(int instr) const;
   // Whether it only moves or fills data.
   bool IsCopy() const;
 };

@@ -177,6 +177,18 @@ GO_MATH(Sin, sinf, sin);
 GO_MATH(Cos, cosf, cos);
 GO_MATH(Tanh, tanhf, tanh);
 GO_MATH(Erf, erff, erf);
+GO_MATH(Tan, tanf, tan);
+GO_MATH(Asin, asinf, asin);
+GO_MATH(Acos, acosf, acos);
+GO_MATH(Atan, atanf, atan);
+GO_MATH(Sinh, sinhf, sinh);
+GO_MATH(Cosh, coshf, cosh);
+GO_MATH(Asinh, asinhf, asinh);
+GO_MATH(Acosh, acoshf, acosh);
+GO_MATH(Atanh, atanhf, atanh);
+GO_MATH(Log10, log10f, log10);
+GO_MATH(Erfc, erfcf, erfc);
+GO_MATH(Lgamma, lgammaf, lgamma);
 #undef GO_MATH
 
 // Integers wrap around, which in C++ only unsigned ones may.
@@ -212,6 +224,23 @@ struct Pow {
       result *= (rest & 1) != 0 ? base : 1;
     return static_cast<I64>(result);
   }
+};
+
+struct Atan2 {
+  GO_INLINE static F32 Apply(F32 a, F32 b) { return atan2f(a, b); }
+  GO_INLINE static F64 Apply(F64 a, F64 b) { return atan2(a, b); }
+};
+
+// In these two, the machine would trap on a divisor of 0, and on the least integer divided by -1.
+struct Fmod {
+  GO_INLINE static F32 Apply(F32 a, F32 b) { return fmodf(a, b); }
+  GO_INLINE static F64 Apply(F64 a, F64 b) { return fmod(a, b); }
+  GO_INLINE static I64 Apply(I64 a, I64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+};
+
+struct Quotient {
+  GO_INLINE static U8 Apply(U8 a, U8 b) { return b == 0 ? 0 : a / b; }
+  GO_INLINE static I64 Apply(I64 a, I64 b) { return b == 0 ? 0 : b == -1 ? Neg::Apply(a) : a / b; }
 };
 
 // Equal floats differ at most in the sign of zero. This keeps it if both have it, or if either has.
@@ -252,6 +281,43 @@ GO_BINARY(BitwiseXor, T, a ^ b);
 GO_BINARY(ShiftLeft, T, Wrapping(b) < 64 ? Wrapping(a) << b : 0);
 GO_BINARY(ShiftRight, T, static_cast<I64>(a) >> (Wrapping(b) < 64 ? b : 63));
 #undef GO_BINARY
+
+struct Second {
+  template <typename T>
+  GO_INLINE static T Apply(T /*a*/, T b) {
+    return b;
+  }
+};
+
+GO_INLINE I64 ClampIndex(I64 index, I64 last) {
+  return index < 0 ? 0 : index > last ? last : index;
+}
+
+// What Add, Mul, Maximum and Minimum start from.
+template <typename Op, typename T>
+GO_INLINE T Identity() {
+  if constexpr (kSame<Op, Add> || kSame<Op, Mul>) {
+    return kSame<Op, Mul> ? 1 : 0;
+  } else if constexpr (kIsReal<T>) {
+    return kSame<Op, Maximum> ? -BitCast<F32>(kInfinityBits) : BitCast<F32>(kInfinityBits);
+  } else {
+    return kSame<Op, Maximum> ? -0x7FFFFFFFFFFFFFFF - 1 : 0x7FFFFFFFFFFFFFFF;
+  }
+}
+
+// Integers that rise in the order of a sort, where NaN is the greatest and -0 equals +0.
+template <typename T>
+GO_INLINE I64 SortKey(T value, bool descending) {
+  constexpr I64 kGreatest = 0x7FFFFFFFFFFFFFFF;
+  I64 key = 0;
+  if constexpr (kSame<T, F32>) {
+    key = BitCast<I32>(value) & kMagnitudeMask;
+  } else {
+    key = BitCast<I64>(value) & (kIsReal<T> ? kGreatest : -1);
+  }
+  if constexpr (kIsReal<T>) key = value != value ? kGreatest : value < 0 ? -key : key;
+  return descending ? ~key : key;
+}
 
 // The count, mean and sum of squared deviations of some numbers. Merging follows Chan, Golub and
 // LeVeque, "Updating formulae and a pairwise algorithm for computing sample variances" (1979).

@@ -82,6 +82,19 @@ class Gpu final : public Seam {
     return matmuls_.Run(matmul, operands, stream_.get());
   }
 
+  absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    if (!convolutions_) {
+      GO_ASSIGN_OR_RETURN(convolutions_, OpenDnn(stream_.get()));
+    }
+    return convolutions_->Prepare(problem);
+  }
+
+  absl::Status Convolve(int convolution, std::span<void* const> buffers) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return convolutions_->Run(convolution, buffers);
+  }
+
  private:
   absl::Status MakeCurrent() const { return Check(cudaSetDevice(device_), "cudaSetDevice"); }
 
@@ -99,6 +112,7 @@ class Gpu final : public Seam {
   Owned<cudaLibrary_t, cudaLibraryUnload> library_;
   std::vector<cudaKernel_t> kernels_;
   LtMatmuls matmuls_;
+  std::unique_ptr<DnnConvolutions> convolutions_;
   // Last, so freed first: cudaFree waits for the work that is still queued.
   std::vector<Owned<void*, cudaFree>> memory_;
 };
@@ -106,6 +120,10 @@ class Gpu final : public Seam {
 class NvidiaModule final : public Module {
   absl::StatusOr<Binary> Compile(const std::string& source, int compute_capability) const override {
     return CompileWithNvrtc(source, compute_capability);
+  }
+
+  absl::StatusOr<Ints> ConvolvedShape(const Convolution& problem) const override {
+    return DnnOutputShape(problem);
   }
 
   absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const override {

@@ -62,4 +62,17 @@ class LtMatmuls {
   std::vector<Prepared> prepared_;
 };
 
+// Convolutions for one stream.
+class DnnConvolutions {
+ public:
+  virtual ~DnnConvolutions() = default;
+  virtual absl::StatusOr<PreparedConvolution> Prepare(const Convolution& problem) = 0;
+  virtual absl::Status Run(int convolution, std::span<void* const> buffers) = 0;
+};
+
+// The first call of either loads cuDNN, which the module does not link. They give
+// FailedPrecondition if it is missing now, or was when the module was built.
+absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn(cudaStream_t stream);
+absl::StatusOr<Ints> DnnOutputShape(const Convolution& problem);
+
 }  // namespace graphopt::cuda

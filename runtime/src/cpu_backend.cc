@@ -1,4 +1,4 @@
-// The CPU: block programs for kernels, and oneDNN for products.
+// The CPU: block programs for kernels, and oneDNN for products and convolutions.
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
@@ -7,18 +7,17 @@
 #include <cstring>
 #include <deque>
 
-#include "absl/cleanup/cleanup.h"
 #include "kernels/src/cpu/block_program.h"
+#include "kernels/src/cpu/routines.h"
 #include "runtime/src/backend.h"
+#include "runtime/src/cpu_convolution.h"
 #include "runtime/src/host_memory.h"
 
 namespace graphopt {
 namespace {
 
 absl::Status RunGemm(const Gemm& gemm, std::span<void* const> buffers, int threads) {
-  // oneDNN takes the calling thread's OpenMP setting.
-  const absl::Cleanup restore = [old = omp_get_max_threads()] { omp_set_num_threads(old); };
-  omp_set_num_threads(threads);
+  const LibraryThreads scope(threads);
   for (int64_t item = 0; item < gemm.batch; ++item) {
     const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
       return static_cast<const float*>(buffers[buffer]) + operand.offset +
@@ -51,8 +50,21 @@ class CpuBackend final : public Backend {
                : "the CPU's library multiplies only f32";
   }
 
+  std::string Refusal(const Convolution& convolution) override {
+    return Cat(CpuConvolution::Choose(convolution, threads_).status().message());
+  }
+
   // Its scratch memory is small, stays in the cache, and is not part of the plan.
-  KernelCost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }
+  Cost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }
+
+  std::vector<Cost> CostOf(const Routine& routine) const override {
+    return {{LeastTraffic(routine), cpu::ScratchBytes(routine, threads_)}};
+  }
+
+  absl::StatusOr<Cost> CostOf(const Convolution& convolution) override {
+    GO_ASSIGN_OR_RETURN(const auto chosen, CpuConvolution::Choose(convolution, threads_));
+    return chosen->cost();
+  }
 
   bool sees_host_memory() const override { return true; }
 
@@ -81,6 +93,20 @@ class CpuBackend final : public Backend {
         launchers.emplace_back([this, gemm](std::span<void* const> buffers) {
           return RunGemm(*gemm, buffers, threads_);
         });
+        continue;
+      }
+      if (const auto* routine = std::get_if<Routine>(&step->work)) {
+        launchers.emplace_back([this, routine](std::span<void* const> buffers) {
+          cpu::Run(*routine, buffers, threads_);
+          return absl::OkStatus();
+        });
+        continue;
+      }
+      if (const auto* convolution = std::get_if<Convolution>(&step->work)) {
+        GO_ASSIGN_OR_RETURN(const auto chosen, CpuConvolution::Choose(*convolution, threads_));
+        GO_RETURN_IF_ERROR(chosen->Compile());
+        launchers.emplace_back(
+            [chosen](std::span<void* const> buffers) { return chosen->Run(buffers); });
         continue;
       }
       const cpu::BlockProgram& program =

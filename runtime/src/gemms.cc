@@ -11,9 +11,10 @@ namespace {
 
 class Legalizer {
  public:
-  Legalizer(Graph& graph, Target& target) : graph_(graph), target_(target) {}
+  Legalizer(Graph& graph, Target& target, Fallbacks& fallbacks)
+      : graph_(graph), target_(target), fallbacks_(fallbacks) {}
 
-  absl::StatusOr<std::map<NodeId, std::string>> Run() {
+  absl::Status Run() {
     for (const NodeId node : graph_.nodes()) {
       if (OpOf(graph_, node) != Op::kGemm) continue;
       const Gemm gemm = PreferredGemm(graph_, node);
@@ -27,7 +28,7 @@ class Legalizer {
       if (graph_.num_results(node) == 1 && graph_.num_uses(graph_.result(node)) == 0)
         graph_.Erase(node);
     }
-    return std::move(fallbacks_);
+    return absl::OkStatus();
   }
 
  private:
@@ -95,8 +96,9 @@ class Legalizer {
       const std::string how =
           !wider ? "summed in a kernel"
                  : Cat(IsFp8(gemm.a.dtype) ? "dequantized to " : "multiplied in ", dtype);
+      const std::string earlier = fallbacks_.contains(node) ? fallbacks_[node] + "; " : "";
       fallbacks_[graph_.producer(product)] =
-          Cat(gemm.a.dtype, " x ", gemm.b.dtype, " is ", how, ": ", refusal);
+          Cat(earlier, gemm.a.dtype, " x ", gemm.b.dtype, " is ", how, ": ", refusal);
     }
     for (int scale = 2; scale < graph_.num_operands(node); ++scale) {
       GO_ASSIGN_OR_RETURN(product, Add(Op::kMul, {product, graph_.operand(node, scale)}));
@@ -109,9 +111,9 @@ class Legalizer {
 
   Graph& graph_;
   Target& target_;
+  Fallbacks& fallbacks_;
   NodeId before_;
   std::map<std::pair<ValueId, DType>, ValueId> widened_;
-  std::map<NodeId, std::string> fallbacks_;
 };
 
 }  // namespace
@@ -153,8 +155,8 @@ std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout) {
   return std::nullopt;
 }
 
-absl::StatusOr<std::map<NodeId, std::string>> LegalizeGemms(Graph& graph, Target& target) {
-  return Legalizer(graph, target).Run();
+absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks) {
+  return Legalizer(graph, target, fallbacks).Run();
 }
 
 }  // namespace graphopt

@@ -1,9 +1,7 @@
 // Fits graphopt.gemm nodes to what a device's library can do.
 #pragma once
 
-#include <map>
 #include <optional>
-#include <string>
 
 #include "ir/src/views.h"
 #include "runtime/src/plan.h"
@@ -18,7 +16,7 @@ StridedView PreferredLayout(const Ints& shape, int operand);
 std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout);
 
 // Rewrites each product that the target refuses: to wider operands, or else to a sum of products
-// for a kernel. Gives, for each new gemm or sum, what was done and why.
-absl::StatusOr<std::map<NodeId, std::string>> LegalizeGemms(Graph& graph, Target& target);
+// for a kernel. Notes it for each new gemm or sum.
+absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks);
 
 }  // namespace graphopt

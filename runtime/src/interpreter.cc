@@ -51,6 +51,10 @@ class Interpreter final : public Engine {
       results.push_back(held_[buffer].As(type));
     }
     GO_RETURN_IF_ERROR(backend_->Finish());
+    if (plan_.checks.empty()) return results;
+    const int64_t failed = results.back().GetInt(0);
+    if (failed < std::ssize(plan_.checks)) return Invalid(plan_.checks[failed]);
+    results.pop_back();
     return results;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "graphopt/runtime/executable.h"
 #include "ir/src/status.h"
 #include "kernels/src/kernel.h"
+#include "kernels/src/routine.h"
+#include "runtime/src/convolution.h"
 
 namespace graphopt {
 
@@ -40,9 +43,11 @@ struct Gemm {
   bool fast_accum = false;
 };
 
+using Work = std::variant<Kernel, Gemm, Routine, Convolution>;
+
 struct Step {
-  std::variant<Kernel, Gemm> work;
-  // The plan's buffer for each of the work's own. A kernel's scratch memory, if any, comes last.
+  Work work;
+  // The plan's buffer for each of the work's own. Scratch memory, if any, comes last.
   std::vector<int> buffers;
   std::vector<int> written;
   std::string description;
@@ -79,27 +84,38 @@ struct Plan {
   std::vector<Step> setup;
   std::vector<Step> steps;
   std::vector<Result> results;  // in the order of the graph's Interface
+  // The messages of the graph's checks. If there are any, one more result follows: an i64 that is
+  // the position of the first that failed, or else their count.
+  std::vector<std::string> checks;
   int64_t arena_bytes = 0;
+};
+
+// For each node that stands in for one that a library refused: what was done, and why.
+using Fallbacks = std::map<NodeId, std::string>;
+
+struct Cost {
+  Traffic traffic;
+  int64_t scratch_bytes = 0;
 };
 
 // What the planner must know of a device.
 class Target {
  public:
-  struct KernelCost {
-    Traffic traffic;
-    int64_t scratch_bytes = 0;
-  };
-
   virtual ~Target() = default;
   // Why the device's library cannot do this product, or an empty string.
   virtual std::string Refusal(const Gemm& gemm) = 0;
-  virtual KernelCost CostOf(const Kernel& kernel) const = 0;
+  virtual std::string Refusal(const Convolution& convolution) = 0;
+  virtual Cost CostOf(const Kernel& kernel) const = 0;
+  // One for each stage, of which the last writes the result. All ask for the same scratch memory.
+  virtual std::vector<Cost> CostOf(const Routine& routine) const = 0;
+  virtual absl::StatusOr<Cost> CostOf(const Convolution& convolution) = 0;
 };
 
 // Whether a plan can be made for a node, given that it is left after lowering.
 bool IsCoreOp(const Graph& graph, NodeId node);
 
-// `graph` holds only core ops. Products that the target cannot do are first rewritten in it.
+// `graph` holds only core ops. Its checks, and the products and convolutions that the target cannot
+// do, are first rewritten in it.
 absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target);
 
 // Fills in all but the device.

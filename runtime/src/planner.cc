@@ -1,9 +1,13 @@
 // From a lowered graph to a plan: fusing, costs, and each buffer's place in the arena.
 #include <algorithm>
 #include <map>
+#include <utility>
 
+#include "runtime/src/checks.h"
+#include "runtime/src/convolutions.h"
 #include "runtime/src/fuser/emitter.h"
 #include "runtime/src/fuser/fuser.h"
+#include "runtime/src/fuser/tasks.h"
 #include "runtime/src/gemms.h"
 #include "runtime/src/plan.h"
 
@@ -18,17 +22,31 @@ Traffic TrafficOf(const Gemm& gemm) {
           gemm.batch * gemm.m * gemm.n * SizeBytes(gemm.result)};
 }
 
-void AddCosts(Step& step, Plan& plan, const Target& target) {
-  const auto* kernel = std::get_if<Kernel>(&step.work);
-  if (kernel == nullptr) {
-    step.traffic = TrafficOf(std::get<Gemm>(step.work));
-    return;
+absl::StatusOr<std::vector<Cost>> CostsOf(const Work& work, Target& target) {
+  if (const auto* gemm = std::get_if<Gemm>(&work)) return std::vector{Cost{TrafficOf(*gemm)}};
+  if (const auto* kernel = std::get_if<Kernel>(&work)) return std::vector{target.CostOf(*kernel)};
+  if (const auto* routine = std::get_if<Routine>(&work)) return target.CostOf(*routine);
+  GO_ASSIGN_OR_RETURN(const Cost cost, target.CostOf(std::get<Convolution>(work)));
+  return std::vector{cost};
+}
+
+// Also gives each stage of a routine a step of its own.
+absl::Status AddCosts(std::vector<Step>& steps, std::vector<Buffer>& buffers, Target& target) {
+  for (Step& step : std::exchange(steps, {})) {
+    GO_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(step.work, target));
+    if (costs[0].scratch_bytes > 0) {
+      step.buffers.push_back(static_cast<int>(buffers.size()));
+      buffers.push_back({Buffer::Kind::kTemporary, costs[0].scratch_bytes});
+    }
+    for (int i = 0; i < std::ssize(costs); ++i) {
+      Step& stage = steps.emplace_back(step);
+      stage.traffic = costs[i].traffic;
+      if (costs.size() == 1) break;
+      std::get<Routine>(stage.work).stage = i;
+      Append(stage.description, " (", i + 1, " of ", costs.size(), ")");
+    }
   }
-  const Target::KernelCost cost = target.CostOf(*kernel);
-  step.traffic = cost.traffic;
-  if (cost.scratch_bytes == 0) return;
-  step.buffers.push_back(static_cast<int>(plan.buffers.size()));
-  plan.buffers.push_back({Buffer::Kind::kTemporary, cost.scratch_bytes});
+  return absl::OkStatus();
 }
 
 // Each buffer takes the first gap that fits when it is first used, and leaves after its last use.
@@ -62,15 +80,18 @@ void PlaceInArena(Plan& plan) {
   }
 }
 
+std::string KindOf(const Work& work) {
+  if (std::holds_alternative<Gemm>(work)) return "gemm";
+  if (std::holds_alternative<Convolution>(work)) return "library";
+  const auto* kernel = std::get_if<Kernel>(&work);
+  return kernel != nullptr && kernel->IsCopy() ? "copy" : "kernel";
+}
+
 std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
   std::vector<PlanSummary::Step> summary;
   for (const Step& step : steps) {
-    const auto* kernel = std::get_if<Kernel>(&step.work);
-    summary.push_back({kernel == nullptr  ? "gemm"
-                       : kernel->IsCopy() ? "copy"
-                                          : "kernel",
-                       step.description, step.traffic.bytes_read, step.traffic.bytes_written,
-                       step.fallback});
+    summary.push_back({KindOf(step.work), step.description, step.traffic.bytes_read,
+                       step.traffic.bytes_written, step.fallback});
   }
   return summary;
 }
@@ -90,16 +111,23 @@ bool IsCoreOp(const Graph& graph, NodeId node) {
     case Op::kAmax:
     case Op::kAmin:
     case Op::kVarMean:
-    case Op::kGemm: return true;
-    default: return IsView(OpOf(graph, node)) || IsCorePointwise(graph, node);
+    case Op::kTake:
+    case Op::kCheck: return true;
+    default:
+      return IsView(OpOf(graph, node)) || HasOwnStep(OpOf(graph, node)) ||
+             IsCorePointwise(graph, node);
   }
 }
 
 absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
-  GO_ASSIGN_OR_RETURN(const auto fallbacks, LegalizeGemms(graph, target));
-  GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, target, fallbacks));
-  for (Step& step : plan.setup) AddCosts(step, plan, target);
-  for (Step& step : plan.steps) AddCosts(step, plan, target);
+  Fallbacks fallbacks;
+  GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks));
+  GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks));
+  GO_ASSIGN_OR_RETURN(CheckedInterface checked, GatherChecks(graph));
+  GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, checked.interface, target, fallbacks));
+  plan.checks = std::move(checked.messages);
+  GO_RETURN_IF_ERROR(AddCosts(plan.setup, plan.buffers, target));
+  GO_RETURN_IF_ERROR(AddCosts(plan.steps, plan.buffers, target));
   PlaceInArena(plan);
   return plan;
 }

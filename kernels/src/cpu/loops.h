@@ -16,7 +16,7 @@ inline constexpr int64_t kLoopStep = 64;
 
 // `count` is a multiple of kLoopStep, and `out` overlaps no operand.
 using MapLoop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
-// `operand` is the type of the last operand.
+// `operand` is the type of the last operand. A take's `b` is its buffer, and `c` its last index.
 MapLoop FindMapLoop(Primitive primitive, DType operand, DType result, Isa isa);
 
 // A reduction of some elements. Floats accumulate in f64.

@@ -61,6 +61,16 @@ MapLoop Conversion(DType from, DType to, Isa isa) {
   });
 }
 
+// The clamp also keeps the lanes past the end of a short block, which hold anything, in bounds.
+template <typename T>
+GO_INLINE void Take(void* out, const void* a, const void* b, const void* c, int64_t count) {
+  T* __restrict taken = static_cast<T*>(out);
+  const auto* indices = static_cast<const ops::I64*>(a);
+  const auto last = static_cast<ops::I64>(*static_cast<const uint64_t*>(c));
+  for (int64_t i = 0; i < count; ++i)
+    taken[i] = static_cast<const T*>(b)[ops::ClampIndex(indices[i], last)];
+}
+
 template <typename T>
 GO_INLINE void Copy(void* to, Grid to_grid, const void* from, Grid from_grid, int64_t rows,
                     int64_t columns) {
@@ -97,6 +107,8 @@ MapLoop FindMapLoop(Primitive primitive, DType operand, DType result, Isa isa) {
     case Primitive::kConvert: return Conversion(operand, result, isa);
     case Primitive::kBitcast:
       return WithSize(result, [&]<typename T>(T) { return ForIsa<Map<ops::Bitcast<T>, T>>(isa); });
+    case Primitive::kTake:
+      return WithSize(result, [&]<typename T>(T) { return ForIsa<Take<T>>(isa); });
     case Primitive::kSelect:
       return WithSize(result, [&]<typename T>(T) { return ForIsa<Map<ops::Select, T>>(isa); });
 #define GO_PRIMITIVE(name, types) \

@@ -23,6 +23,21 @@ GO_VECTOR_FORM(erff);
 #endif
 
 #define GO_INLINE [[gnu::always_inline]] inline
+
+namespace graphopt::ops {
+// These hide the C library's, which make all threads write one global variable.
+// NOLINTBEGIN(readability-identifier-naming)
+GO_INLINE float lgammaf(float value) {
+  int sign = 0;
+  return lgammaf_r(value, &sign);
+}
+GO_INLINE double lgamma(double value) {
+  int sign = 0;
+  return lgamma_r(value, &sign);
+}
+// NOLINTEND(readability-identifier-naming)
+}  // namespace graphopt::ops
+
 #include "kernels/src/scalar_ops.h"
 
 namespace graphopt::cpu {

@@ -224,6 +224,10 @@ class Worker {
           copy(target, {0, 1}, &instr.bits, {0, 0}, 1, block.size());
           break;
         case Primitive::kIndex: WriteIndices(instr.access, target, block); break;
+        case Primitive::kTake:
+          program_.map_loops_[index](target, operand(0), Buffer(instr.access), &instr.bits,
+                                     RoundUp(block.size(), kLoopStep));
+          break;
         case Primitive::kReduced: WriteReduced(instr, copy, target, block); break;
         default:
           program_.map_loops_[index](target, operand(0), operand(1), operand(2),

@@ -12,11 +12,6 @@
 namespace graphopt::cuda {
 namespace {
 
-// The names of scalar_ops.h.
-std::string TypeName(DType dtype) {
-  return dtype == DType::kBool ? "U8" : absl::AsciiStrToUpper(ToString(dtype));
-}
-
 std::string FunctorName(const Instr& instr) {
   switch (instr.primitive) {
     case Primitive::kBitcast: return Cat("Bitcast<", TypeName(instr.dtype), ">");
@@ -149,6 +144,9 @@ class Generator {
         return Cat("Indices<", stride == 0 ? 1 : lanes_, ">(", Address(instr.access), ", ", stride,
                    ")");
       }
+      case Primitive::kTake:
+        return Cat("Take(", Pointer(instr.access, instr.dtype), ", ", operands[0], ", ", instr.bits,
+                   ", ", site_++, ")");
       case Primitive::kLoad: break;
       default: return Cat("Map<", FunctorName(instr), ">(", Join(operands), ")");
     }
@@ -305,6 +303,10 @@ class Generator {
 };
 
 }  // namespace
+
+std::string TypeName(DType dtype) {
+  return dtype == DType::kBool ? "U8" : absl::AsciiStrToUpper(ToString(dtype));
+}
 
 std::string GenerateKernel(std::string_view name, const Kernel& kernel, const Geometry& geometry) {
   return Generator(kernel, geometry).Run(name);

@@ -14,6 +14,9 @@ std::string GpuPlatform();
 std::string EmuPlatform();
 std::string Skeletons();
 
+// As scalar_ops.h spells it.
+std::string TypeName(DType dtype);
+
 // The kernel takes one array of pointers: its buffers, its scratch memory, and the counters. All
 // are aligned to 256 bytes. The text holds nothing from the user's file.
 std::string GenerateKernel(std::string_view name, const Kernel& kernel, const Geometry& geometry);

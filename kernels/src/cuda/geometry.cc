@@ -6,8 +6,6 @@
 namespace graphopt::cuda {
 namespace {
 
-// Eight blocks for each of an H100's 132 multiprocessors fill it once.
-constexpr int64_t kResidentBlocks = int64_t{132} * 8;
 constexpr int kWarpThreads = 32;
 // Vectors for each thread in a row, before more threads are spent on it.
 constexpr int64_t kVectorsPerThread = 4;
@@ -19,10 +17,6 @@ constexpr int kStagingSide = 64;
 constexpr int kMaxSharedBytes = 48 * 1024;
 // One thread merges a column's pieces in turn.
 constexpr int64_t kMaxColumnPieces = 256;
-
-int PowerOfTwoAtLeast(int64_t count, int cap) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, cap))));
-}
 
 int LanesDividing(int64_t size, int most) {
   return std::min(most, 1 << std::min(std::countr_zero(static_cast<uint64_t>(size)), 8));
@@ -78,6 +72,7 @@ void LayOutRows(const Kernel& kernel, Geometry& geometry) {
 }
 
 // A load that several passes need is kept in registers if they suffice, and otherwise repeated.
+// A take is always repeated.
 void KeepLoads(const Kernel& kernel, Geometry& geometry) {
   std::vector<int> passes(kernel.instrs.size());
   for (int pass = 0; pass < kernel.num_passes; ++pass) {
@@ -86,13 +81,14 @@ void KeepLoads(const Kernel& kernel, Geometry& geometry) {
   constexpr int64_t kMostUnrolledSteps = 8;
   const int64_t steps = CeilDiv(kernel.columns(), int64_t{geometry.line_threads} * geometry.lanes);
   int64_t registers = 0;
-  for (size_t i = 0; i < passes.size(); ++i) {
+  for (int i = 0; i < std::ssize(passes); ++i) {
     const Instr& instr = kernel.instrs[i];
-    if (instr.primitive != Primitive::kLoad || passes[i] < 2) continue;
-    registers += steps * geometry.lanes * CeilDiv(SizeBytes(instr.dtype), 4);
-    geometry.kept[i] = registers <= kKeptRegisters && steps <= kMostUnrolledSteps;
-    if (!geometry.kept[i])
-      geometry.traffic.bytes_read += (passes[i] - 1) * kernel.Footprint(instr.access, instr.dtype);
+    if (!instr.ReadsMemory() || passes[i] < 2) continue;
+    if (instr.primitive == Primitive::kLoad) {
+      registers += steps * geometry.lanes * CeilDiv(SizeBytes(instr.dtype), 4);
+      geometry.kept[i] = registers <= kKeptRegisters && steps <= kMostUnrolledSteps;
+    }
+    if (!geometry.kept[i]) geometry.traffic.bytes_read += (passes[i] - 1) * kernel.BytesRead(i);
   }
 }
 
@@ -184,6 +180,10 @@ Geometry ChooseGeometry(const Kernel& kernel) {
   }
   PlaceMeetings(kernel, geometry);
   return geometry;
+}
+
+int PowerOfTwoAtLeast(int64_t count, int cap) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, cap))));
 }
 
 bool IsVectorAccess(const Access& access, int dim, int lanes) {

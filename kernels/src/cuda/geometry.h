@@ -11,6 +11,8 @@ namespace graphopt::cuda {
 
 // kBlockThreads in device/vectors.cuh.
 inline constexpr int kBlockThreads = 256;
+// Eight blocks for each of an H100's 132 multiprocessors fill it once.
+inline constexpr int64_t kResidentBlocks = int64_t{132} * 8;
 
 // The numbers are the template arguments of the skeletons in device/schedules.cuh.
 struct Geometry {
@@ -44,6 +46,9 @@ struct Geometry {
 
 // Depends on no property of the device, so that a plan is the same on every GPU.
 Geometry ChooseGeometry(const Kernel& kernel);
+
+// `cap` is a power of two, and is given for any larger count.
+int PowerOfTwoAtLeast(int64_t count, int cap);
 
 // Whether `lanes` neighbours along `dim` can always move as aligned words.
 bool IsVectorAccess(const Access& access, int dim, int lanes);

@@ -5,9 +5,18 @@
 #include <utility>
 
 #include "kernels/src/cuda/generator.h"
+#include "kernels/src/cuda/stages.h"
 
 namespace graphopt::cuda {
 namespace {
+
+// The source of a step's kernel, or an empty string for a library call.
+std::string SourceOf(std::string_view name, const Work& work) {
+  if (const auto* kernel = std::get_if<Kernel>(&work))
+    return GenerateKernel(name, *kernel, ChooseGeometry(*kernel));
+  const auto* routine = std::get_if<Routine>(&work);
+  return routine != nullptr ? GenerateStage(name, *routine) : "";
+}
 
 class CudaBackend final : public Backend {
  public:
@@ -22,9 +31,29 @@ class CudaBackend final : public Backend {
     return !rule.empty() ? rule : Cat(seam_->PrepareMatmul(problem).status().message());
   }
 
-  KernelCost CostOf(const Kernel& kernel) const override {
+  std::string Refusal(const Convolution& convolution) override {
+    const Convolution problem = DescribeForDnn(convolution);
+    const std::string rule = BrokenRule(problem, seam_->compute_capability());
+    return !rule.empty() ? rule : Cat(seam_->PrepareConvolution(problem).status().message());
+  }
+
+  Cost CostOf(const Kernel& kernel) const override {
     const Geometry geometry = ChooseGeometry(kernel);
     return {geometry.traffic, geometry.scratch_bytes};
+  }
+
+  std::vector<Cost> CostOf(const Routine& routine) const override {
+    std::vector<Cost> costs;
+    for (const Stages stages = StagesOf(routine); const Stage& stage : stages.list)
+      costs.push_back({stage.traffic, stages.scratch_bytes});
+    return costs;
+  }
+
+  // What cuDNN does with its workspace is not known, and so not counted.
+  absl::StatusOr<Cost> CostOf(const Convolution& convolution) override {
+    GO_ASSIGN_OR_RETURN(const PreparedConvolution prepared,
+                        seam_->PrepareConvolution(DescribeForDnn(convolution)));
+    return Cost{LeastTraffic(convolution), prepared.workspace_bytes};
   }
 
   bool sees_host_memory() const override { return false; }
@@ -48,21 +77,22 @@ class CudaBackend final : public Backend {
     std::vector<Launcher> launchers;
     int64_t num_counters = 0;
     for (size_t i = 0; i < steps.size(); ++i) {
-      if (const auto* gemm = std::get_if<Gemm>(&steps[i]->work)) {
+      const Work& work = steps[i]->work;
+      if (const auto* gemm = std::get_if<Gemm>(&work)) {
         GO_ASSIGN_OR_RETURN(launchers.emplace_back(), PrepareGemm(*gemm));
-        continue;
+      } else if (const auto* convolution = std::get_if<Convolution>(&work)) {
+        GO_ASSIGN_OR_RETURN(launchers.emplace_back(), PrepareConvolution(*convolution));
+      } else if (const auto* routine = std::get_if<Routine>(&work)) {
+        const Stage stage = StagesOf(*routine).list[routine->stage];
+        launchers.push_back(PrepareLaunch(source.kernel_of[i], {stage.blocks, stage.shared_bytes},
+                                          routine->num_buffers()));
+      } else {
+        const auto& kernel = std::get<Kernel>(work);
+        const Geometry geometry = ChooseGeometry(kernel);
+        num_counters = std::max(num_counters, geometry.num_counters);
+        launchers.push_back(PrepareLaunch(
+            source.kernel_of[i], {geometry.blocks, geometry.shared_bytes}, kernel.num_buffers));
       }
-      const auto& kernel = std::get<Kernel>(steps[i]->work);
-      const Geometry geometry = ChooseGeometry(kernel);
-      num_counters = std::max(num_counters, geometry.num_counters);
-      launchers.emplace_back([this, number = source.kernel_of[i],
-                              shape = LaunchShape{geometry.blocks, geometry.shared_bytes},
-                              pointers = std::vector<void*>(kernel.num_buffers + 2)](
-                                 std::span<void* const> buffers) mutable {
-        std::ranges::copy(buffers, pointers.begin());
-        pointers.back() = counters_;
-        return seam_->Launch(number, shape, pointers);
-      });
     }
     // Each kernel leaves the counters at zero, so this is the only time that they are cleared.
     const Tensor zeros({DType::kU32, {num_counters}});
@@ -73,6 +103,23 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  Launcher PrepareLaunch(int kernel, LaunchShape shape, int num_buffers) {
+    return [this, kernel, shape, pointers = std::vector<void*>(num_buffers + 2)](
+               std::span<void* const> buffers) mutable {
+      std::ranges::copy(buffers, pointers.begin());
+      pointers.back() = counters_;
+      return seam_->Launch(kernel, shape, pointers);
+    };
+  }
+
+  absl::StatusOr<Launcher> PrepareConvolution(const Convolution& convolution) {
+    GO_ASSIGN_OR_RETURN(const PreparedConvolution prepared,
+                        seam_->PrepareConvolution(DescribeForDnn(convolution)));
+    return Launcher([this, number = prepared.number](std::span<void* const> buffers) {
+      return seam_->Convolve(number, buffers);
+    });
+  }
+
   absl::StatusOr<Launcher> PrepareGemm(const Gemm& gemm) {
     GO_ASSIGN_OR_RETURN(const int matmul, seam_->PrepareMatmul(DescribeForLt(gemm)));
     return Launcher([this, matmul, &gemm](std::span<void* const> buffers) {
@@ -103,18 +150,16 @@ Source GenerateSource(std::span<const Step* const> steps) {
   Source source{Skeletons(), {}, {}};
   std::map<std::string, int> known;
   for (const Step* step : steps) {
-    const auto* kernel = std::get_if<Kernel>(&step->work);
-    if (kernel == nullptr) {
+    std::string unnamed = SourceOf("", step->work);
+    if (unnamed.empty()) {
       source.kernel_of.push_back(-1);
       continue;
     }
-    const Geometry geometry = ChooseGeometry(*kernel);
-    const auto [entry, added] =
-        known.try_emplace(GenerateKernel("", *kernel, geometry), source.names.size());
+    const auto [entry, added] = known.try_emplace(std::move(unnamed), source.names.size());
     source.kernel_of.push_back(entry->second);
     if (!added) continue;
     source.names.push_back(Cat("kernel_", entry->second));
-    Append(source.text, "\n", GenerateKernel(source.names.back(), *kernel, geometry));
+    Append(source.text, "\n", SourceOf(source.names.back(), step->work));
   }
   return source;
 }

@@ -1,6 +1,7 @@
 // The CUDA back end, and the two things that it can run on.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -27,6 +28,15 @@ LtProblem DescribeForLt(const Gemm& gemm);
 // none of them, and there is no heuristic to ask without a GPU.
 std::string BrokenRule(const LtProblem& problem, int compute_capability);
 
+// dnn_problem.cc
+
+// cuDNN takes two or three spatial dims.
+Convolution DescribeForDnn(Convolution convolution);
+// Which of cuDNN's documented rules the problem breaks, or an empty string.
+std::string BrokenRule(const Convolution& problem, int compute_capability);
+// For the emulator: sets the result among the three tensors, by the problem's definition.
+void EvaluateByDefinition(const Convolution& problem, std::array<Tensor, 3>& tensors);
+
 // module_loader.cc
 
 absl::StatusOr<const Module*> LoadModule();
@@ -39,8 +49,8 @@ struct EmulatorOptions {
   int compute_capability = 90;
   // Runs blocks, warps and lanes from the last to the first.
   bool reversed = false;
-  // If set, gets an entry for each launch and matmul: the different bytes that each of its loads
-  // and stores touched, added up.
+  // If set, gets an entry for each launch and library call: the different bytes that each of its
+  // loads and stores touched, added up.
   std::vector<Traffic>* traffic = nullptr;
 };
 std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options);

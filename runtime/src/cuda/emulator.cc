@@ -1,4 +1,5 @@
-// The seam without a GPU: the same kernels, compiled for the host, and cuBLASLt by its definition.
+// The seam without a GPU: the same kernels, compiled for the host, and the libraries by their
+// definitions.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -128,6 +129,28 @@ class Emulator final : public Seam, private EmuHost {
     return EndStep();
   }
 
+  absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) override {
+    const std::string rule = BrokenRule(problem, options_.compute_capability);
+    if (!rule.empty()) return Unimplemented(rule);
+    convolutions_.push_back(problem);
+    return PreparedConvolution{static_cast<int>(convolutions_.size()) - 1};
+  }
+
+  absl::Status Convolve(int convolution, std::span<void* const> buffers) override {
+    const Convolution& problem = convolutions_[convolution];
+    std::array<Tensor, 3> tensors;
+    for (const Convolution::Role role : Convolution::kRoles) {
+      tensors[role] = Tensor({problem.dtype, problem.shapes[role]});
+      const size_t size = tensors[role].bytes().size();
+      if (!Touch(buffers[role], size, 16, role, role == problem.result)) return EndStep();
+      std::memcpy(tensors[role].data(), buffers[role], size);
+    }
+    EvaluateByDefinition(problem, tensors);
+    const Tensor& result = tensors[problem.result];
+    std::memcpy(buffers[problem.result], result.data(), result.bytes().size());
+    return EndStep();
+  }
+
  private:
   using Entry = void (*)(void* const*);
   struct Allocation {
@@ -153,7 +176,7 @@ class Emulator final : public Seam, private EmuHost {
     return absl::OkStatus();
   }
 
-  bool Touch(const void* address, unsigned size, unsigned alignment, int site, bool write) {
+  bool Touch(const void* address, size_t size, unsigned alignment, int site, bool write) {
     const bool aligned = reinterpret_cast<uintptr_t>(address) % alignment == 0;
     if (!aligned || !IsAllocated(address, size)) {
       fault_.Update(Internal(write ? "a write of " : "a read of ", size, " bytes is ",
@@ -205,7 +228,8 @@ class Emulator final : public Seam, private EmuHost {
   std::vector<Entry> kernels_;
   std::unique_ptr<EmuBlock> block_;
   std::vector<LtProblem> matmuls_;
-  std::vector<std::tuple<bool, int, const void*, unsigned>> touched_;
+  std::vector<Convolution> convolutions_;
+  std::vector<std::tuple<bool, int, const void*, size_t>> touched_;
   // As on a GPU, the first fault spoils everything after it.
   absl::Status fault_;
 };

@@ -10,6 +10,7 @@
 
 #include "graphopt/ir/types.h"
 #include "ir/src/status.h"
+#include "runtime/src/convolution.h"
 
 namespace graphopt::cuda {
 
@@ -46,12 +47,17 @@ struct LtOperands {
   const float* scale_b = nullptr;
 };
 
+struct PreparedConvolution {
+  int number = 0;  // for Convolve()
+  int64_t workspace_bytes = 0;
+};
+
 struct LaunchShape {
   int64_t blocks = 1;
   int shared_bytes = 0;
 };
 
-// Work is queued in order. Memory, kernels and matmuls live as long as the seam.
+// Work is queued in order. Memory, kernels, matmuls and convolutions live as long as the seam.
 class Seam {
  public:
   virtual ~Seam() = default;
@@ -74,6 +80,12 @@ class Seam {
   // Gives a number for Matmul(), or Unimplemented if the library has no kernel for the problem.
   virtual absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) = 0;
   virtual absl::Status Matmul(int matmul, const LtOperands& operands) = 0;
+
+  // The problem is in cuDNN's terms, as DescribeForDnn() gives it. Fails if cuDNN is missing or has
+  // no deterministic algorithm for it.
+  virtual absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) = 0;
+  // `buffers` has the three tensors, and then the workspace if it needs any.
+  virtual absl::Status Convolve(int convolution, std::span<void* const> buffers) = 0;
 };
 
 // What libgraphopt_cuda.so offers. It is loaded on demand, because merely linking NVIDIA's
@@ -90,11 +102,13 @@ class Module {
   // Needs no GPU.
   virtual absl::StatusOr<Binary> Compile(const std::string& source,
                                          int compute_capability) const = 0;
+  // The shape that cuDNN expects of the problem's output. Needs no GPU.
+  virtual absl::StatusOr<Ints> ConvolvedShape(const Convolution& problem) const = 0;
   virtual absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const = 0;
 };
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
-// whenever this file does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_1
+// whenever this file or convolution.h does, so that a stale module is refused.
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_2
 
 }  // namespace graphopt::cuda

@@ -30,8 +30,8 @@ struct Group {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, Target& target, const std::map<NodeId, std::string>& fallbacks)
-      : graph_(graph), target_(target), fallbacks_(fallbacks), interface_(graph) {}
+  Fuser(const Graph& graph, const Interface& interface, Target& target, const Fallbacks& fallbacks)
+      : graph_(graph), target_(target), fallbacks_(fallbacks), interface_(interface) {}
 
   absl::StatusOr<Plan> Run() {
     GO_RETURN_IF_ERROR(MakeBuildableTasks());
@@ -53,9 +53,9 @@ class Fuser {
       const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
       for (int i = 0; i < std::ssize(list_.tasks); ++i) {
-        if (list_.tasks[i].gemm) {
-          reads_[i] = list_.tasks[i].gemm_buffers;
-          reads_[i].erase(reads_[i].begin() + Gemm::kResult);
+        if (list_.tasks[i].work) {
+          reads_[i] = list_.tasks[i].work_buffers;
+          std::erase(reads_[i], list_.tasks[i].buffers[0]);
           continue;
         }
         const auto [built, obstacle] = BuildKernel(graph_, list_, std::array{i});
@@ -103,7 +103,7 @@ class Fuser {
       ForEachDependency(i, [&](int before) {
         const Task& other = list_.tasks[before];
         const bool may_share =
-            !other.gemm && !list_.tasks[i].gemm && Numel(before) == Numel(i) &&
+            !other.work && !list_.tasks[i].work && Numel(before) == Numel(i) &&
             (!other.reduction || Numel(before) <= kMaxReusedRow * graph_.type(other.label).numel());
         levels[i] = std::max(levels[i], levels[before] + (may_share ? 0 : 1));
       });
@@ -117,7 +117,7 @@ class Fuser {
 
   bool IsWorthJoining(int task, const Group& group) const {
     const Task& own = list_.tasks[task];
-    if (list_.tasks[group.tasks[0]].gemm || group.constant != constant_[own.buffers[0]] ||
+    if (list_.tasks[group.tasks[0]].work || group.constant != constant_[own.buffers[0]] ||
         group.tasks.size() >= kMaxTasksPerKernel) {
       return false;
     }
@@ -134,7 +134,7 @@ class Fuser {
       first = std::max(first, group_of_[before] + (before == own.after ? 1 : 0));
     });
     const auto end = static_cast<int>(groups_.size());
-    int chosen = own.gemm ? end : std::max(first, end - kGroupsSearched);
+    int chosen = own.work ? end : std::max(first, end - kGroupsSearched);
     for (int tried = 0; chosen < end; ++chosen) {
       if (tried == kJoinsTried || !IsWorthJoining(task, groups_[chosen])) continue;
       ++tried;
@@ -199,6 +199,13 @@ class Fuser {
       return Cat(operand(gemm->a, gemm->m, gemm->k), " x ", operand(gemm->b, gemm->k, gemm->n),
                  " -> ", Join(labels));
     }
+    if (const Task& task = list_.tasks[group.tasks[0]]; task.work) {
+      const std::string& op = graph_.op_def(task.node).name;
+      std::vector<TensorType> operands(graph_.num_operands(task.node));
+      for (int i = 0; i < std::ssize(operands); ++i)
+        operands[i] = graph_.type(graph_.operand(task.node, i));
+      return Cat(op.substr(op.find('.') + 1), "(", Join(operands), ") -> ", Join(labels));
+    }
     const auto& kernel = std::get<Kernel>(step.work);
     constexpr std::array kSchedules = {"flat", "row", "tile"};
     return Cat(kSchedules[static_cast<size_t>(kernel.schedule)], kernel.dims, " -> ", Join(labels));
@@ -216,9 +223,12 @@ class Fuser {
     for (const Group& group : std::views::reverse(groups_)) {
       const Task& first = list_.tasks[group.tasks[0]];
       Step step;
-      if (first.gemm) {
-        step = {*first.gemm, first.gemm_buffers,
+      if (first.work) {
+        step = {*first.work, first.work_buffers,
                 live[first.buffers[0]] ? first.buffers : std::vector<int>{}, ""};
+        if (auto* convolution = std::get_if<Convolution>(&step.work))
+          convolution->constant_weight =
+              !group.constant && constant_[step.buffers[Convolution::kWeight]];
       } else {
         std::optional<BuiltKernel> built = BuildKernel(graph_, list_, group.tasks, &live).built;
         if (!built) return Internal("no kernel for ", names_[first.label.index]);
@@ -229,7 +239,7 @@ class Fuser {
       step.description = Describe(group, step);
       for (const int task : group.tasks) {
         const auto fallback = fallbacks_.find(list_.tasks[task].node);
-        if (fallback != fallbacks_.end() && (first.gemm || list_.tasks[task].reduction))
+        if (fallback != fallbacks_.end() && (first.work || list_.tasks[task].reduction))
           step.fallback = fallback->second;
       }
       (group.constant ? plan.setup : plan.steps).push_back(std::move(step));
@@ -247,8 +257,8 @@ class Fuser {
 
   const Graph& graph_;
   Target& target_;
-  const std::map<NodeId, std::string>& fallbacks_;
-  const Interface interface_;
+  const Fallbacks& fallbacks_;
+  const Interface& interface_;
   const std::vector<std::string> names_ = UniqueNames(graph_);
   TaskList list_;
   std::vector<std::vector<int>> reads_;  // by task: buffers
@@ -259,9 +269,9 @@ class Fuser {
 
 }  // namespace
 
-absl::StatusOr<Plan> Fuse(const Graph& graph, Target& target,
-                          const std::map<NodeId, std::string>& fallbacks) {
-  return Fuser(graph, target, fallbacks).Run();
+absl::StatusOr<Plan> Fuse(const Graph& graph, const Interface& interface, Target& target,
+                          const Fallbacks& fallbacks) {
+  return Fuser(graph, interface, target, fallbacks).Run();
 }
 
 }  // namespace graphopt

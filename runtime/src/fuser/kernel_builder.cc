@@ -83,14 +83,18 @@ class Attempt {
     return true;
   }
 
+  bool IsWrittenHere(int buffer) const {
+    return std::ranges::any_of(tasks_, [&](int task) {
+      return std::ranges::count(list_.tasks[task].buffers, buffer) > 0;
+    });
+  }
+
   int Reach(ValueId value, const StridedView& at) {
     const auto key = std::tuple(value, at.offset, at.strides);
     if (const auto known = reached_.find(key); known != reached_.end()) return known->second;
     const int buffer = list_.buffer_of[value.index];
-    const auto is_here = [&](int writer) { return std::ranges::count(tasks_, writer) > 0; };
     // What this very kernel writes is not in memory yet, so it is computed on the spot.
-    const bool load = buffer >= 0 && !list_.recomputed[value.index] &&
-                      std::ranges::none_of(list_.writers[buffer], is_here);
+    const bool load = buffer >= 0 && !list_.recomputed[value.index] && !IsWrittenHere(buffer);
     return reached_[key] = load ? Load(buffer, graph_.type(value).dtype, at) : Expand(value, at);
   }
 
@@ -105,6 +109,7 @@ class Attempt {
     const Args args = graph_.args(node);
     if (op == Op::kFull) return emitter_.Constant(args[1], type.dtype);
     if (op == Op::kArange) return emitter_.Convert(Arange(args[0], args[2], at), type.dtype);
+    if (op == Op::kTake) return Take(args[0].value(), args[1].value(), at);
     if (!graph_.op_def(node).pointwise) return kFailed;
 
     std::vector<int> operands(args.size(), -1);
@@ -124,11 +129,26 @@ class Attempt {
     const int index = emitter_.Add(
         {.primitive = Primitive::kIndex, .dtype = DType::kI64, .access = AccessOf(-1, at)});
     if (start == 0 && step == 1) return index;
-    constexpr DType kWide = DType::kF64;
-    const int position = emitter_.Convert(index, kWide);
+    const bool real = start.kind() == Arg::Kind::kFloat || step.kind() == Arg::Kind::kFloat;
+    const DType wide = real ? DType::kF64 : DType::kI64;
+    const int position = emitter_.Convert(index, wide);
     const int distance =
-        emitter_.Apply(Primitive::kMul, kWide, position, emitter_.Constant(step, kWide));
-    return emitter_.Apply(Primitive::kAdd, kWide, distance, emitter_.Constant(start, kWide));
+        emitter_.Apply(Primitive::kMul, wide, position, emitter_.Constant(step, wide));
+    return emitter_.Apply(Primitive::kAdd, wide, distance, emitter_.Constant(start, wide));
+  }
+
+  // Any element of the source may be wanted, so an earlier step must have stored all of them.
+  int Take(ValueId source, ValueId indices, const StridedView& at) {
+    const TensorType& type = graph_.type(source);
+    if (type.numel() == 0) return emitter_.Constant(0, type.dtype);
+    const int buffer = list_.buffer_of[source.index];
+    const int index = IsWrittenHere(buffer) ? kFailed : Reach(indices, at);
+    if (index == kFailed) return kFailed;
+    return emitter_.Add({.primitive = Primitive::kTake,
+                         .dtype = type.dtype,
+                         .operands = {index, -1, -1},
+                         .access = {buffer, Ints(kernel.dims.size())},
+                         .bits = static_cast<uint64_t>(type.numel() - 1)});
   }
 
   // A point can use only the result that it went into itself.
@@ -158,7 +178,7 @@ class Attempt {
 BuiltKernel Package(Kernel kernel) {
   BuiltKernel built;
   for (const Instr& instr : kernel.instrs) {
-    if (instr.primitive == Primitive::kLoad) built.read.push_back(instr.access.buffer);
+    if (instr.ReadsMemory()) built.read.push_back(instr.access.buffer);
   }
   ForEachAccess(kernel, [&](Access& access) {
     if (access.buffer < 0) return;

@@ -39,8 +39,7 @@ bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky);
 template <typename F>
 void ForEachAccess(Kernel& kernel, const F& visit) {
   for (Instr& instr : kernel.instrs) {
-    if (instr.primitive == Primitive::kLoad || instr.primitive == Primitive::kIndex)
-      visit(instr.access);
+    if (instr.ReadsMemory() || instr.primitive == Primitive::kIndex) visit(instr.access);
   }
   for (Store& store : kernel.stores) visit(store.access);
   for (Reduction& reduction : kernel.reductions) {

@@ -49,9 +49,14 @@ class Chooser {
   }
 
  private:
+  // A take is pointwise in its index.
+  bool Computes(NodeId node) const {
+    return graph_.op_def(node).pointwise || OpOf(graph_, node) == Op::kTake;
+  }
+
   bool IsInlined(NodeId node) const {
     const Op op = OpOf(graph_, node);
-    return graph_.op_def(node).pointwise || IsView(op) || op == Op::kFull || op == Op::kArange;
+    return Computes(node) || IsView(op) || op == Op::kFull || op == Op::kArange;
   }
 
   // An extreme that only feeds another of its kind is taken in the same sweep.
@@ -67,10 +72,13 @@ class Chooser {
     for (int i = 0; !IsInlined(node) && !IsFirstStage(node) && i < graph_.num_results(node); ++i) {
       stored_[graph_.result(node, i).index] = true;
     }
-    for (int i = 0; OpOf(graph_, node) == Op::kGemm && i < graph_.num_operands(node); ++i) {
-      // A library reads a matrix through its views, and a scale where it lies.
+    const Op op = OpOf(graph_, node);
+    if (op == Op::kTake) stored_[graph_.operand(node, 0).index] = true;
+    for (int i = 0; HasOwnStep(op) && i < graph_.num_operands(node); ++i) {
+      // A library reads a product's matrices through their views. All else is read densely.
       ValueId base = graph_.operand(node, i);
-      while (i < 2 && !stored_[base.index] && IsView(OpOf(graph_, graph_.producer(base)))) {
+      while (op == Op::kGemm && i < 2 && !stored_[base.index] &&
+             IsView(OpOf(graph_, graph_.producer(base)))) {
         base = graph_.operand(graph_.producer(base), 0);
       }
       stored_[base.index] = true;
@@ -93,7 +101,7 @@ class Chooser {
     const Recipe& recipe = recipes_[value.index];
     const auto computes = [&](ValueId part) {
       const NodeId node = graph_.producer(part);
-      return graph_.op_def(node).pointwise && OpOf(graph_, node) != Op::kCast;
+      return Computes(node) && OpOf(graph_, node) != Op::kCast;
     };
     return graph_.type(value).numel() > 1 && std::ranges::count_if(recipe.nodes, computes) > 1 &&
            std::ranges::none_of(recipe.loads, [&](ValueId load) { return IsRowReduction(load); });
@@ -118,8 +126,7 @@ class Chooser {
     // Storing costs a write and a read. If all users land in one kernel, it is dropped again.
     const bool costly =
         bytes_loaded / 5 * 2 > type.size_bytes() || recipe.nodes.size() > kCostlyNodes;
-    const bool reused =
-        graph_.num_uses(value) > 1 && type.numel() > 1 && graph_.op_def(node).pointwise;
+    const bool reused = graph_.num_uses(value) > 1 && type.numel() > 1 && Computes(node);
     const bool too_big = recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads;
     if ((reused && costly) || too_big) stored_[value.index] = true;
     recomputed_[value.index] = type.numel() == 1 && !too_big && !forced_[value.index];

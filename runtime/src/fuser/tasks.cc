@@ -1,10 +1,12 @@
 #include "runtime/src/fuser/tasks.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <utility>
 
+#include "runtime/src/convolutions.h"
 #include "runtime/src/gemms.h"
 
 namespace graphopt {
@@ -122,6 +124,8 @@ class TaskMaker {
     const Args args = graph_.args(node_);
     const Call call(graph_, args);
     if (op == Op::kGemm) return AddGemm();
+    if (IsConvolution(op)) return AddConvolution();
+    if (HasOwnStep(op)) return AddRoutine(op, call);
     if (op == Op::kCat || op == Op::kStack) return AddJoin(op, call);
     if (op == Op::kSliceScatter || op == Op::kSelectScatter || op == Op::kAsStridedScatter) {
       const TensorType& type = call.type(0);
@@ -252,20 +256,61 @@ class TaskMaker {
     return known;
   }
 
-  void AddGemm() {
+  // `operands` are the step's buffers but for the result's, which goes in at `position`.
+  void AddWork(Work work, std::vector<int> operands, size_t position) {
     const ValueId result = graph_.result(node_);
+    const int buffer = Define(result);
+    operands.insert(operands.begin() + position, buffer);
+    Push({.base = {},
+          .shape = graph_.type(result).shape,
+          .buffers = {buffer},
+          .work = std::move(work),
+          .work_buffers = std::move(operands),
+          .label = result});
+  }
+
+  std::vector<int> OperandBuffers() const {
+    std::vector<int> buffers(graph_.num_operands(node_));
+    for (int i = 0; i < std::ssize(buffers); ++i)
+      buffers[i] = list_.buffer_of[graph_.operand(node_, i).index];
+    return buffers;
+  }
+
+  void AddConvolution() {
+    const Convolution convolution = ConvolutionOf(graph_, node_);
+    std::vector<int> operands = OperandBuffers();
+    // The gradients name the output's tensor first.
+    if (convolution.result != Convolution::kOutput) std::swap(operands[0], operands[1]);
+    AddWork(convolution, std::move(operands), convolution.result);
+  }
+
+  void AddRoutine(Op op, const Call& call) {
+    const TensorType& type = call.type(0);
+    Routine routine{.dtype = type.dtype, .columns = type.shape.empty() ? 1 : type.shape.back()};
+    routine.rows = type.numel() / std::max<int64_t>(routine.columns, 1);
+    const Arg& option = call[call.size() - 1];
+    if (op == Op::kArgsort) {
+      routine.descending = option.flag();
+    } else {
+      constexpr std::array kNames = {"set", "sum", "prod", "max", "min"};
+      routine.kind = op == Op::kPut ? Routine::Kind::kPut : Routine::Kind::kScan;
+      routine.merge =
+          static_cast<Routine::Merge>(std::ranges::find(kNames, option.text()) - kNames.begin());
+    }
+    if (op == Op::kPut) routine.updates = call.type(1).numel();
+    if (op == Op::kPut && routine.updates == 0) {
+      Write(call[0].value(), type.dtype, StridedView::Dense(type.shape),
+            Define(graph_.result(node_)));
+    } else {
+      AddWork(routine, OperandBuffers(), graph_.num_operands(node_));
+    }
+  }
+
+  void AddGemm() {
     Gemm gemm = PreferredGemm(graph_, node_);
-    const int a = PlaceOperand(0, gemm);
-    const int b = PlaceOperand(1, gemm);
-    Task task{.base = {},
-              .shape = graph_.type(result).shape,
-              .buffers = {Define(result)},
-              .gemm = gemm,
-              .label = result};
-    task.gemm_buffers = {a, b, task.buffers[0]};
-    for (int i = 2; i < graph_.num_operands(node_); ++i)
-      task.gemm_buffers.push_back(list_.buffer_of[graph_.operand(node_, i).index]);
-    Push(std::move(task));
+    std::vector<int> operands = OperandBuffers();
+    for (const int i : {0, 1}) operands[i] = PlaceOperand(i, gemm);
+    AddWork(gemm, std::move(operands), Gemm::kResult);
   }
 
   const Graph& graph_;
@@ -277,6 +322,11 @@ class TaskMaker {
 };
 
 }  // namespace
+
+bool HasOwnStep(Op op) {
+  return op == Op::kGemm || IsConvolution(op) || op == Op::kPut || op == Op::kScan ||
+         op == Op::kArgsort;
+}
 
 TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target) {

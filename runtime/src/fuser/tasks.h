@@ -13,7 +13,7 @@ namespace graphopt {
 // A row of up to this many elements is still in the cache when a second pass comes to it.
 inline constexpr int64_t kMaxReusedRow = 16 * int64_t{1024};
 
-// Computes a value, from whatever is in memory, and stores it or reduces it. Or it is a gemm.
+// Computes a value, from whatever is in memory, and stores it or reduces it. Or it is `work`.
 struct Task {
   // Takes an element's number in `from` to its number in the next value, or to its address.
   struct Link {
@@ -28,7 +28,7 @@ struct Task {
   Arg fill = {};
   Ints shape = {};
   std::vector<Link> route = {};
-  // What is stored, or reduced to, in order of results. A gemm's buffers are in `gemm_buffers`.
+  // What is stored, or reduced to, in order of results.
   DType dtype = DType::kF32;
   std::vector<int> buffers = {};
   // Whether this gives `base` its own buffer, and so must compute it and not load it.
@@ -39,8 +39,9 @@ struct Task {
   std::optional<Reduction::Kind> reduction = {};
   double correction = 0;
 
-  std::optional<Gemm> gemm = {};
-  std::vector<int> gemm_buffers = {};
+  // What is not fused and so is a step of its own, and all the buffers of that step.
+  std::optional<Work> work = {};
+  std::vector<int> work_buffers = {};
 
   // For the plan's descriptions.
   NodeId node = {};
@@ -55,6 +56,9 @@ struct TaskList {
   std::vector<std::vector<int>> writers;  // by buffer: tasks
   std::vector<int> results;               // for each of the interface's: a buffer
 };
+
+// Whether the op is a product, a convolution or a routine.
+bool HasOwnStep(Op op);
 
 // By value.
 struct Storage {

@@ -25,8 +25,24 @@ GO_DECLARE(sin);
 GO_DECLARE(cos);
 GO_DECLARE(tanh);
 GO_DECLARE(erf);
-extern "C" float powf(float, float);
-extern "C" double pow(double, double);
+GO_DECLARE(tan);
+GO_DECLARE(asin);
+GO_DECLARE(acos);
+GO_DECLARE(atan);
+GO_DECLARE(sinh);
+GO_DECLARE(cosh);
+GO_DECLARE(asinh);
+GO_DECLARE(acosh);
+GO_DECLARE(atanh);
+GO_DECLARE(log10);
+GO_DECLARE(erfc);
+GO_DECLARE(lgamma);
+#define GO_DECLARE_BINARY(name)           \
+  extern "C" float name##f(float, float); \
+  extern "C" double name(double, double)
+GO_DECLARE_BINARY(pow);
+GO_DECLARE_BINARY(atan2);
+GO_DECLARE_BINARY(fmod);
 #define memcpy __builtin_memcpy
 
 extern "C" {

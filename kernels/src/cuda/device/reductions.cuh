@@ -2,17 +2,6 @@
 // do not depend on which block runs when.
 namespace graphopt::ops {
 
-template <typename Op, typename T>
-GO_INLINE T Identity() {
-  if constexpr (kSame<Op, Add>) {
-    return 0;
-  } else if constexpr (kIsReal<T>) {
-    return kSame<Op, Maximum> ? -BitCast<F32>(kInfinityBits) : BitCast<F32>(kInfinityBits);
-  } else {
-    return kSame<Op, Maximum> ? -0x7FFFFFFFFFFFFFFF - 1 : 0x7FFFFFFFFFFFFFFF;
-  }
-}
-
 // For Add, Maximum and Minimum.
 template <typename Op, typename T>
 struct Fold {

@@ -115,6 +115,15 @@ GO_INLINE Vec<T, Lanes> Gather(const T* from, I64 stride, int site) {
   return result;
 }
 
+template <typename T, int Lanes>
+GO_INLINE Vec<T, Lanes> Take(const T* from, const Vec<I64, Lanes>& indices, I64 last, int site) {
+  Vec<T, Lanes> result;
+  GO_UNROLL
+  for (int i = 0; i < Lanes; ++i)
+    result.lanes[i] = ReadGlobal(from + ClampIndex(indices[i], last), site);
+  return result;
+}
+
 template <int Lanes, typename T, int Given>
 GO_INLINE void Scatter(T* to, I64 stride, const Vec<T, Given>& values, int site) {
   GO_UNROLL

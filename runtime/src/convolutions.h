@@ -1,0 +1,17 @@
+// Fits the convolution nodes to what a device's library can do.
+#pragma once
+
+#include "ir/src/ops.h"
+#include "runtime/src/plan.h"
+
+namespace graphopt {
+
+// graphopt.conv or one of its two gradients.
+bool IsConvolution(Op op);
+Convolution ConvolutionOf(const Graph& graph, NodeId node);
+
+// Rewrites each that the target refuses: to f32, or else to a product of its windows. Notes it for
+// each new convolution or product.
+absl::Status LegalizeConvolutions(Graph& graph, Target& target, Fallbacks& fallbacks);
+
+}  // namespace graphopt
