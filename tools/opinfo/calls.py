@@ -22,6 +22,10 @@ DTYPES = {
 }
 
 
+class Failure(Exception):
+    """What graphopt gave or wrote is of no use."""
+
+
 class Tensor(NamedTuple):
     dtype: str  # As safetensors names it.
     shape: tuple[int, ...]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from .calls import Call, Tensor
+from .calls import Call, Failure, Tensor
 from .compare import Grade, Verdict, judge
 from .pack import Pack, read_tensors, write_tensors
 
@@ -70,11 +70,9 @@ class Runner:
 
         self.command("opt", "-o", "out.pt2")
         try:
-            return run_in_pytorch(self.scratch / "out.pt2", pack)
-        except Exception as error:
-            cause = error.__cause__ or error
-            detail = " ".join(str(cause).split())
-            raise Stopped(Grade.WRONG, f"PyTorch raised {type(cause).__name__}: {detail}") from None
+            return run_in_pytorch(self.scratch / "out.pt2", pack.inputs)
+        except Failure as problem:
+            raise Stopped(Grade.WRONG, str(problem)) from None
 
     def run_together(self, calls: list[Call]) -> list[Verdict]:
         pack = Pack(calls)

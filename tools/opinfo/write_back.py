@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from .calls import Tensor
+from .calls import Failure, Tensor
 from .capture import TYPES, stored
-from .pack import Pack
 
 DTYPES = {name: dtype for dtype, (name, _) in TYPES.items()}
 
@@ -15,21 +15,33 @@ DTYPES = {name: dtype for dtype, (name, _) in TYPES.items()}
 logging.getLogger("torch.export").setLevel(logging.ERROR)
 
 
-def restored(tensor: Tensor, strides: list[int]) -> torch.Tensor:
-    result = torch.empty_strided(tensor.shape, strides, dtype=DTYPES[tensor.dtype])
+def restored(tensor: Tensor, recorded: torch.Tensor) -> torch.Tensor:
+    """Keeps the recorded strides, unless they are symbolic."""
+    result = torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype])
+    if all(isinstance(count, int) for count in (*recorded.shape, *recorded.stride())):
+        result = torch.empty_strided(tensor.shape, recorded.stride(), dtype=result.dtype)
     if tensor.data:
         flat = torch.frombuffer(bytearray(tensor.data), dtype=result.dtype)
         result.copy_(flat.view(tensor.shape))
     return result
 
 
-def run_in_pytorch(path: Path, pack: Pack) -> dict[str, Tensor]:
-    """Gives the outputs, and the inputs after the run, named as by `graphopt run`."""
-    types = pack.graph["tensor_values"]
-    inputs = {
-        name: restored(tensor, [stride["as_int"] for stride in types[name]["strides"]])
-        for name, tensor in pack.inputs.items()
-    }
-    outputs = torch.export.load(path).module()(*inputs.values())
-    results = {f"output_{i}": stored(output) for i, output in enumerate(outputs)}
-    return results | {f"input.{name}": stored(tensor) for name, tensor in inputs.items()}
+def run_in_pytorch(path: Path, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives the outputs, and the inputs and buffers afterwards, named as by `graphopt run`."""
+    try:
+        program = torch.export.load(path)
+        placeholders = program.graph.find_nodes(op="placeholder")
+        layouts = {node.name: node.meta["val"] for node in placeholders}
+        names = program.graph_signature.user_inputs
+        inputs = {name: restored(given[name], layouts[name]) for name in names}
+        args, kwargs = program.call_spec.in_spec.unflatten(list(inputs.values()))
+        module = program.module()
+        outputs = tree_leaves(module(*args, **kwargs))
+    except Exception as error:
+        cause = error.__cause__ or error
+        detail = " ".join(str(cause).split())
+        raise Failure(f"PyTorch raised {type(cause).__name__}: {detail}") from None
+    results = {f"output_{i}": output for i, output in enumerate(outputs)}
+    results |= {f"input.{name}": tensor for name, tensor in inputs.items()}
+    results |= {f"state.{name}": buffer for name, buffer in module.named_buffers()}
+    return {name: stored(value) for name, value in results.items() if torch.is_tensor(value)}
