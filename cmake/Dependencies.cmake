@@ -2,6 +2,7 @@
 find_package(absl REQUIRED)
 find_package(Protobuf MODULE REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(ZLIB REQUIRED)
 
 # Debian 12's CMake package for libzip aborts, and the one for oneDNN wants OpenCL's headers.
 find_package(PkgConfig REQUIRED)

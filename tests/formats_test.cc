@@ -3,6 +3,7 @@
 #include "absl/strings/str_replace.h"
 #include "ir/src/file.h"
 #include "runtime/src/random.h"
+#include "tests/file_support.h"
 #include "tests/random_graph.h"
 #include "tests/support.h"
 
@@ -89,7 +90,7 @@ TEST(Formats, RefuseEveryTruncatedFile) {
   const std::string proto = Must(EncodeProto(Parse(kEverything)));
   for (size_t size = 0; size < proto.size(); ++size)
     EXPECT_FALSE(DecodeProto(proto.substr(0, size), OpTable::Builtin()).ok()) << size;
-  const std::string tensors = EncodeSafetensors({{"a", Tensor({DType::kF32, {3}})}});
+  const std::string tensors = Joined(EncodeSafetensors({{"a", Tensor({DType::kF32, {3}})}}));
   for (size_t size = 0; size < tensors.size(); ++size)
     EXPECT_FALSE(DecodeSafetensors(tensors.substr(0, size)).ok()) << size;
   const std::string archive = Must(ReadFile(Cases()[0] / "model.pt2"));
@@ -119,7 +120,7 @@ TEST(Safetensors, RoundTripAndAlignEveryTensor) {
   const TensorMap tensors = {{"a \"b\"", Tensor({DType::kE4M3FNUZ, {3}}, {1, 2, 240})},
                              {"empty", Tensor({DType::kBF16, {0, 2}})},
                              {"z", Tensor({DType::kF64, {}}, {0.1})}};
-  const std::string bytes = EncodeSafetensors(tensors);
+  const std::string bytes = Joined(EncodeSafetensors(tensors));
   EXPECT_THAT(bytes, HasSubstr(R"({"z":{"dtype":"F64","shape":[],"data_offsets":[0,8]})"));
   const TensorMap read = Must(DecodeSafetensors(bytes));
   ASSERT_EQ(read.size(), tensors.size());

@@ -16,7 +16,7 @@ fi
 
 install_missing g++ cmake ninja-build ccache pkg-config libabsl-dev libprotobuf-dev \
   protobuf-compiler libdnnl-dev libzip-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev \
-  libbenchmark-dev python3
+  libbenchmark-dev zlib1g-dev python3
 
 targets=("${@:2}")
 cmake --preset "$preset"

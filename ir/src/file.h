@@ -6,18 +6,32 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/src/bytes.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 
+// Smaller files are read, which costs little and leaves nothing that depends on them.
+inline constexpr size_t kLeastMappedBytes = 4 << 20;
+
+// Maps a large regular file, and reads any other. While the bytes live, a mapped file may be
+// removed or replaced, as WriteFiles does, but not written in place.
+absl::StatusOr<Bytes> MapFile(const std::filesystem::path& path);
+
+// The absolute path, without links, of the file that writing to `path` replaces or makes.
+std::filesystem::path Resolved(const std::filesystem::path& path);
+
 struct FileContents {
   std::filesystem::path path;
-  std::string_view bytes;
+  Pieces pieces;
+  // A file that only the old contents needed, if any.
+  std::filesystem::path obsolete = {};
 };
 
-// Writes each file beside its place, and renames them only when all are whole on disk.
+// Writes each file beside its place. When all are whole on disk, renames them in order, and then
+// removes the obsolete ones.
 absl::Status WriteFiles(const std::vector<FileContents>& files);
 
 }  // namespace graphopt

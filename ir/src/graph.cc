@@ -62,7 +62,7 @@ absl::Status Graph::SetData(int input, Tensor data) {
   if (input < 0 || input >= std::ssize(inputs_) || !inputs_[input].value) {
     return Invalid("input ", input, " is not a weight");
   }
-  GO_RETURN_IF_ERROR(CheckData(inputs_[input], type(inputs_[input].value), data));
+  if (data) GO_RETURN_IF_ERROR(CheckData(inputs_[input], type(inputs_[input].value), data));
   inputs_[input].data = std::move(data);
   return absl::OkStatus();
 }

@@ -179,13 +179,11 @@ absl::Status Opt(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Rewritten rewritten, LoadAndRewrite(flags));
 
   const std::string report = ReportJson(rewritten);
-  std::string graph;
   std::vector<FileContents> files;
   if (!flags.output.empty()) {
-    GO_ASSIGN_OR_RETURN(graph, EncodeGraph(rewritten.graph, flags.output));
-    files.push_back({flags.output, graph});
+    GO_ASSIGN_OR_RETURN(files, EncodeGraph(rewritten.graph, flags.output));
   }
-  if (!flags.report.empty()) files.push_back({flags.report, report});
+  if (!flags.report.empty()) files.push_back({flags.report, {report}});
   GO_RETURN_IF_ERROR(WriteFiles(files));
   for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
   Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);

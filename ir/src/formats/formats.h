@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graphopt/ir/graph.h"
+#include "ir/src/file.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -20,20 +21,25 @@ inline int VersionFor(const Graph& graph, int least_version) {
 }
 absl::Status CheckFormatVersion(int64_t version);
 
-// In the format that the path's extension picks.
-absl::StatusOr<std::string> EncodeGraph(const Graph& graph, const std::filesystem::path& path);
+// The files to write, in order, for the format that the path's extension picks. In .pb and .graph,
+// weights of more than `max_inline_bytes` in all go to a file of their own. The default is
+// protobuf's limit on a message.
+absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
+                                                      const std::filesystem::path& path,
+                                                      int64_t max_inline_bytes = INT32_MAX);
 
 absl::StatusOr<std::string> EncodeProto(const Graph& graph, int least_version = 1);
 // The text form with nothing left out.
 std::string EncodeText(const Graph& graph, int least_version = 1);
 absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops);
 
-absl::StatusOr<Graph> DecodePt2(std::string_view bytes, std::shared_ptr<const OpTable> ops);
+absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops);
 
-std::string EncodeSafetensors(const TensorMap& tensors);
-absl::StatusOr<TensorMap> DecodeSafetensors(std::string_view bytes);
+Pieces EncodeSafetensors(const TensorMap& tensors);
+absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file);
 
-absl::StatusOr<Tensor> TensorFromBytes(const TensorType& type, std::string_view bytes);
+// The bytes must be just the elements, in row-major order. They are shared if they are aligned.
+absl::StatusOr<Tensor> TensorFromBytes(const TensorType& type, const Bytes& bytes);
 std::string_view BytesOf(const Tensor& tensor);
 
 // A distinct name for every live value, indexed by id: the names that the text form prints.

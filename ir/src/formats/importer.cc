@@ -274,6 +274,16 @@ const Importer::Statistic* Importer::FindStatistic(ValueId value) const {
   return found == statistics_.end() ? nullptr : &found->second;
 }
 
+// Up to torch 2.8 every recorded storage offset is 0, so that of a view is worked out.
+absl::StatusOr<int64_t> Importer::OffsetOf(ValueId tensor) const {
+  const StridedView& layout = recorded(tensor).layout;
+  if (layout.offset != 0 || Product(layout.shape) == 0) return layout.offset;
+  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
+  GO_ASSIGN_OR_RETURN(const int64_t first, purifier_.FirstElement(id));
+  const StridedView& root = recorded(roots_.at(purifier_.Root(id))).layout;
+  return first == 0 ? root.offset : root.SourceIndex(first);
+}
+
 // PyTorch's as_strided indexes the storage, and the graph's indexes its operand in row-major
 // order. They agree on the storage's first tensor, permuted into storage order.
 absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedCall& call,
@@ -292,7 +302,9 @@ absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedC
   if (!layout.Permuted(order).IsDense()) {
     return Unimplemented("'", recorded(base).name, "' does not fill its storage");
   }
-  offset = (offset.is_none() ? recorded(self).layout.offset : offset.integer()) - layout.offset;
+  GO_ASSIGN_OR_RETURN(const int64_t start, offset.is_none() ? OffsetOf(self) : offset.integer());
+  GO_ASSIGN_OR_RETURN(const int64_t base_start, OffsetOf(base));
+  offset = start - base_start;
   args[0] = base;
   GO_ASSIGN_OR_RETURN(args, ReadAll(std::move(args)));
   GO_ASSIGN_OR_RETURN(const ValueId stored, graph_.Add("permute", {args[0], order}));

@@ -31,6 +31,10 @@ class Importer {
 
   ValueId Declare(RecordedTensor tensor);
   const RecordedTensor& recorded(ValueId tensor) const { return tensors_[tensor.index].recorded; }
+  // Corrects the recorded storage offset of an input, before it is added.
+  void SetOffset(ValueId tensor, int64_t offset) {
+    tensors_[tensor.index].recorded.layout.offset = offset;
+  }
 
   // `storage` names the memory of a weight, which others may share. It is empty for user inputs.
   absl::Status AddInput(Input input, ValueId tensor, const std::string& storage);
@@ -65,6 +69,7 @@ class Importer {
   absl::Status CheckMetadata(const RecordedCall& call) const;
   absl::StatusOr<Args> Bind(const Spelling& spelling, const RecordedCall& call) const;
   bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
+  absl::StatusOr<int64_t> OffsetOf(ValueId tensor) const;
   absl::Status ImportAsStrided(const Spelling& spelling, const RecordedCall& call, Args args);
   absl::Status DefineResults(const Spelling& spelling, const RecordedCall& call, NodeId node,
                              Purifier::TensorId viewed);

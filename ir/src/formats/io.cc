@@ -1,19 +1,74 @@
 #include "graphopt/ir/io.h"
 
-#include <cstring>
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "ir/src/dtypes.h"
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/thunder/trace.h"
+#include "ir/src/formats/weights_file.h"
 
 namespace graphopt {
 namespace {
 
 std::string Extension(const std::filesystem::path& path) {
   return absl::AsciiStrToLower(path.extension().string());
+}
+
+// Leaves detached weights as they are.
+absl::StatusOr<Graph> ReadGraphFile(const std::filesystem::path& path, const LoadOptions& options) {
+  GO_ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+  const std::string_view bytes = file.view();
+  const std::string extension = Extension(path);
+  if (bytes.empty()) return Invalid(path.string(), ": the file is empty");
+  if (extension == ".graph") return ParseGraph(bytes, path.string(), options.ops);
+  if (extension == ".pb") return At(DecodeProto(bytes, options.ops), path.string());
+  if (extension == ".pt2") return At(DecodePt2(file, options.ops), path.string());
+  if (extension == ".trace" || extension == ".py" || extension == ".txt" || extension == ".md") {
+    return ParseTrace(bytes, path.string(), options);
+  }
+  return Invalid(path.string(), ": expected a graph in a .pt2, .pb, .graph or .trace file");
+}
+
+// The weights file of the graph that is now at `path`, unless it was written for another graph.
+std::filesystem::path OwnWeightsFile(const std::filesystem::path& path,
+                                     const LoadOptions& options) {
+  const std::vector<std::filesystem::path> candidates = WeightsFilesFor(path);
+  std::error_code unknown;
+  if (candidates.empty() || !std::filesystem::is_regular_file(path, unknown)) return {};
+  const absl::StatusOr<Graph> graph = ReadGraphFile(path, options);
+  for (const std::filesystem::path& candidate : candidates) {
+    if (graph.ok() && WeightsFileName(*graph) == candidate.filename().string()) return candidate;
+  }
+  return {};
+}
+
+absl::StatusOr<std::string> EncodeOneFile(const Graph& graph, const std::filesystem::path& path) {
+  const int version = WeightsFileName(graph) ? kWeightsFileVersion : 1;
+  return Extension(path) == ".pb" ? EncodeProto(graph, version) : EncodeText(graph, version);
+}
+
+absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
+                                                          const std::filesystem::path& path,
+                                                          int64_t max_inline_bytes) {
+  int64_t weight_bytes = 0;
+  for (const Input& input : graph.inputs()) {
+    if (input.data) weight_bytes += input.data.type().size_bytes();
+  }
+  std::vector<FileContents> files;
+  absl::StatusOr<std::string> bytes = absl::ResourceExhaustedError("");
+  if (weight_bytes <= max_inline_bytes) bytes = EncodeOneFile(graph, path);
+  // Weights just under the limit may still leave no room for the nodes.
+  if (absl::IsResourceExhausted(bytes.status())) {
+    DetachedWeights detached = DetachWeights(graph, path);
+    files.push_back(std::move(detached.file));
+    bytes = EncodeOneFile(detached.graph, path);
+  }
+  GO_RETURN_IF_ERROR(bytes.status());
+  std::filesystem::path obsolete = OwnWeightsFile(path, {graph.shared_ops()});
+  if (!files.empty() && files[0].path == obsolete) obsolete.clear();
+  files.push_back({path, {*std::move(bytes)}, std::move(obsolete)});
+  return files;
 }
 
 }  // namespace
@@ -23,20 +78,6 @@ absl::Status CheckFormatVersion(int64_t version) {
   if (version <= kFormatVersion) return absl::OkStatus();
   return Unimplemented("format version ", version, " needs a newer graphopt; this one reads up to ",
                        kFormatVersion);
-}
-
-absl::StatusOr<Tensor> TensorFromBytes(const TensorType& type, std::string_view bytes) {
-  GO_RETURN_IF_ERROR(CheckType(type));
-  if (std::ssize(bytes) != type.size_bytes()) {
-    return Invalid("expected ", type.size_bytes(), " bytes for ", type, ", found ", bytes.size());
-  }
-  if (type.dtype == DType::kBool &&
-      bytes.find_first_not_of({"\0\1", 2}) != std::string_view::npos) {
-    return Invalid("a bool tensor holds a byte other than 0 and 1");
-  }
-  Tensor tensor(type);
-  if (!bytes.empty()) std::memcpy(tensor.data(), bytes.data(), bytes.size());
-  return tensor;
 }
 
 std::string_view BytesOf(const Tensor& tensor) {
@@ -49,31 +90,27 @@ absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
 }
 
 absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const LoadOptions& options) {
-  GO_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  const std::string extension = Extension(path);
-  if (bytes.empty()) return Invalid(path.string(), ": the file is empty");
-  if (extension == ".graph") return ParseGraph(bytes, path.string(), options.ops);
-  if (extension == ".pb") return At(DecodeProto(bytes, options.ops), path.string());
-  if (extension == ".pt2") return At(DecodePt2(bytes, options.ops), path.string());
-  if (extension == ".trace" || extension == ".py" || extension == ".txt" || extension == ".md") {
-    return ParseTrace(bytes, path.string(), options);
-  }
-  return Invalid(path.string(), ": expected a graph in a .pt2, .pb, .graph or .trace file");
+  GO_ASSIGN_OR_RETURN(Graph graph, ReadGraphFile(path, options));
+  GO_RETURN_IF_ERROR(At(AttachWeights(graph, path), path.string()));
+  return graph;
 }
 
-absl::StatusOr<std::string> EncodeGraph(const Graph& graph, const std::filesystem::path& path) {
-  if (Extension(path) == ".graph") return PrintGraph(graph, {.stored = true});
-  if (Extension(path) == ".pb") return At(EncodeProto(graph), path.string());
+absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
+                                                      const std::filesystem::path& path,
+                                                      int64_t max_inline_bytes) {
+  if (Extension(path) == ".graph" || Extension(path) == ".pb") {
+    return At(EncodeOwnFormat(graph, path, max_inline_bytes), path.string());
+  }
   return Unimplemented(path.string(), ": graphs can be written as .pb or .graph");
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path) {
-  GO_ASSIGN_OR_RETURN(const std::string bytes, EncodeGraph(graph, path));
-  return WriteFiles({{path, bytes}});
+  GO_ASSIGN_OR_RETURN(const std::vector<FileContents> files, EncodeGraph(graph, path));
+  return WriteFiles(files);
 }
 
 absl::StatusOr<TensorMap> LoadTensors(const std::filesystem::path& path) {
-  GO_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  GO_ASSIGN_OR_RETURN(const Bytes bytes, MapFile(path));
   return At(DecodeSafetensors(bytes), path.string());
 }
 

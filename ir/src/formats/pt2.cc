@@ -189,8 +189,11 @@ class Reader {
       GO_ASSIGN_OR_RETURN(input.target, spec[key].String());
       input.persistent = spec["persistent"].Bool().value_or(true);
 
-      GO_ASSIGN_OR_RETURN(input.data, At(archive_.ReadWeight(input.target, storage), "weight '",
-                                         input.target, "'"));
+      GO_ASSIGN_OR_RETURN(const StoredWeight weight,
+                          At(archive_.ReadWeight(input.target), "weight '", input.target, "'"));
+      input.data = weight.data;
+      storage = weight.storage;
+      importer_.SetOffset(arg.value(), weight.offset);
     }
     (input.target.empty() ? user_inputs_[input.name] : weight_inputs_[input.target]) = arg.value();
     return importer_.AddInput(std::move(input), arg.value(), storage);

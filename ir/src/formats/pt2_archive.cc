@@ -1,12 +1,15 @@
+// torch 2.6 and 2.7 put the program and two pickled dicts of tensors at the top of the archive.
+// 2.8 moves them into folders, and from 2.9 each storage is a member that a JSON config describes.
 #include "ir/src/formats/pt2_archive.h"
 
-#include <algorithm>
-#include <cstring>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "ir/src/formats/formats.h"
+#include "ir/src/formats/pickle.h"
 #include "ir/src/formats/pt2_values.h"
+#include "ir/src/formats/stored_tensor.h"
 #include "ir/src/formats/zip.h"
 
 namespace graphopt {
@@ -14,113 +17,207 @@ namespace {
 
 constexpr int kSchemaMajor = 8;
 
-absl::Status PickledWeights() {
-  return Unimplemented(
-      "saved by torch 2.8 or earlier, whose weights are pickled; "
-      "save it again with torch 2.9 or later");
-}
-
-// The raw weights of one folder of the archive.
-class WeightFolder {
+// A zip that PyTorch wrote, whose members lie in a root folder of any name.
+class TorchZip {
  public:
-  absl::Status Open(const ZipArchive& archive, const std::string& folder,
-                    const std::string& config) {
-    archive_ = &archive;
-    folder_ = folder;
-    GO_ASSIGN_OR_RETURN(const std::string text, archive.Read(folder + config));
-    GO_ASSIGN_OR_RETURN(const Json root, ParseJson(text, document_));
+  // `place` tells this archive's storages from those of others.
+  TorchZip(ZipArchive zip, std::string place) : zip_(std::move(zip)), place_(std::move(place)) {}
+
+  // Takes for the root the folder that holds `member`, and says whether there is one.
+  bool FindRoot(std::string_view member) {
+    for (const std::string& name : zip_.Names()) {
+      if (name != member && !name.ends_with(Cat("/", member))) continue;
+      root_ = name.substr(0, name.size() - member.size());
+      return true;
+    }
+    return false;
+  }
+
+  std::string Place(std::string_view member) const { return Cat(place_, root_, member); }
+  bool Has(std::string_view member) const { return zip_.Has(Cat(root_, member)); }
+  absl::StatusOr<Bytes> Read(std::string_view member) const {
+    return zip_.Read(Cat(root_, member));
+  }
+
+  absl::Status CheckByteOrder() const {
+    if (!Has("byteorder")) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(const Bytes order, Read("byteorder"));
+    if (order.view() == "little") return absl::OkStatus();
+    return Unimplemented("only little-endian weights are supported");
+  }
+
+  // Each storage is checked once, and tied weights are one tensor.
+  absl::StatusOr<StoredWeight> ReadTensor(const std::string& member, DType dtype,
+                                    const StridedView& layout) {
+    if (!storages_.contains(member)) {
+      GO_ASSIGN_OR_RETURN(Bytes bytes, Read(member));
+      storages_[member].bytes = std::move(bytes);
+    }
+    Storage& storage = storages_[member];
+    Tensor& tensor = storage.tensors[Cat(dtype, layout.shape, layout.strides, layout.offset)];
+    if (!tensor) {
+      GO_ASSIGN_OR_RETURN(tensor,
+                          At(TensorFromStorage(storage.bytes, dtype, layout), Place(member)));
+    }
+    return StoredWeight{tensor, Place(member), layout.offset};
+  }
+
+ private:
+  struct Storage {
+    Bytes bytes;
+    TensorMap tensors;  // by dtype and layout
+  };
+
+  ZipArchive zip_;
+  std::string place_;
+  std::string root_;
+  std::map<std::string, Storage> storages_;
+};
+
+// The weights, or the constants, of a program.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+  virtual bool Has(std::string_view target) const = 0;
+  // Only for a target that it has.
+  virtual absl::StatusOr<StoredWeight> Read(std::string_view target) = 0;
+};
+
+// A member that torch.save wrote: a nested zip with a pickle and its storages.
+class PickledWeights final : public Weights {
+ public:
+  absl::Status Open(const TorchZip& outer, std::string_view member) {
+    GO_ASSIGN_OR_RETURN(const Bytes bytes, outer.Read(member));
+    if (bytes.size() == 0) return absl::OkStatus();
+    return At(OpenNested(bytes, outer.Place(member)), outer.Place(member));
+  }
+
+  bool Has(std::string_view target) const override { return tensors_.contains(target); }
+
+  absl::StatusOr<StoredWeight> Read(std::string_view target) override {
+    const PickledTensor& tensor = tensors_.find(target)->second;
+    return zip_->ReadTensor("data/" + tensor.storage_key, tensor.dtype, tensor.layout);
+  }
+
+ private:
+  absl::Status OpenNested(const Bytes& bytes, const std::string& place) {
+    GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
+    zip_.emplace(std::move(zip), place + "/");
+    if (!zip_->FindRoot("data.pkl")) return Invalid("there is no data.pkl");
+    GO_RETURN_IF_ERROR(zip_->CheckByteOrder());
+    GO_ASSIGN_OR_RETURN(const Bytes pickle, zip_->Read("data.pkl"));
+    GO_ASSIGN_OR_RETURN(tensors_, UnpickleTensors(pickle.view()));
+    return absl::OkStatus();
+  }
+
+  std::optional<TorchZip> zip_;
+  PickledTensors tensors_;
+};
+
+// A folder of storages with their config.
+class ConfiguredWeights final : public Weights {
+ public:
+  ConfiguredWeights(TorchZip& zip, std::string folder) : zip_(zip), folder_(std::move(folder)) {}
+
+  absl::Status Open(std::string_view config) {
+    const std::string member = Cat(folder_, config);
+    GO_ASSIGN_OR_RETURN(const Bytes text, zip_.Read(member));
+    GO_ASSIGN_OR_RETURN(const Json root, At(ParseJson(text.view(), document_), zip_.Place(member)));
     GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, root["config"].Items());
     for (const Json& entry : entries) entries_.emplace(entry.key(), entry);
     return absl::OkStatus();
   }
 
-  bool Has(std::string_view target) const { return entries_.contains(target); }
+  bool Has(std::string_view target) const override { return entries_.contains(target); }
 
-  // Gives the tensor, and sets `storage` to the name of its file.
-  absl::StatusOr<Tensor> Read(std::string_view target, std::string& storage) const {
-    const auto entry = entries_.find(target);
-    if (entry == entries_.end()) return Invalid("the archive has no data for it");
-    if (entry->second["use_pickle"].Bool().value_or(false)) {
-      return Unimplemented(
-          "it is pickled, as tensor subclasses are; only plain tensors are supported");
+  absl::StatusOr<StoredWeight> Read(std::string_view target) override {
+    const Json& entry = entries_.at(target);
+    GO_ASSIGN_OR_RETURN(const std::string_view file, entry["path_name"].String());
+    const std::string member = Cat(folder_, file);
+    if (entry["use_pickle"].Bool().value_or(false)) {
+      PickledWeights pickled;
+      GO_RETURN_IF_ERROR(pickled.Open(zip_, member));
+      if (!pickled.Has("")) return Invalid(zip_.Place(member), " holds no tensor");
+      return pickled.Read("");
     }
-    GO_ASSIGN_OR_RETURN(const RecordedTensor meta,
-                        ReadTensorMeta(target, entry->second["tensor_meta"]));
-    GO_ASSIGN_OR_RETURN(const std::string_view file, entry->second["path_name"].String());
-    storage = Cat(folder_, file);
-    GO_ASSIGN_OR_RETURN(const std::string bytes, archive_->Read(storage));
-    const int size = SizeBytes(meta.dtype);
-    const int64_t numel = meta.type().numel();
-    if (!meta.layout.FitsIn(std::ssize(bytes) / size))
-      return Invalid(storage, " is too short for ", meta.type());
-    if (numel == 0) return Tensor(meta.type());
-    if (meta.layout.IsDense()) {
-      return TensorFromBytes(
-          meta.type(), std::string_view(bytes).substr(meta.layout.offset * size, numel * size));
-    }
-    std::string gathered(numel * size, '\0');
-    for (int64_t i = 0; i < numel; ++i) {
-      std::memcpy(&gathered[i * size], &bytes[meta.layout.SourceIndex(i) * size], size);
-    }
-    return TensorFromBytes(meta.type(), gathered);
+    GO_ASSIGN_OR_RETURN(const RecordedTensor meta, ReadTensorMeta(target, entry["tensor_meta"]));
+    return zip_.ReadTensor(member, meta.dtype, meta.layout);
   }
 
  private:
-  const ZipArchive* archive_ = nullptr;
-  std::string folder_;
+  TorchZip& zip_;
+  const std::string folder_;
   rapidjson::Document document_;
   std::map<std::string_view, Json> entries_;
 };
 
-class RawArchive final : public Pt2Archive {
+class Archive final : public Pt2Archive {
  public:
-  absl::Status Open(const ZipArchive& archive) {
-    // The root folder is named after the file as it was saved.
-    constexpr std::string_view kModel = "/models/model.json";
-    const std::vector<std::string> names = archive.Names();
-    const auto find = [&](std::string_view end) {
-      return std::ranges::find_if(names,
-                                  [&](const std::string& name) { return name.ends_with(end); });
-    };
-    if (find("serialized_exported_program.json") != names.end() ||
-        find("/data/weights/model.pt") != names.end()) {
-      return PickledWeights();
+  explicit Archive(ZipArchive zip) : zip_(std::move(zip), "") {}
+
+  absl::Status Open() {
+    constexpr std::string_view kProgram = "models/model.json";
+    constexpr std::string_view kFlatProgram = "serialized_exported_program.json";
+    if (zip_.FindRoot(kProgram)) {
+      GO_RETURN_IF_ERROR(zip_.CheckByteOrder());
+      GO_RETURN_IF_ERROR(OpenProgram(kProgram));
+      GO_RETURN_IF_ERROR(OpenFolder("data/weights/", "model_weights_config.json"));
+      return OpenFolder("data/constants/", "model_constants_config.json");
     }
-    const auto model = find(kModel);
-    if (model == names.end())
-      return Invalid("no exported program in this archive; write one with torch.export.save");
-    const std::string root = model->substr(0, model->size() - kModel.size());
-    GO_ASSIGN_OR_RETURN(const std::string text, archive.Read(*model));
-    GO_ASSIGN_OR_RETURN(program_, At(ParseJson(text, document_), *model));
-    GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
-    if (major != kSchemaMajor)
-      return Unimplemented("export schema ", major, " is not supported, only ", kSchemaMajor);
-    GO_RETURN_IF_ERROR(
-        weights_.Open(archive, root + "/data/weights/", "model_weights_config.json"));
-    GO_RETURN_IF_ERROR(
-        constants_.Open(archive, root + "/data/constants/", "model_constants_config.json"));
-    return absl::OkStatus();
+    if (zip_.FindRoot(kFlatProgram)) {
+      GO_RETURN_IF_ERROR(OpenProgram(kFlatProgram));
+      GO_RETURN_IF_ERROR(OpenPickle("serialized_state_dict.pt"));
+      return OpenPickle("serialized_constants.pt");
+    }
+    return Invalid("no exported program in this archive; write one with torch.export.save");
   }
 
   Json program() const override { return program_; }
 
-  absl::StatusOr<Tensor> ReadWeight(std::string_view target, std::string& storage) const override {
-    return (weights_.Has(target) ? weights_ : constants_).Read(target, storage);
+  absl::StatusOr<StoredWeight> ReadWeight(std::string_view target) const override {
+    for (const std::unique_ptr<Weights>& weights : weights_) {
+      if (weights->Has(target)) return weights->Read(target);
+    }
+    return Invalid("the archive has no data for it");
   }
 
  private:
+  absl::Status OpenProgram(std::string_view member) {
+    GO_ASSIGN_OR_RETURN(const Bytes text, zip_.Read(member));
+    GO_ASSIGN_OR_RETURN(program_, At(ParseJson(text.view(), document_), zip_.Place(member)));
+    GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
+    if (major == kSchemaMajor) return absl::OkStatus();
+    return Unimplemented("export schema ", major, " is not supported, only ", kSchemaMajor,
+                         major < kSchemaMajor ? "; export it again with torch 2.6 or later" : "");
+  }
+
+  absl::Status OpenPickle(std::string_view member) {
+    auto weights = std::make_unique<PickledWeights>();
+    GO_RETURN_IF_ERROR(weights->Open(zip_, member));
+    weights_.push_back(std::move(weights));
+    return absl::OkStatus();
+  }
+
+  absl::Status OpenFolder(const std::string& folder, std::string_view config) {
+    if (zip_.Has(folder + "model.pt")) return OpenPickle(folder + "model.pt");
+    auto weights = std::make_unique<ConfiguredWeights>(zip_, folder);
+    GO_RETURN_IF_ERROR(weights->Open(config));
+    weights_.push_back(std::move(weights));
+    return absl::OkStatus();
+  }
+
+  TorchZip zip_;
   rapidjson::Document document_;
   Json program_{nullptr};
-  WeightFolder weights_;
-  WeightFolder constants_;
+  std::vector<std::unique_ptr<Weights>> weights_;
 };
 
 }  // namespace
 
-absl::StatusOr<Graph> DecodePt2(std::string_view bytes, std::shared_ptr<const OpTable> ops) {
-  GO_ASSIGN_OR_RETURN(const ZipArchive zip, ZipArchive::Open(bytes));
-  RawArchive archive;
-  GO_RETURN_IF_ERROR(archive.Open(zip));
+absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops) {
+  GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
+  Archive archive(std::move(zip));
+  GO_RETURN_IF_ERROR(archive.Open());
   return ReadProgram(archive, std::move(ops));
 }
 

@@ -10,16 +10,21 @@
 
 namespace graphopt {
 
+struct StoredWeight {
+  Tensor data;
+  std::string storage;  // a name for its memory, which others may share
+  // In that memory, in elements. Up to torch 2.8 the program itself records 0 for every tensor.
+  int64_t offset = 0;
+};
+
 class Pt2Archive {
  public:
   virtual ~Pt2Archive() = default;
 
   // The root of the exported program's JSON.
   virtual Json program() const = 0;
-  // A weight by its qualified name. Sets `storage` to a name for its memory, which others may
-  // share.
-  virtual absl::StatusOr<Tensor> ReadWeight(std::string_view target,
-                                            std::string& storage) const = 0;
+  // A weight by its qualified name.
+  virtual absl::StatusOr<StoredWeight> ReadWeight(std::string_view target) const = 0;
 };
 
 // pt2.cc

@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "graphopt/ir/sizes.h"
 #include "ir/src/views.h"
 
 namespace graphopt {
@@ -16,6 +17,23 @@ Purifier::TensorId Purifier::AddView(TensorId parent, ValueId value) {
   const TensorId root = Root(parent);
   tensors_.push_back({root, parent, value, tensors_[root.index].version, value});
   return {static_cast<uint32_t>(tensors_.size() - 1)};
+}
+
+absl::StatusOr<int64_t> Purifier::FirstElement(TensorId tensor) const {
+  int64_t index = 0;
+  for (; tensors_[tensor.index].parent; tensor = tensors_[tensor.index].parent) {
+    const ValueId recipe = tensors_[tensor.index].recipe;
+    const TensorType& type = graph_.type(recipe);
+    const TensorType& parent = graph_.type(graph_.operand(graph_.producer(recipe), 0));
+    if (IsSymbolic(type.shape) || IsSymbolic(parent.shape)) {
+      return Unimplemented("the storage offset of a view with symbolic sizes is not known");
+    }
+    if (type.numel() == 0) return Invalid("a view of an empty tensor has elements");
+    const std::optional<StridedView> view = ViewOf(graph_, recipe);
+    index =
+        view ? view->SourceIndex(index) : index * SizeBytes(type.dtype) / SizeBytes(parent.dtype);
+  }
+  return index;
 }
 
 absl::StatusOr<ValueId> Purifier::Read(TensorId tensor) {

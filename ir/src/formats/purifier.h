@@ -24,6 +24,8 @@ class Purifier {
   // The tensor whose storage this one views.
   TensorId Root(TensorId tensor) const { return tensors_[tensor.index].root; }
   bool WasWritten(TensorId tensor) const { return tensors_[Root(tensor).index].version > 0; }
+  // The row-major index in the root of the first element of a tensor that has one.
+  absl::StatusOr<int64_t> FirstElement(TensorId tensor) const;
 
   absl::StatusOr<ValueId> Read(TensorId tensor);
   // `value` has the tensor's type.

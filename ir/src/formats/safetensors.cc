@@ -9,7 +9,7 @@
 namespace graphopt {
 namespace {
 
-absl::StatusOr<Tensor> DecodeEntry(const Json& entry, std::string_view data) {
+absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data) {
   GO_ASSIGN_OR_RETURN(const std::string_view name, entry["dtype"].String());
   const auto info = std::ranges::find(AllDTypes(), name, &DTypeInfo::safetensors_name);
   if (info == AllDTypes().end()) return Unimplemented("dtype ", name, " is not supported");
@@ -20,12 +20,13 @@ absl::StatusOr<Tensor> DecodeEntry(const Json& entry, std::string_view data) {
   }
   if (range[1] > std::ssize(data))
     return Invalid("its data is past the end; the file is truncated");
-  return TensorFromBytes({info->dtype, shape}, data.substr(range[0], range[1] - range[0]));
+  return TensorFromBytes({info->dtype, shape}, data.Part(range[0], range[1] - range[0]));
 }
 
 }  // namespace
 
-absl::StatusOr<TensorMap> DecodeSafetensors(std::string_view bytes) {
+absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file) {
+  std::string_view bytes = file.view();
   uint64_t length = 0;
   if (bytes.size() <= sizeof length || bytes[sizeof length] != '{') {
     return Invalid("not a safetensors file");
@@ -37,11 +38,11 @@ absl::StatusOr<TensorMap> DecodeSafetensors(std::string_view bytes) {
   rapidjson::Document document;
   GO_ASSIGN_OR_RETURN(const Json header, ParseJson(bytes.substr(0, length), document));
   GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, header.Items());
+  const Bytes data = file.Part(sizeof length + length, bytes.size() - length);
   TensorMap tensors;
   for (const Json& entry : entries) {
     if (entry.key() == "__metadata__") continue;
-    GO_ASSIGN_OR_RETURN(Tensor tensor,
-                        At(DecodeEntry(entry, bytes.substr(length)), "tensor '", entry.key(), "'"));
+    GO_ASSIGN_OR_RETURN(Tensor tensor, At(DecodeEntry(entry, data), "tensor '", entry.key(), "'"));
     if (!tensors.emplace(entry.key(), std::move(tensor)).second) {
       return Invalid("two tensors are named '", entry.key(), "'");
     }
@@ -49,7 +50,7 @@ absl::StatusOr<TensorMap> DecodeSafetensors(std::string_view bytes) {
   return tensors;
 }
 
-std::string EncodeSafetensors(const TensorMap& tensors) {
+Pieces EncodeSafetensors(const TensorMap& tensors) {
   // Widest first, so that every tensor is aligned although the format allows no gaps.
   std::vector<const TensorMap::value_type*> entries;
   for (const auto& entry : tensors) entries.push_back(&entry);
@@ -72,11 +73,9 @@ std::string EncodeSafetensors(const TensorMap& tensors) {
   std::string header = json.text();
   header.resize((header.size() + 7) / 8 * 8, ' ');
   const uint64_t length = header.size();
-  std::string bytes(reinterpret_cast<const char*>(&length), sizeof length);
-  bytes.reserve(sizeof length + length + offset);
-  bytes += header;
-  for (const auto* entry : entries) bytes += BytesOf(entry->second);
-  return bytes;
+  Pieces pieces = {std::string(reinterpret_cast<const char*>(&length), sizeof length) + header};
+  for (const auto* entry : entries) pieces.emplace_back(entry->second);
+  return pieces;
 }
 
 }  // namespace graphopt

@@ -1,31 +1,41 @@
-// Reads the members of a zip archive in memory.
+// Zip archives whose stored members are never copied.
 #pragma once
 
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "ir/src/bytes.h"
 #include "ir/src/status.h"
 
 struct zip;
 
 namespace graphopt {
 
+// For one thread at a time.
 class ZipArchive {
  public:
-  // Borrows `bytes`.
-  static absl::StatusOr<ZipArchive> Open(std::string_view bytes);
+  static absl::StatusOr<ZipArchive> Open(Bytes bytes);
 
   std::vector<std::string> Names() const;
-  // Checks the member's CRC.
-  absl::StatusOr<std::string> Read(const std::string& name) const;
+  bool Has(const std::string& name) const;
+  // Checks the member's CRC. A stored member is a part of the archive's bytes.
+  absl::StatusOr<Bytes> Read(const std::string& name) const;
 
  private:
-  struct Closer {
-    void operator()(zip* archive) const;
-  };
-  std::unique_ptr<zip, Closer> archive_;
+  class Source;
+
+  std::shared_ptr<Source> source_;
+  std::shared_ptr<zip> archive_;
 };
+
+struct ZipMember {
+  std::string name;  // shorter than 64 KiB
+  Bytes bytes;
+};
+
+// Stores the members uncompressed and aligned to 64 bytes. The result shares their bytes, and
+// depends on nothing but them.
+Pieces EncodeZip(const std::vector<ZipMember>& members);
 
 }  // namespace graphopt

@@ -1,0 +1,15 @@
+// Tensors from the bytes that a file holds for them.
+#pragma once
+
+#include "graphopt/ir/tensor.h"
+#include "ir/src/bytes.h"
+#include "ir/src/views.h"
+
+namespace graphopt {
+
+// The elements that `layout` picks from `storage`, after checking that they are there. The tensor
+// shares the storage if they are in order and aligned, and else is a copy from Bytes::Allocate.
+absl::StatusOr<Tensor> TensorFromStorage(const Bytes& storage, DType dtype,
+                                         const StridedView& layout);
+
+}  // namespace graphopt
