@@ -6,6 +6,8 @@
 namespace graphopt {
 
 void AddBuiltinFunctions(Registry::Contents& contents);
+// index_functions.cc
+void AddIndexFunctions(Registry::Contents& contents);
 
 // math_functions.cc
 void AddMathFunctions(Registry::Contents& contents);

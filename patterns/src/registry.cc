@@ -106,6 +106,7 @@ std::string ToString(Phase phase) {
 Registry::Registry(std::shared_ptr<const OpTable> ops) : contents_(std::make_unique<Contents>()) {
   contents_->ops = std::move(ops);
   AddBuiltinFunctions(*contents_);
+  AddIndexFunctions(*contents_);
 }
 
 Registry Registry::Builtin(std::shared_ptr<const OpTable> ops) {

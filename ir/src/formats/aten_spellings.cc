@@ -75,6 +75,7 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("_batch_norm_no_update", Op::kBatchNorm, norm(false, inference, {0, 1, 2, -1}));
   add("batch_norm_backward cudnn_batch_norm_backward", Op::kBatchNormBackward,
       norm(false, {{"train", true}}));
+  AddIndexSpellings(all);
   return all;
 }
 

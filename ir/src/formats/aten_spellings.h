@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,6 +39,7 @@ struct Spelling {
     kAlways,
     kIfViewable,   // reshape copies only when no strides can express the result
     kIfUnchanged,  // contiguous and to return their operand when it already is what they want
+    kIfDense,      // ravel copies whatever is not row-major
   };
   // Where the arguments come from.
   enum class Arguments : uint8_t {
@@ -45,6 +47,8 @@ struct Spelling {
     kResultShape,  // the first operand, and the recorded shape
     kResultDType,  // as given, with the recorded dtype for 'dtype'
     kFill,         // a constant of the recorded type
+    kPieces,       // each result is a slice of the first operand
+    kListViews,    // each result is the same item of the first operand, in the recorded shape
   };
 
   OpId op;
@@ -63,7 +67,12 @@ struct Spelling {
   // A parameter that takes the recorded result's last `sized_dims` sizes, whatever was given.
   std::string sized_by_result = {};
   int sized_dims = 0;
+  // Whether results that are vectors are cut to their recorded lengths.
+  bool crops_vectors = false;
 };
+
+// Adds to spellings by target, which has no namespace and no ".default". In library/.
+void AddIndexSpellings(std::map<std::string, Spelling, std::less<>>& all);
 
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target);
 

@@ -183,6 +183,7 @@ bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, Value
     return false;
   const RecordedTensor& from = recorded(operand);
   const RecordedTensor& to = recorded(call.results[0]);
+  if (spelling.aliasing == Aliasing::kIfDense) return from.layout.IsDense();
   if (spelling.aliasing == Aliasing::kIfViewable) {
     return from.type().numel() == to.type().numel() &&
            Compose(StridedView::Dense(to.layout.shape), from.layout).view;
@@ -199,6 +200,8 @@ absl::Status Importer::ImportCall(const RecordedCall& call) {
   if (!found) return Unimplemented("unknown op");
   const Spelling& spelling = *found;
   const Op op = OpOf(spelling.op);
+  if (spelling.arguments == Spelling::Arguments::kPieces) return ImportPieces(spelling, call);
+  if (spelling.arguments == Spelling::Arguments::kListViews) return ImportListViews(spelling, call);
   GO_ASSIGN_OR_RETURN(const Args tensors, Bind(spelling, call));
   if (op == Op::kAsStrided || op == Op::kAsStridedScatter)
     return ImportAsStrided(spelling, call, tensors);
@@ -241,6 +244,9 @@ absl::Status Importer::DefineResults(const Spelling& spelling, const RecordedCal
     ValueId value = index < 0 ? ValueId{} : graph_.result(node, static_cast<int>(index));
     if (!value || (IsNorm(OpOf(spelling.op)) && i > 0)) {
       GO_ASSIGN_OR_RETURN(value, FitNormResult(node, value, type));
+    }
+    if (spelling.crops_vectors && type.rank() == 1 && graph_.type(value) != type) {
+      GO_ASSIGN_OR_RETURN(value, graph_.Add("slice", {value, 0, 0, type.shape[0]}));
     }
     GO_RETURN_IF_ERROR(Define(
         call.results[i], viewed ? purifier_.AddView(viewed, value) : purifier_.AddStorage(value)));

@@ -71,6 +71,12 @@ class Importer {
   bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
   absl::StatusOr<int64_t> OffsetOf(ValueId tensor) const;
   absl::Status ImportAsStrided(const Spelling& spelling, const RecordedCall& call, Args args);
+  // importer_views.cc
+  absl::Status ImportPieces(const Spelling& spelling, const RecordedCall& call);
+  absl::Status ImportListViews(const Spelling& spelling, const RecordedCall& call);
+  absl::StatusOr<Purifier::TensorId> AddView(Purifier::TensorId viewed, Op op, Args args,
+                                             const TensorType& type);
+
   absl::Status DefineResults(const Spelling& spelling, const RecordedCall& call, NodeId node,
                              Purifier::TensorId viewed);
   absl::StatusOr<ValueId> FitNormResult(NodeId node, ValueId value, const TensorType& type);
