@@ -1,0 +1,283 @@
+#include <sys/stat.h>
+
+#include <fstream>
+#include <thread>
+
+#include "absl/strings/str_replace.h"
+#include "ir/src/formats/formats.h"
+#include "ir/src/formats/stored_tensor.h"
+#include "ir/src/formats/zip.h"
+#include "runtime/src/random.h"
+#include "tests/file_support.h"
+
+namespace graphopt::test {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::ElementsAre;
+using ::testing::MatchesRegex;
+
+// No two stretches of it are alike.
+std::string Pattern(size_t size) {
+  std::string bytes(size, '\0');
+  for (size_t i = 0; i < size; ++i) bytes[i] = static_cast<char>(i * 0x9e3779b97f4a7c15 >> 56);
+  return bytes;
+}
+
+// Of the mapping that holds `address`.
+int64_t ResidentKiB(const void* address) {
+  std::ifstream maps("/proc/self/smaps");
+  bool found = false;
+  for (std::string line; std::getline(maps, line);) {
+    void* start = nullptr;
+    void* end = nullptr;
+    if (std::sscanf(line.c_str(), "%p-%p ", &start, &end) == 2) {
+      found = start <= address && address < end;
+    }
+    if (found && line.starts_with("Rss:")) return std::stoll(line.substr(4));
+  }
+  throw std::runtime_error("the address is not mapped");
+}
+
+class MappedFiles : public FolderTest {
+ protected:
+  static constexpr int64_t kSize = 4 * kLeastMappedBytes;
+
+  Tensor SaveAndLoad() const {
+    Must(SaveTensors({{"w", Bytes(Pattern(kSize)).AsTensor({DType::kU8, {kSize}})}}, Path("w")));
+    return Must(LoadTensors(Path("w"))).at("w");
+  }
+};
+
+TEST_F(MappedFiles, AreNotResidentAfterLoadingCheckingOrWriting) {
+  constexpr int64_t kQuarterKiB = kSize / 4 / 1024;
+  const Tensor tensor = SaveAndLoad();
+  EXPECT_LT(ResidentKiB(tensor.data()), kQuarterKiB);
+  Must(WriteFiles({{Path("zip"), EncodeZip({{"w", tensor}})}}));
+  EXPECT_LT(ResidentKiB(tensor.data()), kQuarterKiB);
+
+  const Bytes member = Must(Must(ZipArchive::Open(Must(MapFile(Path("zip"))))).Read("w"));
+  EXPECT_LT(ResidentKiB(member.data()), kQuarterKiB);
+  EXPECT_TRUE(member.view() == Pattern(kSize));
+  EXPECT_GE(ResidentKiB(member.data()), kSize / 1024);
+}
+
+TEST_F(MappedFiles, KeepACallersWritesInTheTensorAndOutOfTheFile) {
+  Tensor tensor = SaveAndLoad();
+  const int64_t old = tensor.GetInt(kSize / 2);
+  tensor.SetInt(kSize / 2, old ^ 1);
+  Must(SaveTensors({{"w", tensor}}, Path("copy")));
+  EXPECT_EQ(tensor.GetInt(kSize / 2), old ^ 1);
+  EXPECT_EQ(Must(LoadTensors(Path("copy"))).at("w").GetInt(kSize / 2), old ^ 1);
+  EXPECT_EQ(Must(LoadTensors(Path("w"))).at("w").GetInt(kSize / 2), old);
+}
+
+TEST_F(MappedFiles, MayBeReplacedByWhatWasLoadedFromThem) {
+  const Tensor tensor = SaveAndLoad();
+  Must(SaveTensors({{"a longer name", tensor}}, Path("w")));
+  EXPECT_TRUE(BytesOf(tensor) == BytesOf(Must(LoadTensors(Path("w"))).at("a longer name")));
+  EXPECT_TRUE(BytesOf(tensor) == Pattern(kSize));
+}
+
+TEST_F(MappedFiles, MayBePipes) {
+  ASSERT_EQ(::mkfifo(Path("pipe").c_str(), 0600), 0);
+  const std::string bytes = Pattern(kLeastMappedBytes);
+  const std::jthread writer([&] { EXPECT_TRUE(WriteFiles({{Path("pipe"), {bytes, "!"}}}).ok()); });
+  EXPECT_TRUE(Must(MapFile(Path("pipe"))).view() == bytes + "!");
+}
+
+TEST(BytesOnDisk, KeepTheirContentsWithoutStayingResident) {
+  const std::string pattern = Pattern(kLeastMappedBytes);
+  const Bytes bytes = Must(Bytes::OnDisk(pattern.size()));
+  pattern.copy(bytes.data(), bytes.size());
+  PageReleaser({bytes}).Used(bytes.view());
+  EXPECT_EQ(ResidentKiB(bytes.data()), 0);
+  EXPECT_TRUE(bytes.view() == pattern);
+  EXPECT_THAT(Message(Bytes::OnDisk(size_t{1} << 60)), HasSubstr("No space"));
+}
+
+TEST(Zip, AlignsMembersAndReadsThemInPlace) {
+  const std::vector<ZipMember> members = {
+      {"größe", Pattern(3)}, {"empty", ""}, {"a/b", Pattern(1 << 16)}, {"c", Pattern(200'001)}};
+  const Bytes archive = Joined(EncodeZip(members));
+  const ZipArchive zip = Must(ZipArchive::Open(archive));
+  EXPECT_THAT(zip.Names(), ElementsAre("größe", "empty", "a/b", "c"));
+  for (const auto& [name, bytes] : members) {
+    const Bytes read = Must(zip.Read(name));
+    EXPECT_TRUE(read.view() == bytes.view()) << name;
+    EXPECT_LT(static_cast<size_t>(read.data() - archive.data()), archive.size());
+    EXPECT_EQ((read.data() - archive.data()) % 64, 0);
+  }
+}
+
+TEST(Zip, NeverGivesAChangedMember) {
+  const std::string contents = Pattern(100);
+  const std::string archive = Joined(EncodeZip({{"member", contents}}));
+  size_t refused = 0;
+  for (size_t i = 0; i < archive.size(); ++i) {
+    std::string damaged = archive;
+    damaged[i] ^= 0x10;
+    const absl::StatusOr<ZipArchive> zip = ZipArchive::Open(damaged);
+    const absl::StatusOr<Bytes> read = zip.ok() ? zip->Read("member") : zip.status();
+    EXPECT_TRUE(!read.ok() || read->view() == contents) << i;
+    refused += read.ok() ? 0 : 1;
+  }
+  EXPECT_GT(refused, contents.size());
+}
+
+void ExpectGathers(const Bytes& storage, DType dtype, const StridedView& layout, int64_t step = 1) {
+  const Tensor tensor = Must(TensorFromStorage(storage, dtype, layout));
+  const int size = SizeBytes(dtype);
+  ASSERT_EQ(reinterpret_cast<uintptr_t>(tensor.data()) % size, 0);
+  const std::string_view got = BytesOf(tensor);
+  for (int64_t i = tensor.numel() - 1; i >= 0; i -= step) {
+    ASSERT_EQ(got.substr(i * size, size), storage.view().substr(layout.SourceIndex(i) * size, size))
+        << ToString(dtype) << ToString(layout.shape) << ToString(layout.strides) << " at " << i;
+  }
+}
+
+TEST(StoredTensors, AgreeWithTheirLayoutsElementByElement) {
+  Random random(1);
+  const Bytes storage = Pattern(1 << 18);
+  for (int trial = 0; trial < 200; ++trial) {
+    StridedView layout{{}, {}, random.Between(0, 5)};
+    for (int64_t rank = random.Between(0, 4); rank > 0; --rank) {
+      layout.shape.push_back(random.Between(1, 16));
+      layout.strides.push_back(random.Between(0, 2) == 0 ? 1 : random.Between(0, 300));
+    }
+    const DType dtype = std::array{DType::kU8, DType::kBF16, DType::kF32, DType::kI64}[trial % 4];
+    ExpectGathers(storage.Part(trial % 3, storage.size() - 2), dtype, layout);
+  }
+}
+
+TEST(StoredTensors, AreGatheredInBandsWhenLarge) {
+  const Bytes storage = Must(Bytes::OnDisk(80 << 20));
+  const std::string pattern = Pattern(1'000'003);
+  for (size_t i = 0; i < storage.size(); i += pattern.size()) {
+    pattern.copy(storage.data() + i, storage.size() - i);
+  }
+  ExpectGathers(storage, DType::kI64, {{3001, 3203}, {1, 3001}, 7}, 997);
+}
+
+TEST(StoredTensors, ShareADenseStorageAndStayWithinIt) {
+  const Bytes storage = Pattern(64);
+  const Tensor tensor = Must(TensorFromStorage(storage, DType::kF32, {{2, 3}, {3, 1}, 10}));
+  EXPECT_EQ(BytesOf(tensor).data(), storage.data() + 40);
+  for (const StridedView& layout : std::vector<StridedView>{
+           {{2, 3}, {3, 1}, 11}, {{2}, {-1}, 1}, {{2}, {1}, -1}, {{3}, {INT64_MAX}}, {{2}, {}}}) {
+    EXPECT_THAT(Message(TensorFromStorage(storage, DType::kF32, layout)), HasSubstr("too few"));
+  }
+  EXPECT_THAT(Message(TensorFromStorage(storage, DType::kBool, {{64}, {1}})),
+              HasSubstr("other than 0 and 1"));
+}
+
+class WeightsFile : public FolderTest {
+ protected:
+  static Graph Model(double value) {
+    Graph graph = Parse(R"(
+      graph(a: f32[64] = parameter("a"), tied: f32[64] = parameter("b"),
+            __metadata__: i8[3] = buffer("c"), absent: f32[1] = buffer("d")) {
+        return add(a, tied)
+      }
+      metadata "key" "value")");
+    const Tensor shared({DType::kF32, {64}}, std::vector<double>(64, value));
+    Must(graph.SetData(0, shared));
+    Must(graph.SetData(1, shared));
+    Must(graph.SetData(2, Tensor({DType::kI8, {3}}, {1, 2, 3})));
+    return graph;
+  }
+
+  std::vector<FileContents> Encode(const Graph& graph, const std::string& name) const {
+    return Must(EncodeGraph(graph, Path(name), /*max_inline_bytes=*/514));
+  }
+  // Gives the weights file.
+  fs::path Save(const Graph& graph, const std::string& name) const {
+    const std::vector<FileContents> files = Encode(graph, name);
+    Must(WriteFiles(files));
+    return files[0].path;
+  }
+  std::string Load(const std::string& name) const {
+    return EncodeText(Must(LoadGraph(Path(name))));
+  }
+};
+
+TEST_F(WeightsFile, LosesNothingAndHoldsTiedWeightsOnce) {
+  for (const std::string name : {"m.pb", "m.graph"}) {
+    const fs::path weights = Save(Model(1), name);
+    EXPECT_THAT(weights.filename().string(), MatchesRegex(name + R"(\.[0-9a-f]{8}\.safetensors)"));
+    EXPECT_EQ(Must(LoadTensors(weights)).size(), 2);
+    EXPECT_EQ(Load(name), EncodeText(Model(1)));
+    const Graph graph = Must(LoadGraph(Path(name)));
+    EXPECT_EQ(graph.inputs()[0].data.data(), graph.inputs()[1].data.data());
+  }
+  EXPECT_THAT(Must(ReadFile(Path("m.graph"))), ::testing::StartsWith("version 2\n"));
+}
+
+TEST_F(WeightsFile, IsNotUsedForWeightsThatFit) {
+  const std::vector<FileContents> files = Must(EncodeGraph(Model(1), Path("m.graph"), 515));
+  ASSERT_EQ(files.size(), 1);
+  EXPECT_THAT(Joined(files[0].pieces), ::testing::StartsWith("version 1\n"));
+}
+
+TEST_F(WeightsFile, LeavesTheOldGraphWholeUntilTheNewOneIs) {
+  Save(Model(1), "m.pb");
+  const std::vector<FileContents> files = Encode(Model(2), "m.pb");
+  Must(WriteFiles({files[0]}));
+  EXPECT_EQ(Load("m.pb"), EncodeText(Model(1)));
+  Must(WriteFiles({files[1]}));
+  EXPECT_EQ(Load("m.pb"), EncodeText(Model(2)));
+  EXPECT_THAT(Names(), ElementsAre("m.pb", files[0].path.filename().string()));
+}
+
+TEST_F(WeightsFile, SurvivesSavingOverItsOwnGraphAndGoesWhenUnused) {
+  const fs::path weights = Save(Model(1), "m.pb");
+  EXPECT_EQ(Save(Must(LoadGraph(Path("m.pb"))), "m.pb"), weights);
+  EXPECT_EQ(Load("m.pb"), EncodeText(Model(1)));
+  Must(SaveGraph(Model(1), Path("m.pb")));
+  EXPECT_THAT(Names(), ElementsAre("m.pb"));
+}
+
+TEST_F(WeightsFile, IsNotRemovedFromUnderAnotherGraph) {
+  Save(Model(1), "m.pb");
+  fs::copy_file(Path("m.pb"), Path("copy.pb"));
+  Save(Model(2), "copy.pb");
+  fs::rename(Path("m.pb"), Path("moved.pb"));
+  Save(Model(3), "m.pb");
+  Save(Model(4), "m.pb");
+  EXPECT_EQ(Load("moved.pb"), EncodeText(Model(1)));
+}
+
+TEST_F(WeightsFile, LiesBesideTheFileThatALinkNames) {
+  fs::create_directory(Path("real"));
+  Save(Model(1), "real/m.pb");
+  fs::create_symlink("real/m.pb", Path("link.pb"));
+  Save(Model(2), "link.pb");
+  EXPECT_EQ(Load("link.pb"), EncodeText(Model(2)));
+  EXPECT_EQ(Load("real/m.pb"), EncodeText(Model(2)));
+}
+
+TEST_F(WeightsFile, MustBeThereAndBeTheRightOne) {
+  const fs::path weights = Save(Model(1), "m.pb");
+  fs::rename(Save(Model(2), "other.pb"), weights);
+  EXPECT_THAT(Message(LoadGraph(Path("m.pb"))), HasSubstr("belongs to another graph"));
+  fs::remove(weights);
+  EXPECT_THAT(
+      Message(LoadGraph(Path("m.pb"))),
+      HasSubstr(Cat("the weights file '", weights.filename().string(), "': it is missing")));
+}
+
+TEST_F(WeightsFile, RefusesEditsThatLeaveItsFolderOrItsInputs) {
+  const std::string weights = Save(Model(1), "m.graph").filename();
+  const auto error = [&](const std::string& from, const std::string& to) {
+    const std::string text = absl::StrReplaceAll(Must(ReadFile(Path("m.graph"))), {{from, to}});
+    Must(WriteFiles({{Path("edited.graph"), {text}}}));
+    return Message(LoadGraph(Path("edited.graph")));
+  };
+  EXPECT_THAT(error(weights, Path(weights)), HasSubstr("expected the bare name"));
+  EXPECT_THAT(error(weights, "../" + weights), HasSubstr("expected the bare name"));
+  EXPECT_THAT(error("__metadata__:", "renamed:"), HasSubstr("no input '__metadata__'"));
+  EXPECT_THAT(error("i8[3]", "u8[3]"), HasSubstr("is u8[3] but its data is i8[3]"));
+}
+
+}  // namespace
+}  // namespace graphopt::test
