@@ -50,6 +50,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     add("--dtypes", nargs="+", choices=DTYPES, default=["f32", "i64", "bool", "bf16"])
     add("--samples", type=int, metavar="N", help="at most N calls for each overload and dtype")
+    add(
+        "--edge-cases",
+        action="store_true",
+        help="use the OpInfos' reference inputs instead: NaN, infinities, extremes, mixed dtypes",
+    )
     add("--device", default="cpu")
     add("--write-back", action="store_true", help="run what `opt -o out.pt2` writes in PyTorch")
     add("--show", type=int, default=1, metavar="N", help="failing calls to show for each overload")
@@ -67,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.graphopt} is not a file")
     if args.samples is not None and args.samples < 1:
         parser.error("--samples must be at least 1")
-    if args.at_least is not None and (args.ops or "core" not in args.groups):
+    if args.at_least is not None and (args.ops or args.edge_cases or "core" not in args.groups):
         parser.error("--at-least needs all of Core ATen")
     return args
 
@@ -88,6 +93,8 @@ def select(indexes: list[Index], args: argparse.Namespace) -> dict[str, list[str
     core = set(indexes[0].core)
     composite = {op for index in indexes for op in index.composite} - core
     kernel = {op for index in indexes for op in index.recorded} - core - composite
+    if args.edge_cases:  # Most OpInfos have none.
+        core &= {op for index in indexes for op in index.recorded}
     groups = {"core": core, "kernel": kernel, "composite": composite}
 
     def matches(op: str, glob: str) -> bool:
@@ -133,7 +140,7 @@ def check(op: str, calls: list[Call], runner: Runner, args: argparse.Namespace) 
 
 def main() -> int:
     args = parse_arguments()
-    cache = Cache(args.cache)
+    cache = Cache(args.cache, args.edge_cases)
     indexes = load_indexes(cache, args.dtypes)
     left_out = {op: reason for index in indexes for op, reason in index.left_out.items()}
     groups = {group: ops for group, ops in select(indexes, args).items() if ops}

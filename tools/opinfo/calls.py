@@ -70,8 +70,9 @@ class Index(NamedTuple):
 class Cache:
     """Holds DTYPE/OVERLOAD.pickle. Pickles run code, so use only a folder that you filled."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / f"v{CACHE_VERSION}"
+    def __init__(self, folder: Path, edge_cases: bool = False) -> None:
+        self.edge_cases = edge_cases
+        self.folder = folder / f"v{CACHE_VERSION}{'-edge-cases' * edge_cases}"
 
     def has(self, dtype: str) -> bool:
         return (self.folder / dtype / "index.json").exists()

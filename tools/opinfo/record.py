@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ aten = torch.ops.aten
 # An overload keeps every call from the OpInfos of its own name. Other OpInfos call `mul` and `view`
 # without end, so of their calls it keeps this many, each with other shapes or arguments.
 MAX_INDIRECT_CALLS = 300
+# Each pointwise op has a few reference inputs of a million ordinary values.
+MAX_EDGE_CASE_ELEMENTS = 2**12
 # PyTorch's tests that compare an op's results with another implementation's.
 COMPARING_TESTS = {
     None,
@@ -209,6 +211,21 @@ def run_backward(recorder: Recorder, info: Any, sample: Any) -> None:
         recorder.watch(torch.autograd.grad, results, operands, cotangents, allow_unused=True)
 
 
+def samples(info: Any, dtype: torch.dtype, requires_grad: bool) -> Iterable[Any]:
+    if requires_grad and dtype not in info.supported_backward_dtypes("cpu"):
+        return []
+    return info.sample_inputs_func(info, "cpu", dtype, requires_grad)
+
+
+def edge_cases(info: Any, dtype: torch.dtype) -> Iterator[Any]:
+    if info.reference_inputs_func is None:
+        return
+    for sample in info.reference_inputs_func(info, "cpu", dtype, False):
+        tensors = filter(torch.is_tensor, tree_leaves((sample.input, sample.args)))
+        if all(tensor.numel() <= MAX_EDGE_CASE_ELEMENTS for tensor in tensors):
+            yield sample
+
+
 def record(cache: Cache, dtype_name: str) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -221,14 +238,17 @@ def record(cache: Cache, dtype_name: str) -> None:
         own_names = {name.replace(".", "_") for name in names}
         own_names |= {name.rpartition(".")[2] for name in names if not name.startswith("masked.")}
         recorder.own_names = {name.strip("_") for name in own_names}
-        passes = [(False, run_forward)]
-        if dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu"):
-            passes += [(True, run_backward)] * info.supports_autograd
-        for requires_grad, run in passes:
-            torch.default_generator.manual_seed(0)
-            for sample in info.sample_inputs_func(info, "cpu", dtype, requires_grad):
-                run(recorder, info, sample)
-                recorder.drain(f"{info.full_name} ({dtype_name})", stated_overrides(info))
+        origin, overrides = f"{info.full_name} ({dtype_name})", stated_overrides(info)
+        torch.default_generator.manual_seed(0)
+        for sample in edge_cases(info, dtype) if cache.edge_cases else samples(info, dtype, False):
+            run_forward(recorder, info, sample)
+            recorder.drain(origin, overrides)
+        if cache.edge_cases or not dtype.is_floating_point or not info.supports_autograd:
+            continue
+        torch.default_generator.manual_seed(0)
+        for sample in samples(info, dtype, True):
+            run_backward(recorder, info, sample)
+            recorder.drain(origin, overrides)
     index = Index(
         core=[name_of(op) for op in core_overloads()],
         composite=sorted(recorder.composite),
