@@ -7,8 +7,8 @@ tensors, or on one of over 2^20 elements, are left out. Later runs need only the
 
 An overload passes if it has calls and each gives PyTorch's result: integers exactly, and floats
 within the defaults of torch.testing.assert_close or the tolerance that the op's OpInfo states.
-Where PyTorch promises less, the check does too: `empty` has only a type, and `topk` may break ties
-either way. A call that fails is graded:
+Where PyTorch promises less, the check does too: `empty` has only a type, and `topk` and unstable
+sorts may break ties either way. A call that fails is graded:
 
   wrong     another result
   crashed   a signal or a hang

@@ -41,7 +41,7 @@ class Expected(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The call gives (values, indices) along `dim` of its first operand, ties being free."""
+    """The call's last result holds indices along `dim` of its first operand, ties being free."""
 
     dim: int
     ordered: bool

@@ -46,6 +46,7 @@ UNINITIALIZED = {
 }
 # PyTorch does not say which of several equal elements these pick.
 SELECTIONS = {"topk.default", "kthvalue.default", "median.dim", "nanmedian.dim", "mode.default"}
+SORTS = {"sort", "argsort"}  # Nor how these order them, unless asked to be stable.
 
 
 class OutOfScope(Exception):
@@ -275,6 +276,6 @@ def capture(op: Any, original: Arguments, origin: str, overrides: Overrides) -> 
             call.written[name] = expect(tensor, wide.get(position), overrides)
     if not call.outputs and not call.written:
         raise OutOfScope("gives nothing to compare")
-    if call.op in SELECTIONS:
+    if call.op in SELECTIONS or (stem_of(op) in SORTS and not arguments.get("stable")):
         call.selection = Selection(arguments.get("dim", -1), arguments.get("sorted", True))
     return call

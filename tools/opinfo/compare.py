@@ -61,21 +61,22 @@ def difference(got: Any, want: Any, rtol: float, atol: float) -> str | None:
 
 
 def selection_difference(
-    selection: Selection, source: Tensor, got: list[Tensor], want: Tensor
+    selection: Selection, source: Tensor, got: list[Tensor], pytorch_indices: Tensor
 ) -> str | None:
-    """The values must be PyTorch's, and the indices must be distinct and lead to them."""
+    """The indices must be distinct, and lead to PyTorch's values and to any that come with them."""
     whole = np.atleast_1d(values(source))
     dim = selection.dim % whole.ndim
-    picked, indices, expected = (
+    *given, indices, wanted = (
         array if array.ndim == whole.ndim else np.expand_dims(array, dim)
-        for array in map(values, (*got, want))
+        for array in map(values, (*got, pytorch_indices))
     )
     if ((indices < 0) | (indices >= whole.shape[dim])).any():
         return "an index is out of range"
     if (np.diff(np.sort(indices, dim), axis=dim) == 0).any():
         return "an index is repeated"
-    if problem := difference(np.take_along_axis(whole, indices, dim), picked, 0, 0):
-        return f"the indices do not lead to the values: {problem}"
+    picked, expected = (np.take_along_axis(whole, each, dim) for each in (indices, wanted))
+    if given and (problem := difference(given[0], picked, 0, 0)):
+        return f"the values are not those at the indices: {problem}"
     if not selection.ordered:
         picked, expected = np.sort(picked, dim), np.sort(expected, dim)
     return difference(picked, expected, 0, 0)
@@ -114,8 +115,9 @@ def judge(call: Call, expected: dict[str, Expected], results: dict[str, Tensor])
         pairs.append((label, got, want))
 
     if call.selection:
-        source, got_pair = next(iter(call.inputs.values())), [got for _, got, _ in pairs[:2]]
-        if problem := selection_difference(call.selection, source, got_pair, pairs[0][2].tensor):
+        source, outputs = next(iter(call.inputs.values())), pairs[: len(call.outputs)]
+        picks, pytorch_indices = [got for _, got, _ in outputs], outputs[-1][2].tensor
+        if problem := selection_difference(call.selection, source, picks, pytorch_indices):
             return Verdict(Grade.WRONG, problem)
     if call.selection or not call.has_values:
         pairs = pairs[len(call.outputs) :]
