@@ -49,6 +49,30 @@ absl::Status AddCosts(std::vector<Step>& steps, std::vector<Buffer>& buffers, Ta
   return absl::OkStatus();
 }
 
+// The free parts of an arena that has no end. Looking among them, and not among the buffers, stays
+// quick when training keeps thousands of values for its backward pass.
+class Gaps {
+ public:
+  int64_t Take(int64_t size) {
+    auto gap = ends_.extract(std::ranges::find_if(
+        ends_, [&](const auto& one) { return one.second - one.first >= size; }));
+    const int64_t start = gap.key();
+    if ((gap.key() += size) < gap.mapped()) ends_.insert(std::move(gap));
+    return start;
+  }
+
+  void Free(int64_t start, int64_t size) {
+    const auto following = ends_.extract(start + size);
+    const int64_t end = following ? following.mapped() : start + size;
+    const auto after = ends_.lower_bound(start);
+    const bool joins = after != ends_.begin() && std::prev(after)->second == start;
+    ends_[joins ? std::prev(after)->first : start] = end;
+  }
+
+ private:
+  std::map<int64_t, int64_t> ends_ = {{0, INT64_MAX}};  // by start
+};
+
 // Each buffer takes the first gap that fits when it is first used, and leaves after its last use.
 void PlaceInArena(Plan& plan) {
   std::vector<const Step*> steps;
@@ -59,23 +83,25 @@ void PlaceInArena(Plan& plan) {
       for (const int buffer : step.buffers) last_use[buffer] = &step;
     }
   }
-  std::map<int64_t, int64_t> taken;  // from start to end
+  const auto size_of = [](const Buffer& buffer) {
+    return RoundUp(std::max<int64_t>(buffer.size_bytes, 1), kBufferAlignment);
+  };
+  Gaps gaps;
   std::vector<bool> placed(plan.buffers.size());
   for (const Step* step : steps) {
     for (const int index : step->buffers) {
       Buffer& buffer = plan.buffers[index];
       if (buffer.kind != Buffer::Kind::kTemporary || placed[index]) continue;
-      const int64_t size = RoundUp(buffer.size_bytes, kBufferAlignment);
-      for (const auto& [start, end] : taken) {
-        if (start - buffer.arena_offset >= size) break;
-        buffer.arena_offset = end;
-      }
       placed[index] = true;
-      taken[buffer.arena_offset] = buffer.arena_offset + size;
-      plan.arena_bytes = std::max(plan.arena_bytes, buffer.arena_offset + size);
+      buffer.arena_offset = gaps.Take(size_of(buffer));
+      plan.arena_bytes = std::max(plan.arena_bytes, buffer.arena_offset + size_of(buffer));
     }
     for (const int index : step->buffers) {
-      if (placed[index] && last_use[index] == step) taken.erase(plan.buffers[index].arena_offset);
+      // A step may name a buffer twice.
+      if (placed[index] && last_use[index] == step) {
+        gaps.Free(plan.buffers[index].arena_offset, size_of(plan.buffers[index]));
+        placed[index] = false;
+      }
     }
   }
 }

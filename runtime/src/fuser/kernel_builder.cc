@@ -102,7 +102,7 @@ class Attempt {
     const NodeId node = graph_.producer(value);
     const Op op = OpOf(graph_, node);
     const TensorType& type = graph_.type(value);
-    if (const std::optional<StridedView> view = ViewOf(graph_, value)) {
+    if (const std::optional<StridedView>& view = list_.views[value.index]) {
       return Through(at, *view, value) ? Reach(graph_.operand(node, 0), at) : kFailed;
     }
     if (IsReduction(op)) return ReachReduced(value, at);

@@ -17,6 +17,7 @@ class TaskMaker {
   TaskMaker(const Graph& graph, const std::vector<bool>& stored, Target& target)
       : graph_(graph), stored_(stored), target_(target) {
     list_.buffer_of.assign(graph.value_id_limit(), -1);
+    list_.views.resize(graph.value_id_limit());
   }
 
   TaskList Run(const Interface& interface) {
@@ -86,7 +87,7 @@ class TaskMaker {
     while (graph_.producer(task.base) &&
            ((defining && task.base == value) || !stored_[task.base.index])) {
       const NodeId node = graph_.producer(task.base);
-      const std::optional<StridedView> view = ViewOf(graph_, task.base);
+      const std::optional<StridedView>& view = list_.views[task.base.index];
       if (!view) break;
       const ValueId source = graph_.operand(node, 0);
       const Args args = graph_.args(node);
@@ -105,7 +106,7 @@ class TaskMaker {
   }
 
   bool IsReshape(ValueId value) const {
-    const std::optional<StridedView> view = ViewOf(graph_, value);
+    const std::optional<StridedView>& view = list_.views[value.index];
     return view && view->IsDense() &&
            Product(view->shape) == graph_.type(graph_.operand(graph_.producer(value), 0)).numel();
   }
@@ -123,6 +124,11 @@ class TaskMaker {
     const Op op = OpOf(graph_, node_);
     const Args args = graph_.args(node_);
     const Call call(graph_, args);
+    if (IsView(op)) {
+      uint32_t value = graph_.result(node_).index;
+      for (auto views = ViewsOf(op, call); StridedView & view : *views)
+        list_.views[value++] = std::move(view);
+    }
     if (op == Op::kGemm) return AddGemm();
     if (IsConvolution(op)) return AddConvolution();
     if (HasOwnStep(op)) return AddRoutine(op, call);
@@ -220,7 +226,7 @@ class TaskMaker {
   std::optional<std::pair<int, StridedView>> FindInMemory(ValueId value) const {
     StridedView layout = StridedView::Dense(graph_.type(value).shape);
     for (; !stored_[value.index]; value = graph_.operand(graph_.producer(value), 0)) {
-      const std::optional<StridedView> view = ViewOf(graph_, value);
+      const std::optional<StridedView>& view = list_.views[value.index];
       const std::optional<StridedView> composed = view ? Compose(layout, *view).view : std::nullopt;
       if (!composed) return std::nullopt;
       layout = *composed;

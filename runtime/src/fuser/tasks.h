@@ -51,8 +51,10 @@ struct Task {
 struct TaskList {
   std::vector<Task> tasks;  // each after those that it needs
   std::vector<Buffer> buffers;
-  std::vector<int> buffer_of;             // by value: where it lies in row-major order, or -1
-  std::vector<bool> recomputed;           // as in Storage
+  std::vector<int> buffer_of;    // by value: where it lies in row-major order, or -1
+  std::vector<bool> recomputed;  // as in Storage
+  // By value, as ViewOf() gives it, which for the pieces of a long split would be slow.
+  std::vector<std::optional<StridedView>> views;
   std::vector<std::vector<int>> writers;  // by buffer: tasks
   std::vector<int> results;               // for each of the interface's: a buffer
 };
