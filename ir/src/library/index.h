@@ -25,7 +25,8 @@ Result In3d(Op /*op*/, const Call& call) {
 // infer_indexing.cc
 Function Index, IndexSelect, Gather, TakeFlat, TakeAlongDim, OneHot, SearchSorted, Bucketize,
     IndexPut, IndexMerge, IndexFill, ScatterElements, PutFlat, MaskedScatter, MaskedScatterBackward,
-    Embedding, EmbeddingBackward, EmbeddingBag, EmbeddingBagBackward, SampleWeightsBackward;
+    Embedding, EmbeddingBackward, EmbeddingRenorm, EmbeddingBag, EmbeddingBagBackward,
+    SampleWeightsBackward;
 
 // infer_windows.cc
 Function Convolution, ConvolutionBackward, Im2Col, Col2Im;
@@ -39,8 +40,9 @@ SpatialFunction ReflectionPad, ReplicationPad, Upsample, Interpolate, UpsampleBa
 
 // infer_assembling.cc
 Function Repeat, Tile, RepeatInterleave, RepeatPositions, Flip, Rot90, Triangle, Diag, DiagFlat,
-    DiagEmbed, DiagonalScatter, BlockDiag, HStack, VStack, DStack, ColumnStack, SliceBackward,
-    SelectBackward, DiagonalBackward, UnfoldBackward, Eye, Linspace, TrilIndices, TriuIndices;
+    DiagEmbed, DiagonalScatter, Trace, Cross, BlockDiag, HStack, VStack, DStack, ColumnStack,
+    SliceBackward, SelectBackward, DiagonalBackward, UnfoldBackward, Eye, Linspace, TrilIndices,
+    TriuIndices;
 
 // What those files share, in index_checks.cc.
 

@@ -22,6 +22,8 @@ void AddIndexSpellings(std::map<std::string, Spelling, std::less<>>& all) {
       shaped(Aliasing::kAlways));
   add("transpose", {"mH", "adjoint"}, view);
   add("t", {"matrix_H"}, view);
+  add("diagonal", {"linalg_diagonal"},
+      {.op = {}, .aliasing = Aliasing::kAlways, .implied = {{"dim1", -2}, {"dim2", -1}}});
   add("split", {"unsafe_split.Tensor"}, view);
   add("split_with_sizes", {"unsafe_split_with_sizes"}, view);
   add("chunk", {"unsafe_chunk"}, view);

@@ -166,6 +166,23 @@ Result DiagonalScatter(Op /*op*/, const Call& call) {
   return ResultTypes{call.type(0)};
 }
 
+Result Trace(Op /*op*/, const Call& call) {
+  GO_RETURN_IF_ERROR(ExpectRank(call.type(0), 2, 2));
+  return AskBuiltin(Op::kSum, call, {call.type(0)}, {Arg(), false, Arg()});
+}
+
+Result Cross(Op /*op*/, const Call& call) {
+  const TensorType& a = call.type(0);
+  const TensorType& b = call.type(1);
+  GO_ASSIGN_OR_RETURN(const int dim, WrapDim(call[2].integer(), a.rank()));
+  if (a.dtype != b.dtype || a.rank() != b.rank() || a.rank() == 0 || a.shape[dim] != 3 ||
+      b.shape[dim] != 3) {
+    return Invalid("expected vectors of 3 elements along dim ", dim, ", found ", a, " and ", b);
+  }
+  GO_ASSIGN_OR_RETURN(const Ints shape, BroadcastShapes(a.shape, b.shape));
+  return One(a.dtype, shape);
+}
+
 Result BlockDiag(Op /*op*/, const Call& call) {
   if (call[0].values().empty()) return Unimplemented("expected at least one tensor");
   TensorType type{call.graph().type(call[0].values()[0]).dtype, {0, 0}};

@@ -264,6 +264,12 @@ Result EmbeddingBackward(Op /*op*/, const Call& call) {
   return One(grad.dtype, {call[2].integer(), shape.back()});
 }
 
+Result EmbeddingRenorm(Op op, const Call& call) {
+  GO_RETURN_IF_ERROR(Embedding(op, call).status());
+  GO_RETURN_IF_ERROR(ExpectReal(call.type(0).dtype));
+  return ResultTypes{call.type(0)};
+}
+
 // The lengths of the side results depend on PyTorch's device. These are the greatest.
 Result EmbeddingBag(Op /*op*/, const Call& call) {
   const TensorType& offsets = call.type(2);
