@@ -50,6 +50,7 @@ class MappedFiles : public FolderTest {
 };
 
 TEST_F(MappedFiles, AreNotResidentAfterLoadingCheckingOrWriting) {
+  if (!fs::exists("/proc/self/pagemap")) GTEST_SKIP() << "this kernel has no pagemap";
   constexpr int64_t kQuarterKiB = kSize / 4 / 1024;
   const Tensor tensor = SaveAndLoad();
   EXPECT_LT(ResidentKiB(tensor.data()), kQuarterKiB);
@@ -87,6 +88,7 @@ TEST_F(MappedFiles, MayBePipes) {
 }
 
 TEST(BytesOnDisk, KeepTheirContentsWithoutStayingResident) {
+  if (!fs::exists("/proc/self/pagemap")) GTEST_SKIP() << "this kernel has no pagemap";
   const std::string pattern = Pattern(kLeastMappedBytes);
   const Bytes bytes = Must(Bytes::OnDisk(pattern.size()));
   pattern.copy(bytes.data(), bytes.size());
@@ -245,6 +247,20 @@ TEST_F(WeightsFile, IsNotRemovedFromUnderAnotherGraph) {
   Save(Model(3), "m.pb");
   Save(Model(4), "m.pb");
   EXPECT_EQ(Load("moved.pb"), EncodeText(Model(1)));
+}
+
+TEST_F(WeightsFile, IsAsPrivateAsTheGraphThatItReplaces) {
+  Must(SaveGraph(Model(1), Path("m.pb")));
+  fs::permissions(Path("m.pb"), fs::perms::owner_read | fs::perms::owner_write);
+  EXPECT_EQ(fs::status(Save(Model(1), "m.pb")).permissions(),
+            fs::perms::owner_read | fs::perms::owner_write);
+}
+
+TEST_F(WeightsFile, IsNotLeftBehindByAFailure) {
+  std::vector<FileContents> files = Encode(Model(1), "m.pb");
+  files.push_back({Path("no folder/report"), {"{}"}});
+  EXPECT_THAT(Message(WriteFiles(files)), HasSubstr("No such file"));
+  EXPECT_THAT(Names(), ::testing::IsEmpty());
 }
 
 TEST_F(WeightsFile, LiesBesideTheFileThatALinkNames) {

@@ -1,5 +1,6 @@
 #include "ir/src/file.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,10 +10,9 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
+#include <deque>
 #include <memory>
 #include <utility>
-
-#include "absl/cleanup/cleanup.h"
 
 namespace graphopt {
 namespace {
@@ -49,6 +49,48 @@ absl::StatusOr<std::string> ReadAll(const File& file, const fs::path& path) {
   return bytes;
 }
 
+// A file in the making, beside its target. Where the file system allows, it has no name until it is
+// whole, so that a process killed while writing leaves nothing behind. Failures set errno.
+class Draft {
+ public:
+  explicit Draft(fs::path target) : target_(std::move(target)) {
+    static std::atomic<int> counter;
+    const fs::path folder = target_.parent_path();
+    name_ = folder / Cat(".graphopt-", ::getpid(), "-", counter++);
+    const int nameless = ::access(kOpenFiles, X_OK) == 0
+                             ? ::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666)
+                             : -1;
+    file_.reset(nameless >= 0 ? ::fdopen(nameless, "wb") : std::fopen(name_.c_str(), "wbx"));
+    named_ = nameless < 0 && file_;
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    if (named_) ::unlink(name_.c_str());
+  }
+
+  const fs::path& target() const { return target_; }
+  // Null if it could not be made.
+  const File& file() const { return file_; }
+
+  bool Name() {
+    const std::string open_file = Cat(kOpenFiles, fileno(file_.get()));
+    named_ = named_ ||
+             ::linkat(AT_FDCWD, open_file.c_str(), AT_FDCWD, name_.c_str(), AT_SYMLINK_FOLLOW) == 0;
+    return named_;
+  }
+  // Comes after Name().
+  bool Replace() const { return std::rename(name_.c_str(), target_.c_str()) == 0; }
+
+ private:
+  static constexpr const char* kOpenFiles = "/proc/self/fd/";
+
+  fs::path target_;
+  fs::path name_;
+  File file_;
+  bool named_ = false;
+};
+
 }  // namespace
 
 absl::StatusOr<std::string> ReadFile(const fs::path& path) {
@@ -81,35 +123,33 @@ fs::path Resolved(const fs::path& path) {
 }
 
 absl::Status WriteFiles(const std::vector<FileContents>& files) {
-  static std::atomic<int> counter;
-  std::vector<std::pair<fs::path, fs::path>> renames;
-  std::error_code ignored;
-  const absl::Cleanup remove_leftovers = [&] {
-    for (const auto& [temporary, target] : renames) fs::remove(temporary, ignored);
-  };
-  for (const auto& [path, pieces, obsolete] : files) {
+  std::deque<Draft> drafts;
+  for (const FileContents& file : files) {
     struct stat old{};
-    const bool exists = ::stat(path.c_str(), &old) == 0;
+    const bool exists = ::stat(file.path.c_str(), &old) == 0;
     // A pipe or a terminal cannot be replaced, only written. A folder fails here.
     if (exists && !S_ISREG(old.st_mode)) {
-      if (!Write(File(std::fopen(path.c_str(), "wb")), pieces)) return Failure("write", path);
-      continue;
+      if (Write(File(std::fopen(file.path.c_str(), "wb")), file.pieces)) continue;
+      return Failure("write", file.path);
     }
-    const fs::path target = Resolved(path);
-    if (std::ranges::count(renames, target, &std::pair<fs::path, fs::path>::second) > 0) {
-      return Invalid("two outputs are both ", path.string());
+    const fs::path target = Resolved(file.path);
+    if (std::ranges::count(drafts, target, &Draft::target) > 0) {
+      return Invalid("two outputs are both ", file.path.string());
     }
-    const fs::path temporary = target.parent_path() / Cat(".graphopt-", ::getpid(), "-", counter++);
-    const File file(std::fopen(temporary.c_str(), "wbx"));
-    if (file) renames.emplace_back(temporary, target);
-    if (!Write(file, pieces) || ::fsync(fileno(file.get())) != 0 ||
-        (exists && ::fchmod(fileno(file.get()), old.st_mode) != 0)) {
-      return Failure("write", path);
+    const bool has_mode = exists || ::stat(file.part_of.c_str(), &old) == 0;
+    const File& draft = drafts.emplace_back(target).file();
+    if (!draft || (has_mode && ::fchmod(fileno(draft.get()), old.st_mode) != 0) ||
+        !Write(draft, file.pieces) || ::fsync(fileno(draft.get())) != 0) {
+      return Failure("write", file.path);
     }
   }
-  for (const auto& [temporary, target] : renames) {
-    if (std::rename(temporary.c_str(), target.c_str()) != 0) return Failure("write", target);
+  for (Draft& draft : drafts) {
+    if (!draft.Name()) return Failure("write", draft.target());
   }
+  for (const Draft& draft : drafts) {
+    if (!draft.Replace()) return Failure("write", draft.target());
+  }
+  std::error_code ignored;
   for (const FileContents& file : files) {
     if (!file.obsolete.empty()) fs::remove(file.obsolete, ignored);
   }

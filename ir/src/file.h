@@ -28,6 +28,8 @@ struct FileContents {
   Pieces pieces;
   // A file that only the old contents needed, if any.
   std::filesystem::path obsolete = {};
+  // A file whose permissions this one takes if it is new, if any.
+  std::filesystem::path part_of = {};
 };
 
 // Writes each file beside its place. When all are whole on disk, renames them in order, and then

@@ -48,7 +48,7 @@ class TorchZip {
 
   // Each storage is checked once, and tied weights are one tensor.
   absl::StatusOr<StoredWeight> ReadTensor(const std::string& member, DType dtype,
-                                    const StridedView& layout) {
+                                          const StridedView& layout) {
     if (!storages_.contains(member)) {
       GO_ASSIGN_OR_RETURN(Bytes bytes, Read(member));
       storages_[member].bytes = std::move(bytes);
@@ -59,7 +59,7 @@ class TorchZip {
       GO_ASSIGN_OR_RETURN(tensor,
                           At(TensorFromStorage(storage.bytes, dtype, layout), Place(member)));
     }
-    return StoredWeight{tensor, Place(member), layout.offset};
+    return StoredWeight{tensor, Place(member), tensor.numel() > 0 ? layout.offset : 0};
   }
 
  private:

@@ -97,6 +97,7 @@ DetachedWeights DetachWeights(const Graph& graph, const fs::path& graph_path) {
   const std::string checksum = Checksum(detached.file.pieces);
   const fs::path target = Resolved(graph_path);
   detached.file.path = target.parent_path() / FileName(target, checksum);
+  detached.file.part_of = target;
   detached.graph.metadata()[kFileKey] = FileName(target, checksum);
   detached.graph.metadata()[kChecksumKey] = checksum;
   return detached;
