@@ -29,6 +29,11 @@ absl::Status Check(std::string_view name, const Object& value, const Annotation&
   // A subclass is typed as the tensor that it stands for, which need not be any of its own.
   if (value.kind == Kind::kSubclass) return absl::OkStatus();
   if (value.is_tensor() && value.type() == *annotation.tensor) return absl::OkStatus();
+  // In the gradient of amax, Thunder goes on calling a count of bools a bool.
+  if (value.is_tensor() && value.dtype == DType::kI64 &&
+      *annotation.tensor == TensorType{DType::kBool, value.shape()}) {
+    return absl::OkStatus();
+  }
   return Invalid("'", name, "' is recorded as ", *annotation.tensor, " but is ", value);
 }
 

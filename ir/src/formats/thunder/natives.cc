@@ -177,6 +177,13 @@ Result Pad(Builder& builder, const Objects& args) {
   return builder.Call("constant_pad_nd", {tensor, edges, value});
 }
 
+// Integers keep their width. Bools are counted, as every executor does.
+Result Sum(Builder& builder, const Objects& args) {
+  const DType dtype = args[0].dtype;
+  const bool as_aten = IsFloat(dtype) || dtype == DType::kBool;
+  return builder.Call("sum", {args[0], args[1], false, as_aten ? Object() : Object(dtype)});
+}
+
 Result Prod(Builder& builder, const Objects& args) {
   Object tensor = args[0];
   GO_RETURN_IF_ERROR(ExpectTensor(tensor));
@@ -294,6 +301,7 @@ Native* FindNative(std::string_view name) {
       {"native.sizes", Sizes},
       {"native.slice", Slice},
       {"native.subclass", Subclass},
+      {"native.sum", Sum},
   });
   const auto* found = std::ranges::find(kNatives, name, &Entry::first);
   return found == kNatives.end() ? nullptr : found->second;
