@@ -237,7 +237,7 @@ class Nvrtc : public ::testing::Test {
 TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
   for (const std::filesystem::path& folder : Cases()) {
     SCOPED_TRACE(folder.filename().string());
-    Graph graph = Must(LoadGraph(folder / "model.pt2"));
+    Graph graph = LoadCase(folder);
     const std::string plain = GpuSource(graph);
     ExpectNoSpills(plain);
     Must(Optimize(graph, BuiltinRules()));

@@ -23,7 +23,7 @@ void CheckCase(const std::filesystem::path& folder, Device device, bool optimize
   SCOPED_TRACE(Cat(folder.filename().string(), optimize ? "" : ", not optimized"));
   rapidjson::Document document;
   const Json facts = Must(ParseJson(Must(ReadFile(folder / "case.json")), document));
-  Graph graph = Must(LoadGraph(folder / "model.pt2"));
+  Graph graph = LoadCase(folder);
   if (optimize) {
     Report report = Must(Optimize(graph, BuiltinRules()));
     const int64_t fired = report.rules["fp8.delayed_amax"];

@@ -53,7 +53,7 @@ TEST(Formats, StillReadAStoredFileOfVersion1) {
 TEST(Formats, RoundTripRandomAndExportedGraphs) {
   for (int seed = 0; seed < 30; ++seed) ExpectRoundTrips(RandomGraph(seed, 40));
   for (const std::filesystem::path& folder : Cases()) {
-    Graph graph = Must(LoadGraph(folder / "model.pt2"));
+    Graph graph = LoadCase(folder);
     ExpectRoundTrips(graph);
     Must(Optimize(graph, BuiltinRules()));
     ExpectRoundTrips(graph);

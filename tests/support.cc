@@ -82,6 +82,12 @@ std::vector<std::filesystem::path> Cases() {
   return cases;
 }
 
+Graph LoadCase(const std::filesystem::path& folder) {
+  if (!exists(folder / "model.trace")) return Must(LoadGraph(folder / "model.pt2"));
+  return Must(LoadGraphWith(folder / "model.trace",
+                            {.inputs = Must(LoadTensors(folder / "inputs.safetensors"))}));
+}
+
 void DeviceTest::SetUp() {
   if (GetParam() != Device::kCuda) return;
   const absl::Status gpu = cuda::OpenGpu().status();

@@ -58,6 +58,8 @@ void ExpectClose(const Graph& graph, const TensorMap& got, const TensorMap& expe
 std::filesystem::path Fixtures();
 // The folders with a case.json under $GRAPHOPT_CASES, or else under the fixtures.
 std::vector<std::filesystem::path> Cases();
+// The model.pt2 or model.trace in such a folder.
+Graph LoadCase(const std::filesystem::path& folder);
 
 // Without a GPU, cuda is skipped, or
 // fails if $GRAPHOPT_REQUIRE_GPU is set.

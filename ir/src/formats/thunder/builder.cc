@@ -1,5 +1,6 @@
 #include "ir/src/formats/thunder/builder.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ir/src/opaque.h"
@@ -77,6 +78,9 @@ absl::StatusOr<Object> Builder::Apply(const Spelling& spelling, const Objects& a
   if (spelling.in_place && (!self.is_tensor() || IsView(op))) {
     return Unimplemented("this op cannot work in place");
   }
+  if (graph_.ops()[spelling.op].pointwise && std::ranges::none_of(args, &Object::is_tensor)) {
+    return Unimplemented("arithmetic on numbers alone is not supported");
+  }
   if (op == Op::kAsStrided && self.layout != StridedView::Dense(self.shape())) {
     return Unimplemented("as_strided of a view is not supported");
   }
@@ -103,7 +107,7 @@ absl::StatusOr<Object> Builder::Apply(const Spelling& spelling, const Objects& a
     const int64_t index = spelling.results.empty() ? i : spelling.results[i];
     results.items.push_back(
         index < 0 || index >= graph_.num_results(node)
-            ? Object::Named(Object::Kind::kOther, "a workspace")
+            ? Object::Named(Object::Kind::kOther, std::string(kWorkspace))
             : ResultOf(spelling, self, graph_.result(node, static_cast<int>(index))));
   }
   if (GivesList(op)) return results;

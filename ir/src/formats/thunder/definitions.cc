@@ -108,7 +108,7 @@ F.unfold(input, kernel_size, dilation=1, padding=0, stride=1) = aten.im2col(inpu
 F.batch_norm ltorch.batch_norm(input, running_mean=None, running_var=None, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5) = aten.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)[0]
 F.instance_norm ltorch.instance_norm(input, running_mean=None, running_var=None, weight=None, bias=None, use_input_stats=True, momentum=0.1, eps=1e-5) = aten.instance_norm(input, weight, bias, None, None, use_input_stats, momentum, eps, False)
 F.dropout ltorch.dropout(input, p=0.5, training=True, inplace=False) = aten.dropout(input, p, training)
-F.cross_entropy ltorch.cross_entropy(input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean', label_smoothing=0.0) = aten.cross_entropy_loss(input, target, weight, reduction, ignore_index, label_smoothing)
+F.cross_entropy ltorch.cross_entropy triton_crossentropy(input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean', label_smoothing=0.0) = aten.cross_entropy_loss(input, target, weight, reduction, ignore_index, label_smoothing)
 F.nll_loss(input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean') = aten.nll_loss_nd(input, target, weight, reduction, ignore_index)
 ltorch.nll_loss(a, target, weight=None, ignore_index=None, reduction='mean') = aten.nll_loss_nd(a, target, weight, reduction, ignore_index)
 torch_nll_loss_backward_impl ltorch.nll_loss_backward(g, a, target, weight, reduction, ignore_index, total_weight) = native.nll_loss_backward(g, a, target, weight, reduction, ignore_index, total_weight)
@@ -120,6 +120,18 @@ max_pool2d_with_indices(a, kernel_size, stride=None, padding=0, dilation=1, ceil
 max_pool3d_with_indices(a, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False) = aten.max_pool3d_with_indices(a, kernel_size, stride, padding, dilation, ceil_mode)
 max_pool2d_with_indices_backward(g, a, kernel_size, stride, padding, dilation, ceil_mode, indices) = aten.max_pool2d_with_indices_backward(g, a, kernel_size, stride, padding, dilation, ceil_mode, indices)
 max_pool3d_with_indices_backward(g, a, kernel_size, stride, padding, dilation, ceil_mode, indices) = aten.max_pool3d_with_indices_backward(g, a, kernel_size, stride, padding, dilation, ceil_mode, indices)
+
+# Attention as the GPU executors run it. The backward asks for the forward's statistics again, since
+# each kernel lays them out in its own way, and the two calls merge.
+shared.attention(q, k, v, mask, is_causal, scale) = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, mask, scale)
+shared.attention_backward(g, q, k, v, out, mask, is_causal, scale) = aten._scaled_dot_product_flash_attention_for_cpu_backward(g, q, k, v, out, shared.attention(q, k, v, mask, is_causal, scale)[1], 0.0, is_causal, mask, scale)
+cudnn_sdpa_fwd sdpaex_grad_forward_scaled_dot_product_efficient_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None) = shared.attention(q, k, v, attn_mask, is_causal, scale)[0], _workspace, _workspace, _workspace
+sdpafx_grad_forward_scaled_dot_product_efficient_attention(q, k, v, dropout_p=0.0, is_causal=False, scale=None) = shared.attention(q, k, v, None, is_causal, scale)[0], _workspace, _workspace, _workspace, _workspace, _workspace, _workspace, _workspace, _workspace
+cudnn_sdpa_bwd(g, q, k, v, mask=None, dropout_p=0.0, is_causal, out, stats, seed, offset, scale=None, cat_grad_qkv=False) = shared.attention_backward(g, q, k, v, out, None, is_causal, scale)
+cudnn_sdpa_bwd(g, q, k, v, mask, dropout_p=0.0, is_causal, out, stats, seed, offset, scale=None, cat_grad_qkv=False) = native.append(shared.attention_backward(g, q, k, v, out, mask, is_causal, scale), _workspace)
+cudnn_sdpa_bwd(g, q, k, v, mask=None, dropout_p=0.0, is_causal, out, stats, seed, offset, scale=None, cat_grad_qkv=True) = aten.cat(shared.attention_backward(g, q, k, v, out, None, is_causal, scale), 1)
+sdpaex_scaled_dot_product_efficient_attention_backward(g, q, k, v, mask, out, stats, seed, offset, dropout_p=0.0, is_causal, scale=None) = native.append(shared.attention_backward(g, q, k, v, out, mask, is_causal, scale), _workspace)
+sdpafx_scaled_dot_product_efficient_attention_backward(g, q, k, v, out, stats, cum_q, cum_k, max_q, max_k, dropout_p=0.0, is_causal, seed, offset, scale=None) = shared.attention_backward(g, q, k, v, out, None, is_causal, scale)
 )";
 }
 

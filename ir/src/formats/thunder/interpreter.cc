@@ -26,8 +26,8 @@ bool IsDeeperThan(const Object& object, int depth) {
 // Whether a value is what its comment says.
 absl::Status Check(std::string_view name, const Object& value, const Annotation& annotation) {
   if (!annotation.tensor) return absl::OkStatus();
-  // A subclass is typed as the tensor that it stands for, which need not be any of its own.
-  if (value.kind == Kind::kSubclass) return absl::OkStatus();
+  // A subclass is typed as the tensor that it stands for, and no op can read a workspace.
+  if (value.kind == Kind::kSubclass || value.text == kWorkspace) return absl::OkStatus();
   if (value.is_tensor() && value.type() == *annotation.tensor) return absl::OkStatus();
   // In the gradient of amax, Thunder goes on calling a count of bools a bool.
   if (value.is_tensor() && value.dtype == DType::kI64 &&
@@ -199,6 +199,9 @@ class Interpreter {
     const std::vector<std::string_view> operands = NamesIn(statement.value);
     std::vector<std::string_view> names;
     ResultTypes types;
+    // Such as ltorch.dim(x).
+    bool only_asks = statement.target.kind != Expr::Kind::kConstant && !symbol.ends_with('_') &&
+                     (symbol.starts_with("ltorch.") || symbol.starts_with("prims."));
     for (const std::string_view name : NamesIn(statement.target)) {
       // Thunder gives a result its operand's name where a symbol changed nothing.
       if (symbol.starts_with("ltorch.") && std::ranges::count(operands, name) > 0) continue;
@@ -206,6 +209,7 @@ class Interpreter {
       if (annotation.number) {
         // Thunder knew this number when it made the trace.
         scopes_.back()[std::string(name)] = *annotation.number;
+        only_asks = true;
       } else if (annotation.tensor) {
         names.push_back(name);
         types.push_back(*annotation.tensor);
@@ -214,10 +218,6 @@ class Interpreter {
                              "beneath it nor a type for '", name, "'");
       }
     }
-    // Such as ltorch.dim(x).
-    const bool only_asks = statement.target.kind != Expr::Kind::kConstant &&
-                           !symbol.ends_with('_') &&
-                           (symbol.starts_with("ltorch.") || symbol.starts_with("prims."));
     if (names.empty() && only_asks) return absl::OkStatus();
     GO_ASSIGN_OR_RETURN(const Objects results, builder_.CallUnknown(symbol, args, types));
     for (size_t i = 0; i < names.size(); ++i) {

@@ -95,9 +95,14 @@ absl::StatusOr<Statement> ReadStatement(int line, std::string_view code, std::st
 class Reader {
  public:
   Reader(std::string_view text, std::string_view file_name)
-      : text_(absl::StrReplaceAll(
-            std::string(text),
-            {{"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}, {"\xC2\xA0", " "}})),
+      : text_(absl::StrReplaceAll(std::string(text), {{"\r\n", "\n"},
+                                                      {"\r", "\n"},
+                                                      {"\xEF\xBB\xBF", ""},
+                                                      {"\xC2\xA0", " "},
+                                                      {"‘", "'"},
+                                                      {"’", "'"},
+                                                      {"“", "\""},
+                                                      {"”", "\""}})),
         file_name_(file_name) {
     int number = 0;
     for (const absl::string_view piece : absl::StrSplit(text_, '\n')) {
@@ -198,7 +203,9 @@ class Reader {
       const int line = lines_[next_].number;
       const std::string code = TakeCode(comment);
       if (constexpr std::string_view kReturn = "return"; StartsWithWord(code, kReturn)) {
-        const std::string_view value = Trim(std::string_view(code).substr(kReturn.size()));
+        // A fence may close on the same line.
+        const std::string_view value =
+            Trim(std::string_view(code).substr(0, code.find("```")).substr(kReturn.size()));
         absl::StatusOr<Expr> result = ParseExpression(value.empty() ? "()" : value);
         GO_RETURN_IF_ERROR(Place(result.status(), line));
         function.result = {.line = line, .value = *std::move(result)};

@@ -49,6 +49,12 @@ Result Sizes(Builder& /*builder*/, const Objects& args) {
   return given.size() == 1 && given[0].is_sequence() ? given[0] : args[0];
 }
 
+Result Appended(Builder& /*builder*/, const Objects& args) {
+  Object longer = args[0];
+  longer.items.push_back(args[1]);
+  return longer;
+}
+
 Result Subclass(Builder& /*builder*/, const Objects& args) {
   Objects inner = args[0].items;
   if (inner.empty() || !std::ranges::all_of(inner, &Object::is_tensor)) {
@@ -286,6 +292,7 @@ Result SetItem(Builder& builder, const Objects& args) {
 Native* FindNative(std::string_view name) {
   using Entry = std::pair<std::string_view, Native*>;
   static constexpr auto kNatives = std::to_array<Entry>({
+      {"native.append", Appended},
       {"native.broadcast_in_dim", BroadcastInDim},
       {"native.constant", Constant},
       {"native.convert", Convert},

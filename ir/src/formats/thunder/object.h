@@ -62,6 +62,9 @@ struct Object {
   StridedView layout;
 };
 
+// The text of a result that only a kernel's own backward reads, and which is not computed.
+inline constexpr std::string_view kWorkspace = "_workspace";
+
 // Positional arguments first.
 using Objects = std::vector<Object>;
 
