@@ -160,6 +160,21 @@ TEST(Thunder, GivesPrimsTheirOwnMeanings) {
                   ElementsAre(3, 1, 6, 4), ElementsAre(1, 1), ElementsAre(0)));
 }
 
+TEST(Thunder, TakesArgumentsAsPythonOrdersThem) {
+  EXPECT_EQ(Body(Read(Trace(R"(
+    a = torch.nn.functional.elu(x, 2.0, False)
+    (b, _) = torch.max(a, 1)
+    c = torch.max(input=a, other=x)
+    d = torch.nn.functional.embedding(n, c, None, None, 2.0, False, False)
+    return (b, d))"))),
+            Lines(R"(
+    a = elu(x, alpha=2.0)
+    b, max = max.dim(a, dim=1)
+    c = maximum(a, x)
+    d = embedding(c, n)
+    return b, d)"));
+}
+
 TEST(Thunder, KeepsNumbersAsNumbers) {
   EXPECT_EQ(Body(Read(Trace(R"(
     (_, i0) = prims.shape(x)

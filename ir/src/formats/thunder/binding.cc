@@ -13,6 +13,14 @@ bool TakesSpreadInts(const OpDef& def, int index) {
   return index + 1 == std::ssize(def.params) && def.params[index].kind == Param::Kind::kInts;
 }
 
+// Whether a bool in this last position is the `inplace` of one of Python's activations. ATen's op
+// may have a further number there, as elu has.
+bool IsInPlaceFlag(const OpDef& def, int index) {
+  if (!def.pointwise) return false;
+  if (index >= std::ssize(def.params)) return true;
+  return def.params[index].kind == Param::Kind::kScalar && def.params[index].default_value;
+}
+
 // As FindRecordedParam, with the names that Python has of its own.
 std::optional<int> FindKeyword(const OpDef& def, const Spelling& spelling, std::string_view name) {
   for (const auto& [recorded, ours] : spelling.renamed) {
@@ -75,6 +83,11 @@ absl::StatusOr<Objects> BindPythonArgs(const OpDef& def, Spelling& spelling, con
   std::vector<std::optional<Object>> slots(num_params);
   for (int i = 0; i < std::ssize(args); ++i) {
     const Object& arg = args[i];
+    if (arg.Holds(Arg::Kind::kBool) &&
+        (arg.keyword == "inplace" || (i + 1 == num_positional && IsInPlaceFlag(def, i)))) {
+      spelling.in_place = spelling.in_place || arg.constant.flag();
+      continue;
+    }
     const std::optional<int> index =
         i < num_positional ? (i < num_params ? i : -1) : FindKeyword(def, spelling, arg.keyword);
     if (!index) continue;
@@ -86,9 +99,6 @@ absl::StatusOr<Objects> BindPythonArgs(const OpDef& def, Spelling& spelling, con
             Object(Object::Kind::kSequence, {args.begin() + i, args.begin() + num_positional});
         i = num_positional - 1;
       }
-    } else if (arg.Holds(Arg::Kind::kBool) &&
-               (arg.keyword == "inplace" || (def.pointwise && i + 1 == num_positional))) {
-      spelling.in_place = spelling.in_place || arg.constant.flag();
     } else if (!arg.is_none()) {
       return i < num_positional ? Unimplemented("there are too many arguments")
                                 : Unimplemented("there is no parameter '", arg.keyword, "'");
