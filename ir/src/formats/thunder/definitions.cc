@@ -103,6 +103,7 @@ ltorch._softmax(a, dim, dtype=None) = aten.softmax(a, dim, dtype)
 ltorch.log_softmax_backward(g, output, dim, dtype) = aten._log_softmax_backward_data(g, output, dim, dtype)
 ltorch.argsort(a, dim=None, descending=False, stable=False) = aten.sort(a, stable=stable, dim=dim, descending=descending)[1]
 ltorch.adaptive_avg_pool2d_backward(g, a) = aten._adaptive_avg_pool2d_backward(g, a)
+ltorch.vector_norm(x, ord=2, dim=None, keepdim=False, dtype=None) = aten.linalg_vector_norm(x, ord, dim, keepdim, dtype)
 *.logsigmoid(a) = aten.log_sigmoid(a)
 F.unfold(input, kernel_size, dilation=1, padding=0, stride=1) = aten.im2col(input, kernel_size, dilation, padding, stride)
 F.batch_norm ltorch.batch_norm(input, running_mean=None, running_var=None, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5) = aten.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)[0]

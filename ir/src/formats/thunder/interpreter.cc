@@ -24,14 +24,16 @@ bool IsDeeperThan(const Object& object, int depth) {
 }
 
 // Whether a value is what its comment says.
-absl::Status Check(std::string_view name, const Object& value, const Annotation& annotation) {
+absl::Status Check(std::string_view name, const Object& value, const Annotation& annotation,
+                   bool is_computed) {
   if (!annotation.tensor) return absl::OkStatus();
   // A subclass is typed as the tensor that it stands for, and no op can read a workspace.
   if (value.kind == Kind::kSubclass || value.text == kWorkspace) return absl::OkStatus();
   if (value.is_tensor() && value.type() == *annotation.tensor) return absl::OkStatus();
-  // In the gradient of amax, Thunder goes on calling a count of bools a bool.
-  if (value.is_tensor() && value.dtype == DType::kI64 &&
-      *annotation.tensor == TensorType{DType::kBool, value.shape()}) {
+  // Thunder has two slips, both of i64. It calls the count in the gradient of amax a bool, and the
+  // saved indices of max_pool floats.
+  if (value.is_tensor() && value.type() == TensorType{DType::kI64, annotation.tensor->shape} &&
+      (annotation.tensor->dtype == DType::kBool || !is_computed)) {
     return absl::OkStatus();
   }
   return Invalid("'", name, "' is recorded as ", *annotation.tensor, " but is ", value);
@@ -106,13 +108,14 @@ class Interpreter {
 
   // Pairs each name of a target with its part of the value, and checks it.
   absl::Status Match(const Statement& statement, const Expr& target, Object value, Scope& names) {
+    const bool is_call = statement.value.kind == Expr::Kind::kCall;
     if (target.kind == Expr::Kind::kSequence) {
       const size_t count = target.items.size();
       if (value.kind == Kind::kArgument) {
         for (size_t i = 0; i < count; ++i) {
           value.items.push_back(Object::Named(Kind::kArgument, Cat(value.text, i)));
         }
-      } else if (value.is_tensor() && count == 1 && statement.value.kind == Expr::Kind::kCall) {
+      } else if (value.is_tensor() && count == 1 && is_call) {
         value = Object(Kind::kSequence, {value});
       } else if (!value.is_sequence() || value.items.size() < count ||
                  (value.items.size() > count && !value.has_side_results)) {
@@ -131,7 +134,7 @@ class Interpreter {
         GO_ASSIGN_OR_RETURN(value, make_input_(target.name, value.text, annotation));
       }
     }
-    GO_RETURN_IF_ERROR(Check(target.name, value, annotation));
+    GO_RETURN_IF_ERROR(Check(target.name, value, annotation, is_call));
     if (IsDeeperThan(value, kMaxCollectionDepth)) {
       return Invalid("'", target.name, "' is nested deeper than ", kMaxCollectionDepth);
     }
