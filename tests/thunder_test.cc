@@ -169,7 +169,7 @@ TEST(Thunder, TakesArgumentsAsPythonOrdersThem) {
     return (b, d))"))),
             Lines(R"(
     a = elu(x, alpha=2.0)
-    b, max = max.dim(a, dim=1)
+    b, max = max.dim(a, 1)
     c = maximum(a, x)
     d = embedding(c, n)
     return b, d)"));
