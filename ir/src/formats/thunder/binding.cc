@@ -94,7 +94,8 @@ absl::StatusOr<Objects> BindPythonArgs(const OpDef& def, Spelling& spelling, con
     if (*index >= 0) {
       if (slots[*index]) return Unimplemented("'", arg.keyword, "' is given twice");
       slots[*index] = arg;
-      if (i + 1 < num_positional && TakesSpreadInts(def, i) && args[num_positional - 1].Holds(Arg::Kind::kInt)) {
+      if (i + 1 < num_positional && TakesSpreadInts(def, i) &&
+          args[num_positional - 1].Holds(Arg::Kind::kInt)) {
         slots[i] =
             Object(Object::Kind::kSequence, {args.begin() + i, args.begin() + num_positional});
         i = num_positional - 1;
