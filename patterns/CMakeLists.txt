@@ -5,7 +5,7 @@ target_link_libraries(graphopt_patterns
   PRIVATE absl::flat_hash_map absl::function_ref absl::strings)
 
 # In this order: a file may call what an earlier one defines, and earlier rules are tried first.
-set(rule_files common views casts clamps amax transposes fp8 batch_norm
+set(rule_files common views casts clamps amax transposes fp8 batch_norm folding
   pointwise data reductions matmuls norms
   arithmetic activations scans distances attention losses products
   indexing assembling convolution pooling resampling)

@@ -31,6 +31,9 @@ OpaqueCall ReadOpaque(const Graph& graph, NodeId node);
 // The result types of a graphopt.opaque node: `declared`, if that fits the call.
 absl::StatusOr<ResultTypes> CheckOpaque(const Call& call, const ResultTypes* declared);
 
+// The key in a graph's metadata for why a call of a known op was kept as an unknown one.
+inline std::string ReasonKey(const std::string& target) { return "unsupported." + target; }
+
 // The name of a node's op, or of the unknown op that it calls.
 const std::string& TargetOf(const Graph& graph, NodeId node);
 

@@ -304,6 +304,17 @@ std::optional<bool> Decide(SizeOp comparison, int64_t a, int64_t b) {
   return low == high ? std::optional(true) : std::nullopt;
 }
 
+std::optional<bool> SameSizes(const Ints& a, const Ints& b) {
+  if (a.size() != b.size()) return false;
+  std::optional<bool> same = true;
+  for (size_t i = 0; i < a.size(); ++i) {
+    const std::optional<bool> equal = Decide(SizeOp::kEqual, a[i], b[i]);
+    if (equal == false) return false;
+    if (!equal) same.reset();
+  }
+  return same;
+}
+
 int64_t Evaluate(int64_t size, const SizeBindings& bindings) {
   if (!IsSymbolic(size) || size == kBadSize) return size;
   const Entry& entry = EntryOf(size);

@@ -39,6 +39,8 @@ SizeParts PartsOf(int64_t size);
 // Whether kEqual or kLess holds throughout the symbols' ranges, or nowhere. Nothing if unproved.
 std::optional<bool> Decide(SizeOp comparison, int64_t a, int64_t b);
 
+std::optional<bool> SameSizes(const Ints& a, const Ints& b);
+
 // Symbols without a value take their examples.
 int64_t Evaluate(int64_t size, const SizeBindings& bindings = {});
 Ints Evaluate(Ints sizes, const SizeBindings& bindings = {});
@@ -48,6 +50,11 @@ void CollectSymbols(int64_t size, std::set<Symbol>& symbols);
 
 // As the text form spells it, for example "2*s0 + (s1 + 1)//2".
 std::string SizeText(int64_t size);
+
+// specialize.cc
+
+// The values for which each size equals its number, as far as one symbol at a time can be solved.
+SizeBindings SolveSizes(const std::vector<std::pair<int64_t, int64_t>>& equations);
 
 // size_parser.cc
 

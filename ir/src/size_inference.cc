@@ -62,9 +62,10 @@ class Fitter {
   Fitter(std::vector<Probe> probes, std::vector<int64_t> candidates)
       : probes_(std::move(probes)), candidates_(std::move(candidates)) {}
 
-  // `numel` is that of the first operand, for a reshape with a free size.
-  absl::StatusOr<ResultTypes> Run(int64_t numel) {
-    ResultTypes types = probes_[0].types;
+  // Fills in the shapes that are not settled. `numel` is that of the first operand, for a reshape
+  // with a free size.
+  absl::StatusOr<ResultTypes> Run(ResultTypes types, const std::vector<bool>& settled,
+                                  int64_t numel) {
     for (const Probe& probe : probes_) {
       if (!std::ranges::equal(probe.types, types, {}, &TensorType::rank, &TensorType::rank))
         return absl::OutOfRangeError(
@@ -72,6 +73,10 @@ class Fitter {
     }
     for (result_ = 0; result_ < types.size(); ++result_) {
       Ints& shape = types[result_].shape;
+      if (settled[result_]) {
+        candidates_.insert(candidates_.begin(), shape.begin(), shape.end());
+        continue;
+      }
       for (dim_ = 0; dim_ < shape.size(); ++dim_) shape[dim_] = Fit();
       dim_ = std::ranges::find(shape, kBadSize) - shape.begin();
       if (dim_ == shape.size()) continue;
@@ -142,28 +147,23 @@ std::vector<int64_t> SymbolicSizesIn(const Graph& graph, const Args& args) {
 absl::StatusOr<ResultTypes> InferSymbolic(const Graph& graph, const OpDef& def, const Args& args,
                                           const ResultTypes* declared) {
   GO_ASSIGN_OR_RETURN(ResultTypes example, InferAt(graph, def, args, {}));
-  if (declared != nullptr) {
-    // A declared shape stands if it is right at the example. Where it is not, the caller will see.
-    for (size_t i = 0; i < std::min(example.size(), declared->size()); ++i) {
-      if (Evaluate((*declared)[i].shape) == example[i].shape) {
-        example[i].shape = (*declared)[i].shape;
-      } else {
-        declared = nullptr;
-        break;
-      }
-    }
-    if (declared != nullptr && declared->size() >= example.size()) return example;
-    GO_ASSIGN_OR_RETURN(example, InferAt(graph, def, args, {}));
+  // A declared shape stands if it is right at the example. Where it is not, the caller will see.
+  ResultTypes types = example;
+  std::vector<bool> settled(types.size());
+  for (size_t i = 0; declared != nullptr && i < std::min(types.size(), declared->size()); ++i) {
+    settled[i] = Evaluate((*declared)[i].shape) == example[i].shape;
+    if (settled[i]) types[i].shape = (*declared)[i].shape;
   }
+  if (std::ranges::count(settled, false) == 0) return types;
   std::vector<int64_t> candidates = SymbolicSizesIn(graph, args);
   std::set<Symbol> symbols;
   for (const int64_t size : candidates) CollectSymbols(size, symbols);
   std::vector<Probe> probes = {{{}, std::move(example)}};
   absl::Status refusal;
   for (SizeBindings& bindings : OtherSizes(symbols)) {
-    absl::StatusOr<ResultTypes> types = InferAt(graph, def, args, bindings);
-    refusal.Update(types.status());
-    if (types.ok()) probes.push_back({std::move(bindings), *std::move(types)});
+    absl::StatusOr<ResultTypes> there = InferAt(graph, def, args, bindings);
+    refusal.Update(there.status());
+    if (there.ok()) probes.push_back({std::move(bindings), *std::move(there)});
   }
   // A few may fail: the graph's guards can rule out sizes within the ranges.
   if (probes.size() < 3)
@@ -177,7 +177,7 @@ absl::StatusOr<ResultTypes> InferSymbolic(const Graph& graph, const OpDef& def, 
   const std::vector<ValueId> first = args.empty() ? std::vector<ValueId>{} : ValuesIn(args[0]);
   int64_t numel = 0;
   for (const ValueId value : first) numel = Combine(SizeOp::kAdd, numel, graph.type(value).numel());
-  return Fitter(std::move(probes), std::move(candidates)).Run(numel);
+  return Fitter(std::move(probes), std::move(candidates)).Run(std::move(types), settled, numel);
 }
 
 }  // namespace graphopt

@@ -30,7 +30,9 @@ void Solve(int64_t size, int64_t given, SizeBindings& bindings) {
   const int64_t start = at(0);
   const int64_t value =
       Combine(SizeOp::kFloorDiv, SubtractSizes(given, start), SubtractSizes(at(1), start));
-  if (value == kBadSize || at(value) != given) bindings.erase(name);
+  // A size such as s//2 is not linear, and may seem so.
+  if (value == kBadSize || at(value + 1) == given || at(value - 1) == given || at(value) != given)
+    bindings.erase(name);
 }
 
 std::string Describe(const SizeBindings& bindings) {
@@ -113,6 +115,14 @@ class Specializer {
 
 }  // namespace
 
+SizeBindings SolveSizes(const std::vector<std::pair<int64_t, int64_t>>& equations) {
+  SizeBindings bindings;
+  for (size_t known = SIZE_MAX; std::exchange(known, bindings.size()) != bindings.size();) {
+    for (const auto& [size, given] : equations) Solve(size, given, bindings);
+  }
+  return bindings;
+}
+
 std::vector<Symbol> SymbolsOf(const Graph& graph) {
   std::set<Symbol> symbols;
   for (const int64_t size : graph.symbolic_sizes()) CollectSymbols(size, symbols);
@@ -126,14 +136,13 @@ absl::StatusOr<SizeBindings> BindSizes(const Graph& graph, const TensorMap& inpu
     if (input.value && tensor != inputs.end() && tensor->second)
       given.emplace_back(&input, &tensor->second);
   }
-  SizeBindings bindings;
-  for (size_t known = SIZE_MAX; std::exchange(known, bindings.size()) != bindings.size();) {
-    for (const auto& [input, tensor] : given) {
-      const Ints& shape = graph.type(input->value).shape;
-      for (size_t i = 0; i < shape.size() && shape.size() == tensor->shape().size(); ++i)
-        Solve(shape[i], tensor->shape()[i], bindings);
-    }
+  std::vector<std::pair<int64_t, int64_t>> equations;
+  for (const auto& [input, tensor] : given) {
+    const Ints& shape = graph.type(input->value).shape;
+    for (size_t i = 0; i < shape.size() && shape.size() == tensor->shape().size(); ++i)
+      equations.emplace_back(shape[i], tensor->shape()[i]);
   }
+  SizeBindings bindings = SolveSizes(equations);
   for (const auto& [input, tensor] : given) {
     const TensorType& type = graph.type(input->value);
     if (TensorType{type.dtype, Evaluate(type.shape, bindings)} != tensor->type()) {

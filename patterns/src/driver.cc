@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/src/opaque.h"
 #include "ir/src/ops.h"
 #include "patterns/src/rewriter.h"
 #include "patterns/src/rule_index.h"
@@ -48,11 +49,13 @@ class Driver final : private Rewriter::Listener {
   }
 
   Report Finish() {
+    rewriter_.folder().RemoveOrphans();
     std::vector<int64_t> counts(graph_.ops().size());
     for (NodeId node = graph_.first(); node; node = graph_.next(node))
-      ++counts[graph_.op(node).index];
+      ++(OpOf(graph_, node) == Op::kOpaque ? report_.ops[TargetOf(graph_, node)]
+                                           : counts[graph_.op(node).index]);
     for (OpId op{0}; op.index < counts.size(); ++op.index) {
-      if (counts[op.index] > 0) report_.ops[graph_.ops()[op].name] = counts[op.index];
+      if (counts[op.index] > 0) report_.ops[graph_.ops()[op].name] += counts[op.index];
     }
     report_.nodes_after = graph_.num_nodes();
     return std::move(report_);
@@ -204,7 +207,7 @@ class Driver final : private Rewriter::Listener {
   Graph& graph_;
   const OptimizeOptions& options_;
   const int64_t loop_limit_;
-  Rewriter rewriter_{graph_, *this};
+  Rewriter rewriter_{graph_, *this, options_.evaluate_constants};
   std::vector<const Rule*> active_;
   const RuleIndex* index_ = nullptr;
   std::vector<int64_t> fired_;  // by entry of the index
@@ -241,6 +244,8 @@ std::string WhyDisabled(const RuleInfo& rule, const OptimizeOptions& options) {
   if (std::ranges::any_of(options.disable, matches)) return "it is disabled";
   if (!options.only.empty() && std::ranges::none_of(options.only, matches))
     return "only other rules were asked for";
+  if (rule.name == kFoldingRule && !options.evaluate_constants)
+    return "there is no evaluator for constants";
   return "";
 }
 

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "ir/src/ops.h"
+#include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
@@ -32,6 +34,11 @@ absl::StatusOr<Arg> MakeList(std::span<const Arg> items) {
   return Invalid("a list holds either integers or tensors");
 }
 
+absl::Status Unproved(const Arg& a, const Arg& b) {
+  return absl::OutOfRangeError(
+      Cat("the answer for ", a, " and ", b, " depends on a symbolic size"));
+}
+
 absl::StatusOr<Arg> Index(const Arg& list, const Arg& index) {
   if (!IsList(list) || !IsInteger(index)) return Invalid("cannot index ", list, " by ", index);
   const Args items = Items(list);
@@ -44,6 +51,7 @@ absl::StatusOr<Arg> Index(const Arg& list, const Arg& index) {
 absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
   const auto is_bound = [](const Arg& bound) { return bound.is_none() || IsInteger(bound); };
   if (!IsList(list) || !is_bound(start) || !is_bound(end)) return Invalid("cannot slice ", list);
+  if (IsSymbolicArg(start) || IsSymbolicArg(end)) return Unproved(start, end);
   const Args items = Items(list);
   const int64_t size = std::ssize(items);
   const auto resolve = [&](const Arg& bound, int64_t otherwise) {
@@ -54,8 +62,25 @@ absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
   return MakeList(std::span(items).subspan(first, std::max(resolve(end, size), first) - first));
 }
 
-absl::StatusOr<bool> Compare(Kind kind, const Arg& a, const Arg& b) {
+// Of two integers, or for equality of two lists of them. It must hold, or fail, at every size.
+absl::StatusOr<bool> CompareSizes(Kind kind, const Arg& a, const Arg& b) {
+  std::optional<bool> holds;
+  if (IsInts(a)) {
+    holds = SameSizes(a.ints(), b.ints());
+  } else if (IsInteger(a) && IsInteger(b)) {
+    const bool swap = kind == Kind::kGreater || kind == Kind::kLessEqual;
+    holds = Decide(kind == Kind::kEqual || kind == Kind::kNotEqual ? SizeOp::kEqual : SizeOp::kLess,
+                   (swap ? b : a).integer(), (swap ? a : b).integer());
+  }
+  if (!holds) return Unproved(a, b);
+  return *holds == (kind == Kind::kEqual || kind == Kind::kLess || kind == Kind::kGreater);
+}
+
+absl::StatusOr<bool> Compare(Kind kind, const Arg& a, const Arg& b, bool symbolic) {
   const bool numbers = a.is_number() && b.is_number();
+  const bool lists = IsInts(a) && IsInts(b) && (kind == Kind::kEqual || kind == Kind::kNotEqual);
+  if (symbolic && (numbers || lists) && (IsSymbolicArg(a) || IsSymbolicArg(b)))
+    return CompareSizes(kind, a, b);
   if (!numbers) {
     if (kind == Kind::kEqual || kind == Kind::kNotEqual) return (a == b) == (kind == Kind::kEqual);
     return Invalid("cannot order ", a, " and ", b);
@@ -73,16 +98,12 @@ absl::StatusOr<bool> Compare(Kind kind, const Arg& a, const Arg& b) {
 }
 
 absl::StatusOr<Arg> IntegerArithmetic(Kind kind, int64_t a, int64_t b) {
-  int64_t result = 0;
-  bool failed = false;
-  if (kind == Kind::kAdd) failed = __builtin_add_overflow(a, b, &result);
-  if (kind == Kind::kSubtract) failed = __builtin_sub_overflow(a, b, &result);
-  if (kind == Kind::kMultiply) failed = __builtin_mul_overflow(a, b, &result);
-  if (kind == Kind::kFloorDivide) {
-    failed = b == 0 || (a == INT64_MIN && b == -1);
-    if (!failed) result = a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
-  }
-  if (failed) return Invalid("integer overflow or division by zero");
+  const int64_t result =
+      kind == Kind::kAdd ? Combine(SizeOp::kAdd, a, b)
+      : kind == Kind::kSubtract
+          ? SubtractSizes(a, b)
+          : Combine(kind == Kind::kMultiply ? SizeOp::kMul : SizeOp::kFloorDiv, a, b);
+  if (result == kBadSize) return Invalid("integer overflow or division by zero");
   return Arg(result);
 }
 
@@ -109,6 +130,7 @@ absl::StatusOr<Arg> ConstantArithmetic(Kind kind, const Arg& a, const Arg& b) {
     return IntegerArithmetic(kind, a.integer(), b.integer());
   if (!a.is_number() || !b.is_number() || kind == Kind::kFloorDivide)
     return Invalid("cannot combine ", a, " and ", b);
+  if (IsSymbolicArg(a) || IsSymbolicArg(b)) return Unproved(a, b);
   switch (kind) {
     case Kind::kAdd: return Arg(a.number() + b.number());
     case Kind::kSubtract: return Arg(a.number() - b.number());
@@ -169,7 +191,8 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
 absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
   if (expr.kind >= Kind::kEqual) {
     return With(expr.children[0], frame, [&](const Arg& a) {
-      return With(expr.children[1], frame, [&](const Arg& b) { return Compare(expr.kind, a, b); });
+      return With(expr.children[1], frame,
+                  [&](const Arg& b) { return Compare(expr.kind, a, b, symbolic); });
     });
   }
   if (IsCondition(expr.kind)) {
@@ -193,6 +216,9 @@ absl::StatusOr<bool> Evaluator::With(const Expr& expr, std::span<Arg> frame, con
 
 absl::StatusOr<Arg> Evaluator::CallFunction(const Expr& call, std::span<const Arg> operands) {
   asked_far = asked_far || !call.function->local;
+  if (symbolic && !call.function->takes_symbols &&
+      !SymbolicSizesIn(match_.graph(), {operands.begin(), operands.end()}).empty())
+    return absl::OutOfRangeError(Cat(call.text, " cannot take symbolic sizes"));
   absl::StatusOr<Arg> result = call.function->call(match_, operands);
   if (!result.ok()) result = At(result.status(), call.text);
   return result;

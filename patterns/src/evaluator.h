@@ -25,6 +25,8 @@ class Evaluator {
   bool asked_far = false;
   // Whether operators may add nodes.
   bool building = false;
+  // Whether the graph has symbolic sizes.
+  bool symbolic = false;
 
  private:
   // Gives `test` the value of `expr`.

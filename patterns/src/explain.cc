@@ -25,14 +25,15 @@ Explanation::Site FiredAt(const Graph& graph, NodeId node) {
           std::string(graph.origin(node).source), ""};
 }
 
-std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int root) {
+std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int root,
+                                          const OptimizeOptions& options) {
   std::vector<bool> wanted(graph.ops().size());
   ForEachTopCall(rule.roots[root].pattern, [&](const Pattern& call) {
     ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
   });
   const std::vector<std::string> names = UniqueNames(graph);
   Deaf listener;
-  Rewriter rewriter(graph, listener);
+  Rewriter rewriter(graph, listener, options.evaluate_constants);
   std::vector<std::pair<int, Explanation::Site>> misses;
   for (const NodeId node : graph.nodes()) {
     if (!wanted[graph.op(node).index]) continue;
@@ -81,7 +82,7 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
   }
   // The other roots have something to say only where the first is nowhere to be seen.
   for (int root = 0; root < std::ssize(wanted.roots) && explanation.misses.empty(); ++root) {
-    explanation.misses = FindMisses(copy, wanted, root);
+    explanation.misses = FindMisses(copy, wanted, root, options);
   }
   return explanation;
 }

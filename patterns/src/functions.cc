@@ -10,6 +10,7 @@
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
+#include "patterns/src/folder.h"
 #include "patterns/src/function_table.h"
 
 namespace graphopt {
@@ -17,26 +18,38 @@ namespace {
 
 using Result = absl::StatusOr<Arg>;
 
+Folder& FolderOf(const Match& match) { return dynamic_cast<const FoldingMatch&>(match).folder(); }
+
+absl::Status NeedsNumbers() {
+  return absl::OutOfRangeError("the answer depends on a symbolic size");
+}
+
+Result SameType(const Match& /*match*/, const TensorType& a, const TensorType& b) {
+  if (a == b || a.dtype != b.dtype) return Arg(a == b);
+  return SameSizes(a.shape, b.shape) == false ? Result(Arg(false)) : NeedsNumbers();
+}
+
 // The number that every element of `arg` is, or None.
 Arg Splat(const Match& match, const Arg& arg) {
   const Graph& graph = match.graph();
-  if (!arg.is_value()) return arg.is_number() ? arg : Arg();
+  if (!arg.is_value()) return arg.is_number() && !IsSymbolicArg(arg) ? arg : Arg();
   const TensorType& type = graph.type(arg.value());
   if (type.dtype == DType::kU64) return {};
   if (const NodeId node = graph.producer(arg.value())) {
-    return OpOf(graph, node) == Op::kFull ? CastNumber(graph.arg(node, 1), type.dtype) : Arg();
+    return OpOf(graph, node) == Op::kFull && !IsSymbolicArg(graph.arg(node, 1))
+               ? CastNumber(graph.arg(node, 1), type.dtype)
+               : Arg();
   }
   const Input& input = *graph.input(arg.value());
   if (input.kind != Input::Kind::kConstant || !input.data || type.numel() != 1) return {};
-  for (const WriteBack& write : graph.write_backs()) {
-    if (&graph.inputs()[write.input] == &input) return {};
-  }
+  if (graph.IsWritten(arg.value())) return {};
   return IsFloat(type.dtype) ? Arg(input.data.GetFloat(0)) : Arg(input.data.GetInt(0));
 }
 
 Result Rounded(const Match& /*match*/, const Arg& number, DType dtype) {
   if (number.is_none()) return number;
   if (!number.is_number()) return Invalid("expected a number or None");
+  if (IsSymbolicArg(number)) return NeedsNumbers();
   return CastNumber(number, dtype);
 }
 
@@ -57,6 +70,7 @@ Result Pick(const Match& /*match*/, const Ints& items, const Ints& indices) {
 }
 
 Result Range(const Match& /*match*/, int64_t first, int64_t end) {
+  if (IsSymbolic(first) || IsSymbolic(end)) return NeedsNumbers();
   Ints items;
   for (int64_t item = first; item < end; ++item) {
     if (items.size() == kMaxRank) return Invalid("a range can have at most ", kMaxRank, " items");
@@ -104,6 +118,8 @@ Result CommonType(const Match& match, ValueId value) {
     if (op == Op::kCustom || !call.graph().ops()[IdOf(op)].pointwise) {
       return Invalid("expected the result of a built-in pointwise op");
     }
+    // Shapes that broadcast at every size may not look it.
+    if (!call.graph().ops()[IdOf(op)].infer(call).ok()) return NeedsNumbers();
     return Arg(CommonDType(op, call));
   });
 }
@@ -152,7 +168,7 @@ Result Total(Match& match, const Arg& list) {
 
 void AddBuiltinFunctions(Registry::Contents& contents) {
   const auto add = [&](const char* name, auto function, bool local = true) {
-    DefineFunction(contents, name, function, local);
+    DefineFunction(contents, name, function, local, true);
   };
   using M = const Match&;
 
@@ -162,7 +178,8 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
   add("numel", [](M, const TensorType& type) -> Arg { return type.numel(); });
   add("size", Size);
   add("is_tensor", [](M, const Arg& arg) -> Arg { return arg.is_value(); });
-  add("same_type", [](M, const TensorType& a, const TensorType& b) -> Arg { return a == b; });
+  add("same_type", SameType);
+  add("known_equal", [](M, const Arg& a, const Arg& b) -> Arg { return SameValue(a, b); });
   add("splat", Splat);
 
   add("is_float", [](M, DType dtype) -> Arg { return IsFloat(dtype); });
@@ -196,7 +213,14 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
   add("convert", Convert);
   add("total", Total);
   add("sink_permute", SinkPermute);
-  add("roll_by_slices", Roll);
+  DefineFunction(contents, "roll_by_slices", Roll);
+
+  add("is_constant",
+      [](M match, ValueId value) -> Arg { return FolderOf(match).IsConstant(value); });
+  add(
+      "worth_folding",
+      [](M match, ValueId value) -> Arg { return FolderOf(match).IsWorthFolding(value); }, false);
+  add("folded", [](Match& match, ValueId value) { return FolderOf(match).Fold(value); });
   AddMathFunctions(contents);
 }
 

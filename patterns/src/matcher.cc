@@ -19,7 +19,9 @@ std::string Summary(const Pattern& pattern, const OpTable& ops) {
     case Kind::kLiteral: return ToString(pattern.literal);
     case Kind::kCall:
       return Cat(pattern.result > 0 ? Cat("result ", pattern.result, " of ") : "",
-                 pattern.op ? ops[pattern.op].short_name : "a pointwise op");
+                 pattern.op       ? ops[pattern.op].short_name
+                 : pattern.any_op ? "a pure op"
+                                  : "a pointwise op");
     case Kind::kAll: return Summary(pattern.children[0], ops);
     case Kind::kEither:
       for (const Pattern& child : pattern.children) {
@@ -197,7 +199,8 @@ bool Matcher::SolveCall(const Goal& goal) {
   const NodeId node = goal.subject.value ? graph_.producer(goal.subject.value) : NodeId{};
   const bool fits = node &&
                     (pattern.op ? graph_.op(node) == pattern.op
-                                : graph_.op_def(node).pointwise && graph_.op_def(node).pure) &&
+                                : (pattern.any_op || graph_.op_def(node).pointwise) &&
+                                      graph_.op_def(node).pure) &&
                     goal.subject.value.index - graph_.result(node).index ==
                         static_cast<uint32_t>(std::max(pattern.result, 0));
   if (!fits) return Fail([&] { return Mismatch(goal, Summary(pattern, graph_.ops())); });

@@ -22,6 +22,16 @@ absl::StatusOr<Enum> ParseChoice(Lexer& lexer, Enum last) {
   return lexer.Expected(Cat("one of ", Join(words)));
 }
 
+// Users' rules were free to take any name but these, so the other built-in rules give way: both
+// rules run, and the name then means the user's.
+bool YieldsName(const Rule& rule) {
+  constexpr std::array<std::string_view, 9> kReserved = {
+      "view.", "cast.", "clamp.", "amax.", "transpose.", "fp8.", "batch_norm.", "data.", "matmul."};
+  return rule.built_in && std::ranges::none_of(kReserved, [&](std::string_view topic) {
+           return rule.info.name.starts_with(topic);
+         });
+}
+
 // Each root must be reachable from the first through the names that they share.
 bool AreConnected(const std::vector<Root>& roots) {
   std::vector<bool> reached(roots.size());
@@ -163,7 +173,8 @@ absl::Status RuleParser::ParseRule(const ExtraCheck& extra_check) {
 absl::Status RuleParser::ParseRuleHead(RuleInfo& info) {
   GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a rule's name"));
   if (const auto old = contents_.rules_by_name.find(name.text);
-      old != contents_.rules_by_name.end()) {
+      old != contents_.rules_by_name.end() &&
+      (contents_.loading_built_ins || !YieldsName(*old->second))) {
     return lexer_.Error(name, "a rule named '", name.text, "' is already defined at ",
                         old->second->info.place);
   }

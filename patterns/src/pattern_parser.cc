@@ -145,11 +145,13 @@ absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
     return ParseNamedUse(name, *named->second);
   }
   const bool sharing = name.text == "shared" || name.text == "single";
-  if (!sharing && name.text != "views" && name.text != "pointwise") return UnknownCall(name);
+  const bool wildcard = name.text == "pointwise" || name.text == "any_op";
+  if (!sharing && !wildcard && name.text != "views") return UnknownCall(name);
 
   Pattern pattern{.kind = Kind::kCall, .line = name.line, .column = name.column};
   GO_RETURN_IF_ERROR(lexer_.Expect("("));
-  if (name.text == "pointwise") {
+  if (wildcard) {
+    pattern.any_op = name.text == "any_op";
     GO_RETURN_IF_ERROR(lexer_.Expect("..."));
   } else {
     GO_ASSIGN_OR_RETURN(pattern, ParsePattern());

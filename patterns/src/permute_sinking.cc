@@ -57,7 +57,7 @@ absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value) {
       arg = graph.operand(graph.producer(arg.value()), 0);
     } else if (Ints shape = graph.type(arg.value()).shape; Product(shape) != 1) {
       shape.insert(shape.begin(), type.shape.size() - shape.size(), 1);
-      shape = StridedView::Dense(shape).Permuted(InversePermutation(dims)).shape;
+      shape = StridedView{shape, shape}.Permuted(InversePermutation(dims)).shape;
       GO_ASSIGN_OR_RETURN(arg, match.Add(IdOf(Op::kReshape), {arg, shape}));
     }
   }

@@ -83,6 +83,7 @@ absl::Status Parse(Registry::Contents& contents, std::string_view text, std::str
   for (; contents.rules.size() > num_rules; contents.rules.pop_back()) {
     contents.rules_by_name.erase(contents.rules.back()->info.name);
   }
+  for (const auto& rule : contents.rules) contents.rules_by_name[rule->info.name] = rule;
   return status;
 }
 

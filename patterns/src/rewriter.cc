@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
+#include "ir/src/signature.h"
 
 namespace graphopt {
 namespace {
@@ -23,6 +24,7 @@ bool IsDead(const Graph& graph, NodeId node) {
 bool Rewriter::TryRule(const Rule& rule, int root, NodeId node) {
   rule_ = &rule;
   evaluator_.asked_far = false;
+  evaluator_.symbolic = !graph_.symbolic_sizes().empty();
   return matcher_.Run(rule, root, node, [this] { return PassesChecks() && Replace(); });
 }
 
@@ -86,6 +88,13 @@ bool Rewriter::PassesChecks() {
   }
   if (!rule_->extra_check) return true;
   explanation_.clear();
+  // A callback would take a symbolic size for a number.
+  const auto is_symbolic = [&](NodeId node) {
+    return !SymbolicSizesIn(graph_, graph_.args(node)).empty();
+  };
+  if (!graph_.symbolic_sizes().empty() && std::ranges::any_of(matcher_.nodes(), is_symbolic))
+    return matcher_.Fail(
+        [] { return std::string("extra_check is not asked about symbolic sizes"); }, step + 1);
   evaluator_.asked_far = true;
   return rule_->extra_check(*this) ||
          matcher_.Fail(
@@ -115,7 +124,9 @@ bool Rewriter::Replace() {
     dependence_.Forget(node);
     graph_.Erase(node);
   }
-  listener_.Refused(*rule_, first_root_, status);
+  // A replacement that symbolic sizes leave open is no fault of the rule.
+  if (!absl::IsOutOfRange(status) || graph_.symbolic_sizes().empty())
+    listener_.Refused(*rule_, first_root_, status);
   return matcher_.Fail([&] { return Cat("the replacement is refused: ", status.message()); },
                        static_cast<int>(rule_->checks.size()) + 3);
 }

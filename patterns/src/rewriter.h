@@ -8,13 +8,14 @@
 #include "graphopt/patterns/optimize.h"
 #include "patterns/src/dependence.h"
 #include "patterns/src/evaluator.h"
+#include "patterns/src/folder.h"
 #include "patterns/src/matcher.h"
 #include "patterns/src/user_index.h"
 
 namespace graphopt {
 
 // While one exists, nothing else may edit the graph.
-class Rewriter final : private Match {
+class Rewriter final : public FoldingMatch {
  public:
   class Listener {
    public:
@@ -28,7 +29,10 @@ class Rewriter final : private Match {
     virtual void WillRewrite(const Rewrite& rewrite) = 0;
   };
 
-  Rewriter(Graph& graph, Listener& listener) : graph_(graph), listener_(listener) {}
+  Rewriter(Graph& graph, Listener& listener, const ConstantEvaluator& evaluate)
+      : graph_(graph), listener_(listener), folder_(graph, evaluate) {}
+
+  Folder& folder() const override { return folder_; }
 
   // Rewrites at `node` if the rule matches there through that root. Otherwise changes nothing.
   bool TryRule(const Rule& rule, int root, NodeId node);
@@ -69,6 +73,7 @@ class Rewriter final : private Match {
 
   Graph& graph_;
   Listener& listener_;
+  mutable Folder folder_;
   UserIndex users_{graph_};
   mutable Dependence dependence_{graph_};
   Matcher matcher_{graph_, users_};

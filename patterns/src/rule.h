@@ -35,7 +35,8 @@ struct Pattern {
   int slot = -1;
   Arg literal = {};
   OpId op = {};
-  int result = -1;  // which result of the call; -1 for the first, or at a root for all of them
+  bool any_op = false;  // with no op: any pure op, not only a pointwise one
+  int result = -1;      // which result of the call; -1 for the first, or at a root for all of them
   Sharing sharing = Sharing::kAsTheRuleSays;
   int line = 0;
   int column = 0;

@@ -67,7 +67,7 @@ template <typename F>
 void ForEachOp(const OpTable& ops, const Pattern& call, const F& visit) {
   if (call.op) return visit(call.op);
   for (OpId op{0}; op.index < ops.size(); ++op.index) {
-    if (ops[op].pointwise && ops[op].pure) visit(op);
+    if ((call.any_op || ops[op].pointwise) && ops[op].pure) visit(op);
   }
 }
 

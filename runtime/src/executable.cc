@@ -6,9 +6,12 @@
 #include <utility>
 
 #include "graphopt/patterns/optimize.h"
+#include "ir/src/opaque.h"
+#include "patterns/src/driver.h"
 #include "runtime/src/backend.h"
 #include "runtime/src/cuda/cuda_backend.h"
 #include "runtime/src/reference/reference.h"
+#include "runtime/src/resizer.h"
 
 namespace graphopt {
 namespace {
@@ -18,7 +21,11 @@ absl::Status CheckOps(const Graph& graph, Device device, bool (*can_run)(const G
                       const Report& lowering = {}) {
   std::set<std::string> refused;
   for (const NodeId node : graph.nodes()) {
-    if (!can_run(graph, node)) refused.insert(graph.op_def(node).name);
+    if (can_run(graph, node)) continue;
+    const std::string& target = TargetOf(graph, node);
+    const auto reason = graph.metadata().find(ReasonKey(target));
+    refused.insert(reason == graph.metadata().end() ? target
+                                                    : Cat(target, " (", reason->second, ")"));
   }
   if (refused.empty()) return absl::OkStatus();
   std::string message =
@@ -28,12 +35,34 @@ absl::Status CheckOps(const Graph& graph, Device device, bool (*can_run)(const G
   return Unimplemented(message);
 }
 
-// The reference device lowers only if it must, so that it is no party to what it checks.
+// The lowering rules for the ops that the reference device cannot evaluate.
+std::vector<const Rule*> DefiningRules(const Registry& registry) {
+  std::vector<const Rule*> rules;
+  for (const auto& rule : registry.contents().rules) {
+    bool defines = false;
+    ForEachTopCall(rule->roots[0].pattern, [&](const Pattern& call) {
+      defines = defines || (call.op && OpOf(call.op) >= Op::kFirstLibraryOp &&
+                            !(*registry.ops())[call.op].evaluate);
+    });
+    if (defines && rule->InPhase(Phase::kLower)) rules.push_back(rule.get());
+  }
+  return rules;
+}
+
 absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device) {
   GO_RETURN_IF_ERROR(Verify(graph));
+  const auto is_guard = [&](NodeId node) { return OpOf(graph, node) == Op::kAssertScalar; };
+  const bool sized =
+      graph.symbolic_sizes().empty() && std::ranges::none_of(graph.nodes(), is_guard);
+  GO_ASSIGN_OR_RETURN(Graph lowered, sized ? graph : Specialize(graph));
   const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
-  if (device == Device::kReference && CheckOps(graph, device, can_run).ok()) return graph;
-  Graph lowered = graph;
+  // The reference device lowers only what it must, so that it is no party to what it checks.
+  if (device == Device::kReference) {
+    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+    if (graph.shared_ops() == registry.ops())
+      GO_RETURN_IF_ERROR(RunRules(lowered, DefiningRules(registry), {}).status());
+    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+  }
   GO_ASSIGN_OR_RETURN(const Report report, Lower(lowered, registry));
   GO_RETURN_IF_ERROR(CheckOps(lowered, device, can_run, report));
   return lowered;
@@ -144,6 +173,18 @@ absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& reg
   return std::move(draft.summary);
 }
 
+ConstantEvaluator FoldOnCpu(const Registry& registry) {
+  return [&registry](const Graph& graph) -> absl::StatusOr<std::vector<Tensor>> {
+    GO_ASSIGN_OR_RETURN(Executable executable,
+                        Executable::Compile(graph, registry, {.device = Device::kCpu}));
+    GO_ASSIGN_OR_RETURN(const TensorMap results, executable.Run({}));
+    std::vector<Tensor> outputs;
+    for (size_t i = 0; results.contains(Cat("output_", i)); ++i)
+      outputs.push_back(results.at(Cat("output_", i)));
+    return outputs;
+  };
+}
+
 struct Executable::State {
   struct Slot {
     std::string name;
@@ -156,12 +197,21 @@ struct Executable::State {
   std::vector<Interface::Result> results;
   PlanSummary summary;
   std::unique_ptr<Engine> engine;
+  // With symbolic sizes, this alone is set.
+  std::unique_ptr<Resizer> resizer;
 };
 
 absl::StatusOr<Executable> Executable::Compile(const Graph& graph, const Registry& registry,
                                                const RunOptions& options) {
-  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, true));
   auto state = std::make_unique<State>();
+  if (!graph.symbolic_sizes().empty()) {
+    state->resizer = std::make_unique<Resizer>(graph, registry, options);
+    SizeBindings examples;
+    for (const Symbol& symbol : SymbolsOf(graph)) examples[symbol.name] = symbol.example;
+    GO_RETURN_IF_ERROR(state->resizer->Select(examples));
+    return Executable(std::move(state));
+  }
+  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, true));
   for (const Input& input : graph.inputs()) {
     if (Interface::IsSupplied(input))
       state->supplied.push_back(
@@ -184,9 +234,12 @@ Executable::Executable(Executable&& other) noexcept = default;
 Executable& Executable::operator=(Executable&& other) noexcept = default;
 Executable::~Executable() = default;
 
-const PlanSummary& Executable::plan() const { return state_->summary; }
+const PlanSummary& Executable::plan() const {
+  return state_->resizer ? state_->resizer->plan() : state_->summary;
+}
 
 absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) {
+  if (state_->resizer) return state_->resizer->Run(inputs);
   for (const auto& [name, tensor] : inputs) {
     if (std::ranges::count(state_->supplied, name, &State::Slot::name) > 0) continue;
     std::vector<std::string_view> names;

@@ -1,4 +1,5 @@
 #include "graphopt/runtime/executable.h"
+#include "ir/src/size_expr.h"
 #include "runtime/src/engine.h"
 #include "runtime/src/random.h"
 
@@ -9,7 +10,7 @@ TensorMap RandomInputs(const Graph& graph, uint64_t seed) {
   TensorMap inputs;
   for (const Input& input : graph.inputs()) {
     if (!Interface::IsSupplied(input)) continue;
-    Tensor tensor(graph.type(input.value));
+    Tensor tensor({graph.type(input.value).dtype, Evaluate(graph.type(input.value).shape)});
     // A scalar is often a scale, and a negative variance would turn whole results into NaN. This
     // looks only at the input, so that a graph gets the same tensors before and after rewriting.
     const bool positive = tensor.numel() == 1 || input.name.find("var") != std::string::npos;

@@ -34,6 +34,7 @@ struct Flags {
 };
 
 // graph_commands.cc
+OptimizeOptions WithFolding(const Flags& flags, const Registry& registry);
 // The graph that the command line names, with the types that --inputs gives.
 absl::StatusOr<Graph> LoadInputGraph(const Flags& flags);
 

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "graphopt/ir/io.h"
+#include "graphopt/ir/sizes.h"
 #include "graphopt/runtime/verify.h"
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
@@ -45,7 +46,8 @@ absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
   Rewritten result{registry, std::move(graph)};
   result.load_seconds = stopwatch.Lap();
   if (!flags.no_opt) {
-    GO_ASSIGN_OR_RETURN(result.report, Optimize(result.graph, registry, flags.optimize));
+    GO_ASSIGN_OR_RETURN(result.report,
+                        Optimize(result.graph, registry, WithFolding(flags, registry)));
   }
   result.rewrite_seconds = stopwatch.Lap();
   WarnOfRefusals(result.report);
@@ -60,6 +62,14 @@ absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph) {
     }
   }
   return RandomInputs(graph, flags.seed);
+}
+
+// At the sizes of the inputs, or without any, at the example sizes.
+absl::Status FitSizes(Graph& graph, const TensorMap& inputs) {
+  if (graph.symbolic_sizes().empty()) return absl::OkStatus();
+  GO_ASSIGN_OR_RETURN(const SizeBindings sizes, BindSizes(graph, inputs));
+  GO_ASSIGN_OR_RETURN(graph, Specialize(graph, sizes));
+  return absl::OkStatus();
 }
 
 // Says what the user did not ask for: the device that `auto` took, and where a GPU falls back.
@@ -159,6 +169,12 @@ void PrintCulprit(const std::optional<Verification::Culprit>& culprit) {
 
 }  // namespace
 
+OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
+  OptimizeOptions options = flags.optimize;
+  options.evaluate_constants = FoldOnCpu(registry);
+  return options;
+}
+
 absl::StatusOr<Graph> LoadInputGraph(const Flags& flags) {
   LoadOptions options;
   if (!flags.inputs.empty()) {
@@ -191,7 +207,10 @@ absl::Status Opt(const Flags& flags) {
 }
 
 absl::Status Plan(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Rewritten rewritten, LoadAndRewrite(flags));
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
+  GO_ASSIGN_OR_RETURN(const TensorMap inputs,
+                      flags.inputs.empty() ? TensorMap() : LoadTensors(flags.inputs));
+  GO_RETURN_IF_ERROR(FitSizes(rewritten.graph, inputs));
   GO_ASSIGN_OR_RETURN(const PlanSummary plan,
                       DescribePlan(rewritten.graph, rewritten.registry, flags.run));
   if (flags.json) {
@@ -209,8 +228,9 @@ absl::Status Plan(const Flags& flags) {
 }
 
 absl::Status Run(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Rewritten rewritten, LoadAndRewrite(flags));
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
   GO_ASSIGN_OR_RETURN(const TensorMap inputs, LoadInputs(flags, rewritten.graph));
+  GO_RETURN_IF_ERROR(FitSizes(rewritten.graph, inputs));
   GO_ASSIGN_OR_RETURN(Executable executable,
                       Executable::Compile(rewritten.graph, rewritten.registry, flags.run));
   GO_ASSIGN_OR_RETURN(const TensorMap results, executable.Run(inputs));
@@ -224,9 +244,10 @@ absl::Status VerifyCommand(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
   GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
   GO_ASSIGN_OR_RETURN(const TensorMap inputs, LoadInputs(flags, graph));
-  GO_ASSIGN_OR_RETURN(const Verification verification,
-                      VerifyRewrites(graph, registry, inputs,
-                                     {flags.optimize, flags.run, flags.tolerance, flags.bisect}));
+  GO_ASSIGN_OR_RETURN(
+      const Verification verification,
+      VerifyRewrites(graph, registry, inputs,
+                     {WithFolding(flags, registry), flags.run, flags.tolerance, flags.bisect}));
   WarnOfRefusals(verification.report);
   Announce(flags, verification.plan);
   size_t width = 8;

@@ -50,9 +50,9 @@ absl::Status CheckRulesCommand(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
   GO_ASSIGN_OR_RETURN(std::vector<RuleInfo> rules, ChosenRules(registry, flags));
   if (!flags.rule_files.empty()) {
-    const Registry builtin = Registry::Builtin();
     std::erase_if(rules, [&](const RuleInfo& rule) {
-      return builtin.contents().rules_by_name.contains(rule.name);
+      const Rule& named = *registry.contents().rules_by_name.at(rule.name);
+      return named.built_in || named.info.place != rule.place;
     });
   }
   if (rules.empty()) return Invalid("there are no rules to check");
@@ -75,7 +75,7 @@ absl::Status ExplainCommand(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
   GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
   GO_ASSIGN_OR_RETURN(const Explanation explanation,
-                      Explain(graph, registry, flags.rule, flags.optimize));
+                      Explain(graph, registry, flags.rule, WithFolding(flags, registry)));
   if (!explanation.disabled.empty()) {
     Say(flags.rule, " did not run: ", explanation.disabled);
     return absl::OkStatus();

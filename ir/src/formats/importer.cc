@@ -4,11 +4,15 @@
 #include <utility>
 
 #include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
 
-constexpr std::string_view kAssertMetadata = "torch.ops.aten._assert_tensor_metadata.default";
+bool IsAssertion(std::string_view target) {
+  return target.starts_with("torch.ops.aten._assert_") ||
+         target.starts_with("torch.ops.aten.sym_constrain_range");
+}
 
 const Arg* FindArg(const RecordedCall& call, std::string_view name) {
   const auto found = std::ranges::find(call.args, name, &NamedArg::name);
@@ -16,7 +20,9 @@ const Arg* FindArg(const RecordedCall& call, std::string_view name) {
 }
 
 // The strides as a demand: empty if they are row-major.
-Ints Demand(const StridedView& layout) { return layout.IsDense() ? Ints{} : layout.strides; }
+Ints Demand(const RecordedTensor& tensor) {
+  return tensor.layout.IsDense() ? Ints{} : tensor.general_layout().strides;
+}
 
 bool SameStrides(const StridedView& a, const StridedView& b) {
   if (a.shape != b.shape) return false;
@@ -26,16 +32,6 @@ bool SameStrides(const StridedView& a, const StridedView& b) {
   return true;
 }
 
-// Whether the bytes from the first element to the last of two tensors of one storage meet.
-bool SpansMeet(const RecordedTensor& a, const RecordedTensor& b) {
-  const auto starts_before_end = [](const RecordedTensor& one, const RecordedTensor& other) {
-    const int64_t numel = other.type().numel();
-    return numel > 0 && one.layout.offset * SizeBytes(one.dtype) <
-                            (other.layout.SourceIndex(numel - 1) + 1) * SizeBytes(other.dtype);
-  };
-  return starts_before_end(a, b) && starts_before_end(b, a);
-}
-
 bool IsNorm(Op op) {
   return op == Op::kBatchNorm || op == Op::kBatchNormBackward || op == Op::kLayerNorm ||
          op == Op::kLayerNormBackward;
@@ -43,8 +39,17 @@ bool IsNorm(Op op) {
 
 }  // namespace
 
+bool SpansMeet(const RecordedTensor& a, const RecordedTensor& b) {
+  const auto starts_before_end = [](const RecordedTensor& one, const RecordedTensor& other) {
+    const int64_t numel = Product(other.layout.shape);
+    return numel > 0 && one.layout.offset * SizeBytes(one.dtype) <
+                            (other.layout.SourceIndex(numel - 1) + 1) * SizeBytes(other.dtype);
+  };
+  return starts_before_end(a, b) && starts_before_end(b, a);
+}
+
 bool Importer::Knows(std::string_view target) const {
-  return target == kAssertMetadata || FindSpelling(graph_.ops(), target);
+  return IsAssertion(target) || FindSpelling(graph_.ops(), target);
 }
 
 ValueId Importer::Declare(RecordedTensor tensor) {
@@ -64,15 +69,7 @@ absl::StatusOr<ValueId> Importer::Read(ValueId tensor) {
 
 absl::StatusOr<Args> Importer::ReadAll(Args args) {
   for (Arg& arg : args) {
-    if (arg.is_value()) {
-      GO_ASSIGN_OR_RETURN(arg, Read(arg.value()));
-    } else if (arg.kind() == Arg::Kind::kValues) {
-      std::vector<ValueId> values = arg.values();
-      for (ValueId& value : values) {
-        GO_ASSIGN_OR_RETURN(value, Read(value));
-      }
-      arg = std::move(values);
-    }
+    GO_ASSIGN_OR_RETURN(arg, MapValues(arg, [&](ValueId tensor) { return Read(tensor); }));
   }
   return args;
 }
@@ -97,12 +94,18 @@ absl::Status Importer::Write(ValueId tensor, ValueId value) {
     GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
     GO_ASSIGN_OR_RETURN(value, graph_.Add("copy", {old, value}));
   }
+  if (!branches_.empty() && purifier_.Root(id) < branches_.back().first) {
+    GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
+    GO_ASSIGN_OR_RETURN(value, graph_.Add("where", {branches_.back().taken, value, old}));
+  }
+  if (may_be_.contains(purifier_.Root(id)) && !PossibleAliases({purifier_.Root(id)}).empty())
+    return WriteInPlace(tensor, value);
   return purifier_.Write(id, value);
 }
 
 absl::Status Importer::AddInput(Input input, ValueId tensor, const std::string& storage) {
   const RecordedTensor& meta = recorded(tensor);
-  input.strides = Demand(meta.layout);
+  input.strides = Demand(meta);
   const auto index = static_cast<int>(graph_.inputs().size());
   GO_ASSIGN_OR_RETURN(const ValueId value, graph_.AddInput(std::move(input), meta.type()));
   // Tied weights are one tensor under two names.
@@ -114,16 +117,56 @@ absl::Status Importer::AddInput(Input input, ValueId tensor, const std::string& 
   const Purifier::TensorId id =
       twin != inputs_.end() ? tensors_[twin->tensor.index].id : purifier_.AddStorage(value);
   inputs_.push_back({index, tensor, storage});
+  tensors_[tensor.index].is_input = true;
   return Define(tensor, id);
 }
 
+void Importer::SetSources(NodeId after, std::string_view source) {
+  for (NodeId node = graph_.last(); node != after; node = graph_.previous(node))
+    graph_.SetOrigin(node, {source, ""});
+}
+
 absl::Status Importer::AddCall(const RecordedCall& call) {
+  GO_ASSIGN_OR_RETURN(const std::string why, TryCall(call));
+  return why.empty() ? absl::OkStatus() : Unimplemented(why);
+}
+
+absl::StatusOr<std::string> Importer::TryCall(const RecordedCall& call) {
   const NodeId last = graph_.last();
-  GO_RETURN_IF_ERROR(call.target == kAssertMetadata ? CheckMetadata(call) : ImportCall(call));
-  for (NodeId node = graph_.last(); node != last; node = graph_.previous(node)) {
-    graph_.SetOrigin(node, {call.source, ""});
+  if (IsAssertion(call.target)) {
+    GO_RETURN_IF_ERROR(ImportAssertion(call));
+    return "";
   }
-  return absl::OkStatus();
+  const std::optional<Spelling> spelling = FindSpelling(graph_.ops(), call.target);
+  if (!spelling) return "unknown op";
+  const bool pieces = spelling->arguments == Spelling::Arguments::kPieces;
+  const bool views = pieces || spelling->arguments == Spelling::Arguments::kListViews;
+  const absl::StatusOr<Args> tensors = views ? Args() : Bind(*spelling, call);
+  const Op op = OpOf(spelling->op);
+  if (views) {
+    GO_RETURN_IF_ERROR(pieces ? ImportPieces(*spelling, call) : ImportListViews(*spelling, call));
+  } else if (tensors.ok() && (op == Op::kAsStrided || op == Op::kAsStridedScatter)) {
+    GO_RETURN_IF_ERROR(ImportAsStrided(*spelling, call, *tensors));
+  } else {
+    const absl::StatusOr<NodeId> node =
+        tensors.ok() ? AddNodeFor(*spelling, call, *tensors) : tensors.status();
+    if (absl::IsUnimplemented(node.status())) return Cat(node.status().message());
+    GO_RETURN_IF_ERROR(node.status());
+    GO_RETURN_IF_ERROR(ImportCall(call, *spelling, *tensors, *node));
+  }
+  SetSources(last, call.source);
+  return "";
+}
+
+absl::Status Importer::ImportAssertion(const RecordedCall& call) {
+  if (call.target.find("_assert_tensor_metadata") != std::string_view::npos)
+    return CheckMetadata(call);
+  // A range comes with assertions of its own.
+  if (call.target.find("sym_constrain_range") != std::string_view::npos) return absl::OkStatus();
+  if (call.args.empty()) return Invalid("expected a condition");
+  const Arg& message = call.args.back().arg;
+  return AddGuard(call.args[0].arg,
+                  message.kind() == Arg::Kind::kString ? message.text() : "an assertion failed");
 }
 
 absl::Status Importer::CheckMetadata(const RecordedCall& call) const {
@@ -132,7 +175,7 @@ absl::Status Importer::CheckMetadata(const RecordedCall& call) const {
   const Arg* dtype = FindArg(call, "dtype");
   const Arg* size = FindArg(call, "size");
   if ((dtype != nullptr && *dtype != tensor.dtype) ||
-      (size != nullptr && *size != tensor.layout.shape)) {
+      (size != nullptr && EvaluateArg(*size) != tensor.layout.shape)) {
     return Invalid("the assertion fails: '", tensor.name, "' is ", tensor.type());
   }
   return absl::OkStatus();
@@ -162,7 +205,7 @@ absl::StatusOr<Args> Importer::Bind(const Spelling& spelling, const RecordedCall
   }
   if (spelling.arguments == Arguments::kResultShape || spelling.arguments == Arguments::kFill) {
     binder.Set(spelling.arguments == Arguments::kFill ? 0 : 1,
-               recorded(call.results[0]).layout.shape);
+               recorded(call.results[0]).type().shape);
   }
   if (spelling.arguments == Arguments::kResultDType || spelling.arguments == Arguments::kFill) {
     binder.Set(def.FindParam("dtype"), recorded(call.results[0]).dtype);
@@ -185,7 +228,7 @@ bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, Value
   const RecordedTensor& to = recorded(call.results[0]);
   if (spelling.aliasing == Aliasing::kIfDense) return from.layout.IsDense();
   if (spelling.aliasing == Aliasing::kIfViewable) {
-    return from.type().numel() == to.type().numel() &&
+    return Product(from.layout.shape) == Product(to.layout.shape) &&
            Compose(StridedView::Dense(to.layout.shape), from.layout).view;
   }
   // `to` may copy only to change the strides of dims of size 1, which `contiguous` ignores.
@@ -195,28 +238,45 @@ bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, Value
          from.device == to.device && SameStrides(from.layout, to.layout);
 }
 
-absl::Status Importer::ImportCall(const RecordedCall& call) {
-  const std::optional<Spelling> found = FindSpelling(graph_.ops(), call.target);
-  if (!found) return Unimplemented("unknown op");
-  const Spelling& spelling = *found;
+absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const RecordedCall& call,
+                                            const Args& tensors) {
   const Op op = OpOf(spelling.op);
-  if (spelling.arguments == Spelling::Arguments::kPieces) return ImportPieces(spelling, call);
-  if (spelling.arguments == Spelling::Arguments::kListViews) return ImportListViews(spelling, call);
-  GO_ASSIGN_OR_RETURN(const Args tensors, Bind(spelling, call));
-  if (op == Op::kAsStrided || op == Op::kAsStridedScatter)
-    return ImportAsStrided(spelling, call, tensors);
+  const OpDef& def = graph_.ops()[spelling.op];
+  GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
+  if (op == Op::kFull && args[1].is_value()) {
+    GO_ASSIGN_OR_RETURN(const ValueId fill, graph_.Add("cast", {args[1], args[2]}));
+    return graph_.AddNode(IdOf(Op::kExpand), {fill, args[0]});
+  }
+  for (size_t i = 0; i < args.size(); ++i) {
+    const Param::Kind kind = def.params[i].kind;
+    if ((args[i].is_value() && tensors_[tensors[i].value().index].is_scalar &&
+         kind > Param::Kind::kOperand) ||
+        (kind == Param::Kind::kFloat && IsSymbolicArg(args[i]))) {
+      return Unimplemented("'", def.params[i].name, "' must be a constant");
+    }
+    const bool backward = op == Op::kBatchNormBackward || op == Op::kLayerNormBackward;
+    const Statistic* statistic =
+        backward && args[i].is_value() ? FindStatistic(args[i].value()) : nullptr;
+    if (statistic != nullptr) args[i] = statistic->precise;
+  }
+  // A result that was not recorded has a shape that fits nothing.
+  ResultTypes declared;
+  for (int i = 0; i < std::ssize(call.results); ++i) {
+    const int64_t index = i < std::ssize(spelling.results) ? spelling.results[i] : i;
+    if (!call.results[i] || index < 0) continue;
+    declared.resize(std::max<size_t>(declared.size(), index + 1), {DType::kF32, {-1}});
+    declared[index] = recorded(call.results[i]).type();
+  }
+  if (!spelling.in_place && !call.results.empty() && call.results[0])
+    GO_RETURN_IF_ERROR(CastToResult(def, tensors, args, declared));
+  GO_RETURN_IF_ERROR(MaskIndices(def, args));
+  return graph_.AddNodeAs(spelling.op, std::move(args), declared);
+}
 
+absl::Status Importer::ImportCall(const RecordedCall& call, const Spelling& spelling,
+                                  const Args& tensors, NodeId node) {
   const ValueId self = !tensors.empty() && tensors[0].is_value() ? tensors[0].value() : ValueId{};
   const bool aliases = self && Aliases(spelling, call, self);
-  GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
-  if (op == Op::kBatchNormBackward || op == Op::kLayerNormBackward) {
-    for (Arg& arg : args) {
-      const Statistic* statistic = arg.is_value() ? FindStatistic(arg.value()) : nullptr;
-      if (statistic != nullptr) arg = statistic->precise;
-    }
-  }
-  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(spelling.op, std::move(args)));
-
   if (spelling.writes_statistics && tensors[5] == true && tensors[3].is_value()) {
     for (const int i : {3, 4})
       GO_RETURN_IF_ERROR(Write(tensors[i].value(), graph_.result(node, i)));
@@ -283,7 +343,8 @@ const Importer::Statistic* Importer::FindStatistic(ValueId value) const {
 // Up to torch 2.8 every recorded storage offset is 0, so that of a view is worked out.
 absl::StatusOr<int64_t> Importer::OffsetOf(ValueId tensor) const {
   const StridedView& layout = recorded(tensor).layout;
-  if (layout.offset != 0 || Product(layout.shape) == 0) return layout.offset;
+  if (layout.offset != 0 || Product(layout.shape) == 0)
+    return recorded(tensor).general_layout().offset;
   GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
   GO_ASSIGN_OR_RETURN(const int64_t first, purifier_.FirstElement(id));
   const StridedView& root = recorded(roots_.at(purifier_.Root(id))).layout;
@@ -304,18 +365,22 @@ absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedC
   GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(self));
   const ValueId base = scatter ? self : roots_.at(purifier_.Root(id));
   const StridedView& layout = recorded(base).layout;
+
   const Ints order = StorageOrder(layout.strides);
   if (!layout.Permuted(order).IsDense()) {
     return Unimplemented("'", recorded(base).name, "' does not fill its storage");
   }
   GO_ASSIGN_OR_RETURN(const int64_t start, offset.is_none() ? OffsetOf(self) : offset.integer());
   GO_ASSIGN_OR_RETURN(const int64_t base_start, OffsetOf(base));
-  offset = start - base_start;
+  offset = SubtractSizes(start, base_start);
   args[0] = base;
   GO_ASSIGN_OR_RETURN(args, ReadAll(std::move(args)));
   GO_ASSIGN_OR_RETURN(const ValueId stored, graph_.Add("permute", {args[0], order}));
   args[0] = stored;
-  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(spelling.op, std::move(args)));
+  GO_ASSIGN_OR_RETURN(
+      const NodeId node,
+      graph_.AddNodeAs(spelling.op, std::move(args),
+                       {scatter ? graph_.type(stored) : recorded(call.results[0]).type()}));
   ValueId value = graph_.result(node);
   if (spelling.aliasing == Spelling::Aliasing::kAlways) {
     return Define(call.results[0],
@@ -333,8 +398,11 @@ absl::Status Importer::AddOutput(const Arg& arg) {
   if (arg.is_value()) {
     GO_ASSIGN_OR_RETURN(const ValueId value, Read(arg.value()));
     const Statistic* statistic = FindStatistic(value);
-    output.arg = statistic != nullptr && statistic->returned_precise ? statistic->precise : value;
-    output.strides = Demand(recorded(arg.value()).layout);
+    GO_ASSIGN_OR_RETURN(
+        output.arg,
+        WithAssertions(statistic != nullptr && statistic->returned_precise ? statistic->precise
+                                                                           : value));
+    output.strides = Demand(recorded(arg.value()));
   }
   graph_.AddOutput(std::move(output));
   return absl::OkStatus();
@@ -348,6 +416,8 @@ absl::Status Importer::AddMutation(ValueId input, ValueId tensor) {
 }
 
 absl::Status Importer::Finish() {
+  // A functional program writes when all its reading is done, so no alias can tell.
+  may_be_.clear();
   for (const auto& [input, value] : mutations_) GO_RETURN_IF_ERROR(Write(input, value));
   for (const InputEntry& input : inputs_) {
     const Purifier::TensorId id = tensors_[input.tensor.index].id;
@@ -361,7 +431,8 @@ absl::Status Importer::Finish() {
                              recorded(other.tensor).name, "'");
       }
     }
-    GO_ASSIGN_OR_RETURN(const ValueId value, purifier_.Read(id));
+    GO_ASSIGN_OR_RETURN(ValueId value, purifier_.Read(id));
+    GO_ASSIGN_OR_RETURN(value, WithAssertions(value));
     GO_RETURN_IF_ERROR(graph_.AddWriteBack({input.index, value}));
   }
   return absl::OkStatus();

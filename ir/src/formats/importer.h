@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,20 @@ struct RecordedCall {
   std::string source;
 };
 
+// A call of an op that the importer does not take. The fields are as in OpaqueCall.
+struct UnknownCall {
+  std::string_view target;
+  std::string text = {};
+  std::vector<ValueId> operands = {};  // distinct
+  std::vector<ValueId> results = {};
+  Ints sizes = {};
+  std::string source = {};
+  std::string reason = {};  // for a known op, what about the call is not supported
+};
+
+// Whether the bytes from the first element to the last of two tensors of one storage meet.
+bool SpansMeet(const RecordedTensor& a, const RecordedTensor& b);
+
 // Here a ValueId names a recorded tensor, not a value of the graph.
 class Importer {
  public:
@@ -39,6 +54,28 @@ class Importer {
   // `storage` names the memory of a weight, which others may share. It is empty for user inputs.
   absl::Status AddInput(Input input, ValueId tensor, const std::string& storage);
   absl::Status AddCall(const RecordedCall& call);
+  // The same, but for a call that is valid and not supported, it does nothing and says why.
+  absl::StatusOr<std::string> TryCall(const RecordedCall& call);
+
+  // importer_unknown.cc
+  absl::Status AddUnknownCall(const UnknownCall& call);
+  // Optional: the positions of a tensor's last use and of the call that comes next. With them,
+  // unknown ops are not tied to tensors that nothing needs any more.
+  void SetLastUse(ValueId tensor, int64_t position) { tensors_[tensor.index].last_use = position; }
+  void SetPosition(int64_t position) { position_ = position; }
+
+  // importer_control.cc. A predicate or a condition is a tensor of one element, or a number.
+  absl::Status EnterBranch(const Arg& predicate, bool when);
+  void LeaveBranch() { branches_.pop_back(); }
+  absl::Status JoinBranches(const Arg& predicate, const Args& if_true, const Args& if_false,
+                            const std::vector<ValueId>& results);
+  absl::Status AddGuard(const Arg& holds, const std::string& message);
+  // Applies `op` to Python scalars, and gives the 0-D tensor that stands for the result.
+  absl::StatusOr<ValueId> AddScalar(std::string_view op, const RecordedCall& call,
+                                    std::string_view name, DType dtype);
+  // How many autocast blocks the next call is in.
+  int autocast_depth = 0;
+
   // The rest come after every call, and in this order.
   absl::Status AddOutput(const Arg& arg);
   absl::Status AddMutation(ValueId input, ValueId tensor);
@@ -48,6 +85,13 @@ class Importer {
   struct Entry {
     RecordedTensor recorded;
     Purifier::TensorId id;
+    bool is_input = false;
+    bool is_scalar = false;
+    int64_t last_use = INT64_MAX;
+  };
+  struct Branch {
+    ValueId taken;
+    Purifier::TensorId first;  // the tensors before this one come from outside
   };
   struct InputEntry {
     int index;
@@ -65,7 +109,27 @@ class Importer {
   absl::Status Define(ValueId tensor, Purifier::TensorId id);
   absl::Status Write(ValueId tensor, ValueId value);
 
-  absl::Status ImportCall(const RecordedCall& call);
+  Purifier::TensorId StorageOf(ValueId tensor) const {
+    return purifier_.Root(tensors_[tensor.index].id);
+  }
+  void SetSources(NodeId after, std::string_view source);
+
+  std::vector<ValueId> PossibleAliases(const std::set<Purifier::TensorId>& storages) const;
+  absl::Status ImportUnknown(const UnknownCall& call);
+  absl::Status WriteVersion(ValueId tensor, ValueId before, ValueId after, bool overlaps);
+  absl::Status WriteInPlace(ValueId tensor, ValueId value);
+
+  absl::StatusOr<ValueId> ReadTruth(const Arg& condition);
+  absl::Status MaskIndices(const OpDef& def, Args& args);
+  absl::StatusOr<ValueId> WithAssertions(ValueId value);
+  absl::Status CastToResult(const OpDef& def, const Args& tensors, Args& args,
+                            const ResultTypes& declared);
+
+  absl::StatusOr<NodeId> AddNodeFor(const Spelling& spelling, const RecordedCall& call,
+                                    const Args& tensors);
+  absl::Status ImportCall(const RecordedCall& call, const Spelling& spelling, const Args& tensors,
+                          NodeId node);
+  absl::Status ImportAssertion(const RecordedCall& call);
   absl::Status CheckMetadata(const RecordedCall& call) const;
   absl::StatusOr<Args> Bind(const Spelling& spelling, const RecordedCall& call) const;
   bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
@@ -91,6 +155,11 @@ class Importer {
   // Saved statistics that were recorded in 16 bits, by their rounded values.
   std::map<ValueId, Statistic> statistics_;
   std::vector<std::pair<ValueId, ValueId>> mutations_;
+  // For each storage that an unknown op has taken or given, the storages whose memory it may be.
+  std::map<Purifier::TensorId, std::set<Purifier::TensorId>> may_be_;
+  int64_t position_ = 0;
+  std::vector<Branch> branches_;
+  std::vector<std::pair<ValueId, std::string>> assertions_;
 };
 
 }  // namespace graphopt

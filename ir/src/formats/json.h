@@ -26,6 +26,7 @@ class Json {
 
   explicit operator bool() const { return value_ != nullptr && !value_->IsNull(); }
   std::string_view key() const { return key_; }
+  const rapidjson::Value* raw() const { return value_; }
 
   // Linear in the number of members.
   Json operator[](std::string_view key) const {

@@ -1,10 +1,13 @@
 // Graphs to and from graph.proto.
+#include <algorithm>
 #include <climits>
 #include <utility>
 
 #include "graph.pb.h"
 #include "ir/src/dtypes.h"
 #include "ir/src/formats/formats.h"
+#include "ir/src/lexer.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
@@ -14,6 +17,63 @@ constexpr std::string_view kMagic = "graphopt";
 template <typename Repeated>
 Ints ToInts(const Repeated& items) {
   return {items.begin(), items.end()};
+}
+
+// Replaces each integer that may be a symbolic size by `map(integer)`.
+template <typename F>
+void MapSizes(proto::Graph& graph, const F& map) {
+  const auto list = [&](auto* items) { std::ranges::transform(*items, items->begin(), map); };
+  const auto argument = [&](proto::Arg& arg) {
+    if (arg.kind_case() == proto::Arg::kInteger) arg.set_integer(map(arg.integer()));
+    if (arg.kind_case() == proto::Arg::kInts) list(arg.mutable_ints()->mutable_items());
+  };
+  for (proto::Input& input : *graph.mutable_inputs()) {
+    list(input.mutable_type()->mutable_shape());
+    list(input.mutable_strides());
+  }
+  for (proto::Node& node : *graph.mutable_nodes()) {
+    std::ranges::for_each(*node.mutable_args(), argument);
+    for (proto::Result& result : *node.mutable_results())
+      list(result.mutable_type()->mutable_shape());
+  }
+  for (proto::Output& output : *graph.mutable_outputs()) {
+    argument(*output.mutable_arg());
+    list(output.mutable_strides());
+  }
+}
+
+// A symbolic size's number holds only in this process.
+void EncodeSizes(const Graph& graph, proto::Graph& out) {
+  for (const Symbol& symbol : SymbolsOf(graph)) {
+    proto::Symbol& stored = *out.add_symbols();
+    stored.set_name(symbol.name);
+    stored.set_min(symbol.min);
+    stored.set_max(symbol.max);
+    stored.set_example(symbol.example);
+  }
+  std::map<int64_t, int64_t> numbers;
+  MapSizes(out, [&](int64_t size) {
+    if (!IsSymbolic(size)) return size;
+    const auto [known, added] = numbers.emplace(size, kFirstSymbolicSize + 1 + out.sizes_size());
+    if (added) out.add_sizes(SizeText(size));
+    return known->second;
+  });
+}
+
+absl::Status DecodeSizes(proto::Graph& stored) {
+  SymbolScope symbols;
+  for (const proto::Symbol& symbol : stored.symbols()) {
+    GO_ASSIGN_OR_RETURN(symbols[symbol.name()],
+                        SizeOf({symbol.name(), symbol.min(), symbol.max(), symbol.example()}));
+  }
+  std::map<int64_t, int64_t> sizes;
+  for (int i = 0; i < stored.sizes_size(); ++i) {
+    Lexer lexer(stored.sizes(i), Cat("size ", i));
+    GO_ASSIGN_OR_RETURN(sizes[kFirstSymbolicSize + 1 + i], ParseSize(lexer, symbols));
+    if (lexer.peek().kind != Token::Kind::kEnd) return lexer.Expected("nothing more");
+  }
+  MapSizes(stored, [&](int64_t size) { return sizes.contains(size) ? sizes.at(size) : size; });
+  return absl::OkStatus();
 }
 
 class Encoder {
@@ -41,6 +101,7 @@ class Encoder {
       stored.set_key(key);
       stored.set_value(value);
     }
+    if (!graph_.symbolic_sizes().empty()) EncodeSizes(graph_, out);
     out.set_complete(true);
     return out;
   }
@@ -162,12 +223,16 @@ absl::Status DecodeNode(const proto::Node& stored, Graph& graph) {
   for (const proto::Arg& arg : stored.args()) {
     GO_ASSIGN_OR_RETURN(args.emplace_back(), DecodeArg(graph, arg));
   }
-  GO_ASSIGN_OR_RETURN(const NodeId node, graph.AddNode(op, std::move(args)));
+  ResultTypes types;
+  for (const proto::Result& result : stored.results()) {
+    GO_ASSIGN_OR_RETURN(types.emplace_back(), DecodeType(result.type()));
+  }
+  GO_ASSIGN_OR_RETURN(const NodeId node, graph.AddNodeAs(op, std::move(args), types));
   if (stored.results_size() != graph.num_results(node)) return Invalid("wrong number of results");
   for (int i = 0; i < stored.results_size(); ++i) {
     const ValueId result = graph.result(node, i);
-    GO_ASSIGN_OR_RETURN(const TensorType type, DecodeType(stored.results(i).type()));
-    if (type != graph.type(result)) return Invalid("gives ", graph.type(result), ", not ", type);
+    if (types[i] != graph.type(result))
+      return Invalid("gives ", graph.type(result), ", not ", types[i]);
     graph.SetName(result, stored.results(i).name());
   }
   graph.SetOrigin(node, {stored.source(), stored.rule()});
@@ -215,6 +280,7 @@ absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const 
     return Invalid("the file is truncated or damaged");
   }
   GO_RETURN_IF_ERROR(CheckFormatVersion(stored.version()));
+  if (stored.sizes_size() > 0) GO_RETURN_IF_ERROR(DecodeSizes(stored));
   return Decode(stored, std::move(ops));
 }
 

@@ -3,21 +3,9 @@
 #include <limits>
 
 #include "ir/src/dtypes.h"
+#include "ir/src/formats/pt2_sizes.h"
 
 namespace graphopt {
-namespace {
-
-absl::Status SymbolicSizes() {
-  return Unimplemented("symbolic sizes are not supported; export without dynamic_shapes");
-}
-
-}  // namespace
-
-absl::StatusOr<int64_t> ReadSize(const Json& size) {
-  GO_ASSIGN_OR_RETURN(const Json choice, size.Choice());
-  if (choice.key() != "as_int") return SymbolicSizes();
-  return choice.Int();
-}
 
 absl::StatusOr<DType> ReadDType(const Json& json) {
   GO_ASSIGN_OR_RETURN(const int64_t code, json.Int());
@@ -35,13 +23,22 @@ absl::StatusOr<Arg> ReadFloat(const Json& json) {
   return json.Number();
 }
 
-absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta) {
+absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta,
+                                              const Pt2Sizes* sizes) {
+  const auto read_size = [&](const Json& size) {
+    return sizes != nullptr ? sizes->Read(size) : size["as_int"].Int();
+  };
   RecordedTensor tensor;
   tensor.name = name;
   GO_ASSIGN_OR_RETURN(tensor.dtype, ReadDType(meta["dtype"]));
-  GO_ASSIGN_OR_RETURN(tensor.layout.shape, meta["sizes"].IntList(ReadSize));
-  GO_ASSIGN_OR_RETURN(tensor.layout.strides, meta["strides"].IntList(ReadSize));
-  GO_ASSIGN_OR_RETURN(tensor.layout.offset, ReadSize(meta["storage_offset"]));
+  GO_ASSIGN_OR_RETURN(tensor.layout.shape, meta["sizes"].IntList(read_size));
+  GO_ASSIGN_OR_RETURN(tensor.layout.strides, meta["strides"].IntList(read_size));
+  GO_ASSIGN_OR_RETURN(tensor.layout.offset, read_size(meta["storage_offset"]));
+  if (StridedView& layout = tensor.layout;
+      IsSymbolic(layout.shape) || IsSymbolic(layout.strides) || IsSymbolic(layout.offset)) {
+    tensor.symbolic = layout;
+    layout = {Evaluate(layout.shape), Evaluate(layout.strides), Evaluate(layout.offset)};
+  }
   GO_RETURN_IF_ERROR(CheckType(tensor.type()));
   constexpr int64_t kStridedLayout = 7;
   if (meta["layout"].Int().value_or(kStridedLayout) != kStridedLayout) {

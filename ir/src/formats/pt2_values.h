@@ -8,9 +8,12 @@
 
 namespace graphopt {
 
-absl::StatusOr<int64_t> ReadSize(const Json& size);
+class Pt2Sizes;
+
 absl::StatusOr<DType> ReadDType(const Json& json);
 absl::StatusOr<Arg> ReadFloat(const Json& json);
-absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta);
+// Without `sizes`, they must be numbers.
+absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta,
+                                              const Pt2Sizes* sizes = nullptr);
 
 }  // namespace graphopt

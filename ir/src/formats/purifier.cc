@@ -2,7 +2,8 @@
 
 #include <ranges>
 
-#include "graphopt/ir/sizes.h"
+#include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 #include "ir/src/views.h"
 
 namespace graphopt {
@@ -48,7 +49,11 @@ absl::StatusOr<ValueId> Purifier::Read(TensorId tensor) {
     const NodeId first = graph_.producer(view.recipe);
     Args args = graph_.args(first);
     args[0] = tensors_[view.parent.index].value;
-    GO_ASSIGN_OR_RETURN(const NodeId again, graph_.AddNode(graph_.op(first), std::move(args)));
+    ResultTypes types;
+    for (int i = 0; i < graph_.num_results(first); ++i)
+      types.push_back(graph_.type(graph_.result(first, i)));
+    GO_ASSIGN_OR_RETURN(const NodeId again,
+                        graph_.AddNodeAs(graph_.op(first), std::move(args), types));
     view.value =
         graph_.result(again, static_cast<int>(view.recipe.index - graph_.result(first).index));
     view.version = version;
@@ -72,6 +77,33 @@ absl::Status Purifier::Write(TensorId tensor, ValueId value) {
   }
 }
 
+// Symbolic sizes have no strides, so this goes by the op.
+absl::StatusOr<ValueId> Purifier::WriteIntoSymbolic(ValueId recipe, ValueId parent, ValueId value) {
+  const NodeId node = graph_.producer(recipe);
+  const Op op = OpOf(graph_, node);
+  const Args args = graph_.args(node);
+  const TensorType& type = graph_.type(parent);
+  const auto piece = static_cast<int>(recipe.index - graph_.result(node).index);
+  if (op == Op::kUnbind) return graph_.Add("select_scatter", {parent, value, args[1], piece});
+  if (op == Op::kAsStrided)
+    return graph_.Add("as_strided_scatter", {parent, value, args[1], args[2], args[3]});
+  if (op == Op::kNarrow || op == Op::kSplit || op == Op::kSplitWithSizes || op == Op::kChunk) {
+    const int dim = *WrapDim(args[op == Op::kNarrow ? 1 : 2].integer(), type.rank());
+    int64_t start = op == Op::kNarrow ? args[2].integer() : 0;
+    if (Evaluate(start) < 0) start = Combine(SizeOp::kAdd, start, type.shape[dim]);
+    for (int i = 0; i < piece; ++i)
+      start = Combine(SizeOp::kAdd, start, graph_.type(graph_.result(node, i)).shape[dim]);
+    const int64_t end = Combine(SizeOp::kAdd, start, graph_.type(value).shape[dim]);
+    return graph_.Add("slice_scatter", {parent, value, dim, start, end});
+  }
+  if (op == Op::kDiagonal)
+    return graph_.Add("diagonal_scatter", {parent, value, args[1], args[2], args[3]});
+  if (op == Op::kUnfold || Evaluate(graph_.type(value).numel()) != Evaluate(type.numel()))
+    return Unimplemented("cannot write through ", graph_.op_def(node).short_name,
+                         " with symbolic sizes");
+  return graph_.type(value) == type ? value : graph_.Add("reshape", {value, type.shape});
+}
+
 absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent, ValueId value) {
   const NodeId node = graph_.producer(recipe);
   const Op op = OpOf(graph_, node);
@@ -87,6 +119,7 @@ absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent
   if (const std::optional<Ints> dims = PermutationOf(op, call)) {
     return graph_.Add("permute", {value, InversePermutation(*dims)});
   }
+  if (!SymbolicSizesIn(graph_, args).empty()) return WriteIntoSymbolic(recipe, parent, value);
   const StridedView view = ViewOf(graph_, recipe).value_or(StridedView{});
   if (view.IsDense() && Product(view.shape) == type.numel()) {
     return view.shape == type.shape ? value : graph_.Add("reshape", {value, type.shape});

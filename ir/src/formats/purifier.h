@@ -43,6 +43,7 @@ class Purifier {
   };
 
   absl::StatusOr<ValueId> WriteIntoParent(ValueId recipe, ValueId parent, ValueId value);
+  absl::StatusOr<ValueId> WriteIntoSymbolic(ValueId recipe, ValueId parent, ValueId value);
 
   Graph& graph_;
   std::vector<ImpureTensor> tensors_;

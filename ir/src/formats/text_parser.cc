@@ -8,6 +8,7 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/lexer.h"
 #include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
@@ -22,6 +23,7 @@ class Parser {
       GO_ASSIGN_OR_RETURN(const int64_t version, lexer_.ExpectInteger());
       GO_RETURN_IF_ERROR(At(CheckFormatVersion(version), lexer_.Place(first)));
     }
+    while (lexer_.Accept("symbol")) GO_RETURN_IF_ERROR(ParseSymbol());
     GO_RETURN_IF_ERROR(lexer_.Expect("graph"));
     GO_RETURN_IF_ERROR(lexer_.Expect("("));
     GO_RETURN_IF_ERROR(lexer_.List(")", [&] { return ParseInput(); }));
@@ -35,16 +37,40 @@ class Parser {
   }
 
  private:
+  // name in [min, max] = example
+  absl::Status ParseSymbol() {
+    GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a symbol's name"));
+    Symbol symbol{name.text};
+    for (const std::string_view word : {"in", "["}) GO_RETURN_IF_ERROR(lexer_.Expect(word));
+    GO_ASSIGN_OR_RETURN(symbol.min, lexer_.ExpectInteger());
+    GO_RETURN_IF_ERROR(lexer_.Expect(","));
+    GO_ASSIGN_OR_RETURN(symbol.max, lexer_.Accept("inf") ? INT64_MAX : lexer_.ExpectInteger());
+    for (const std::string_view word : {"]", "="}) GO_RETURN_IF_ERROR(lexer_.Expect(word));
+    GO_ASSIGN_OR_RETURN(symbol.example, lexer_.ExpectInteger());
+    GO_ASSIGN_OR_RETURN(const int64_t size, At(SizeOf(symbol), lexer_.Place(name)));
+    symbols_[name.text] = size;
+    return Define(name, size);
+  }
+
+  absl::StatusOr<Ints> ParseSizes() {
+    if (symbols_.empty()) return lexer_.ExpectInts();
+    Ints sizes;
+    GO_RETURN_IF_ERROR(lexer_.Expect("["));
+    GO_RETURN_IF_ERROR(lexer_.List("]", [&]() -> absl::Status {
+      GO_ASSIGN_OR_RETURN(sizes.emplace_back(), ParseSize(lexer_, symbols_));
+      return absl::OkStatus();
+    }));
+    return sizes;
+  }
+
   absl::StatusOr<TensorType> ParseType() {
     TensorType type;
     GO_ASSIGN_OR_RETURN(type.dtype, lexer_.ExpectDType());
-    GO_ASSIGN_OR_RETURN(type.shape, lexer_.ExpectInts());
+    GO_ASSIGN_OR_RETURN(type.shape, ParseSizes());
     return type;
   }
 
-  absl::StatusOr<Ints> ParseStrides() {
-    return lexer_.Accept("strides") ? lexer_.ExpectInts() : Ints{};
-  }
+  absl::StatusOr<Ints> ParseStrides() { return lexer_.Accept("strides") ? ParseSizes() : Ints{}; }
 
   absl::Status ParseWeight(Input& input) {
     for (const auto kind :
@@ -94,7 +120,7 @@ class Parser {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<NodeId> ParseCall() {
+  absl::StatusOr<NodeId> ParseCall(const ResultTypes& declared = {}) {
     GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("an op"));
     const OpId op = graph_.ops().Find(name.text);
     if (!op) return At(Unimplemented("unknown op '", name.text, "'"), lexer_.Place(name));
@@ -109,7 +135,7 @@ class Parser {
       return absl::OkStatus();
     }));
     GO_ASSIGN_OR_RETURN(Args args, At(binder.Finish<Args>(DefaultOf), lexer_.Place(name)));
-    return At(graph_.AddNode(op, std::move(args)), lexer_.Place(name));
+    return At(graph_.AddNodeAs(op, std::move(args), declared), lexer_.Place(name));
   }
 
   absl::StatusOr<Arg> ParseList() {
@@ -132,6 +158,15 @@ class Parser {
 
   absl::StatusOr<Arg> ParseExpression() {
     if (lexer_.Accept("[")) return ParseList();
+    if (!symbols_.empty()) {
+      // Only trying tells the size min(n, 8) from the op min(x).
+      Lexer ahead = lexer_;
+      if (const absl::StatusOr<int64_t> size = ParseSize(ahead, symbols_);
+          size.ok() && IsSymbolic(*size)) {
+        lexer_ = ahead;
+        return Arg(*size);
+      }
+    }
     if (lexer_.SeesConstant()) return lexer_.ExpectConstant();
     if (lexer_.peek().is_name() && lexer_.SeesSecond("(")) {
       const Token first = lexer_.peek();
@@ -165,7 +200,10 @@ class Parser {
       } while (lexer_.Accept(","));
       GO_RETURN_IF_ERROR(lexer_.Expect("="));
     }
-    GO_ASSIGN_OR_RETURN(const NodeId node, ParseCall());
+    ResultTypes declared;
+    for (size_t i = 0; i < results.size() && results[i].type; ++i)
+      declared.push_back(results[i].type.value_or(TensorType{}));
+    GO_ASSIGN_OR_RETURN(const NodeId node, ParseCall(declared));
     if (!results.empty() && std::ssize(results) != graph_.num_results(node)) {
       return lexer_.Error(first, "expected ", graph_.num_results(node),
                           " names for the results of ", graph_.op_def(node).short_name, ", found ",
@@ -248,6 +286,7 @@ class Parser {
   Graph graph_;
   std::unordered_map<std::string, Arg> scope_;
   std::map<std::string, int> inputs_;
+  SymbolScope symbols_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "graphopt/ir/io.h"
+#include "graphopt/ir/sizes.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/lexer.h"
 
@@ -34,6 +35,10 @@ class Printer {
 
   std::string Run(int least_version = 1) {
     if (options_.stored) Append(out_, "version ", VersionFor(graph_, least_version), "\n");
+    for (const Symbol& symbol : SymbolsOf(graph_)) {
+      Append(out_, "symbol ", symbol.name, " in [", symbol.min, ", ",
+             symbol.max == INT64_MAX ? "inf" : Cat(symbol.max), "] = ", symbol.example, "\n");
+    }
     PrintInputs();
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
       Append(out_, "  ", Statement(node), "\n");
@@ -133,6 +138,7 @@ std::string_view KindName(Input::Kind kind) {
 std::vector<std::string> UniqueNames(const Graph& graph) {
   std::vector<std::string> names(graph.value_id_limit());
   std::unordered_set<std::string> taken;
+  for (const Symbol& symbol : SymbolsOf(graph)) taken.insert(symbol.name);
   for (const Input& input : graph.inputs()) {
     taken.insert(input.name);
     if (input.value) names[input.value.index] = input.name;

@@ -229,7 +229,10 @@ class Checker {
                  rule_.InPhase(Phase::kLower);
     };
     GO_ASSIGN_OR_RETURN(const Report report,
-                        RunRules(after, {&rule_}, {.max_rewrites = 1, .on_rewrite = note_root}));
+                        RunRules(after, {&rule_},
+                                 {.max_rewrites = 1,
+                                  .on_rewrite = note_root,
+                                  .evaluate_constants = FoldOnCpu(registry_)}));
     if (!report.refusals.empty())
       refusal_ = Cat(": ", report.refusals.begin()->second.first_reason);
     if (report.rules.empty()) return false;

@@ -50,7 +50,8 @@ void Scan(const Tensor& x, const Arg& reduce, Tensor& result) {
   for (int64_t i = 0, count = x.numel(); i < count; ++i) {
     const bool first = i % x.shape().back() == 0;
     if (IsFloat(x.dtype())) {
-      total = first ? x.GetFloat(i) : Merge(reduce, total, x.GetFloat(i));
+      if (first) total = reduce == "sum" ? 0 : reduce == "prod" ? 1 : x.GetFloat(i);
+      total = Merge(reduce, total, x.GetFloat(i));
       result.SetFloat(i, total);
     } else {
       result.SetInt(i, first ? x.GetInt(i) : Merge(reduce, result.GetInt(i - 1), x.GetInt(i)));

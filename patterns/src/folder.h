@@ -1,0 +1,55 @@
+// Constant folding: which values are constants, and their replacement by new inputs with data.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "graphopt/patterns/optimize.h"
+
+namespace graphopt {
+
+// The rule that needs OptimizeOptions::evaluate_constants.
+inline constexpr std::string_view kFoldingRule = "fold.constants";
+
+class Folder {
+ public:
+  Folder(Graph& graph, const ConstantEvaluator& evaluate) : graph_(graph), evaluate_(evaluate) {}
+
+  // Whether a few nodes compute the value from nothing but weights that will never change.
+  bool IsConstant(ValueId value) const { return ConeOf(value).has_value(); }
+  // Whether the node that computes this constant had better be replaced by its results.
+  bool IsWorthFolding(ValueId value) const;
+  // Gives those results, as new inputs.
+  absl::StatusOr<Arg> Fold(ValueId value);
+  // Removes the parameters and constants that folding has left unused.
+  void RemoveOrphans();
+
+ private:
+  struct Cone {
+    std::vector<NodeId> nodes;
+    std::vector<ValueId> weights;
+  };
+
+  std::optional<Cone> ConeOf(ValueId value) const;
+  bool IsFixedWeight(ValueId value) const;
+  int64_t ResultBytes(NodeId node) const;
+  int64_t WeightBytes(const Cone& cone) const;
+  absl::StatusOr<Graph> Extract(Cone cone) const;
+
+  Graph& graph_;
+  const ConstantEvaluator& evaluate_;
+  mutable std::optional<bool> training_;
+  int64_t bytes_spent_ = 0;
+  int next_name_ = 0;
+  std::set<ValueId> touched_;
+};
+
+// The engine's own matches, as the built-in functions see them.
+class FoldingMatch : public Match {
+ public:
+  virtual Folder& folder() const = 0;
+};
+
+}  // namespace graphopt
