@@ -207,8 +207,11 @@ absl::StatusOr<Pattern> RuleParser::Instantiate(const Pattern& pattern,
   GO_RETURN_IF_ERROR(Spend(1));
   if (pattern.kind == Kind::kName && !meanings.empty())
     return Instantiate(meanings[pattern.slot], {}, use);
-  Pattern copy{pattern.kind,    {},       pattern.slot, pattern.literal, pattern.op, pattern.result,
-               pattern.sharing, use.line, use.column};
+  Pattern copy{pattern.kind,   {},
+               pattern.slot,   pattern.literal,
+               pattern.op,     pattern.any_op,
+               pattern.result, pattern.sharing,
+               use.line,       use.column};
   for (const Pattern& child : pattern.children) {
     GO_ASSIGN_OR_RETURN(copy.children.emplace_back(), Instantiate(child, meanings, use));
   }
