@@ -142,8 +142,7 @@ Result RealValued(Op op, const Call& call) {
 
 Result Activation(Op op, const Call& call) {
   GO_ASSIGN_OR_RETURN(TensorType type, PromoteAndBroadcast(op, call));
-  const bool only_selects = op == Op::kHardtanh || op == Op::kThresholdBackward;
-  if (!only_selects || type.dtype == DType::kBool) GO_RETURN_IF_ERROR(CheckFloat(type.dtype));
+  if (op != Op::kHardtanh || type.dtype == DType::kBool) GO_RETURN_IF_ERROR(CheckFloat(type.dtype));
   if (op == Op::kGelu || op == Op::kGeluBackward) {
     const Arg& form = call[call.size() - 1];
     if (form.text() != "none" && form.text() != "tanh") {

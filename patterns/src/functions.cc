@@ -222,6 +222,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
       [](M match, ValueId value) -> Arg { return FolderOf(match).IsWorthFolding(value); }, false);
   add("folded", [](Match& match, ValueId value) { return FolderOf(match).Fold(value); });
   AddMathFunctions(contents);
+  AddRecurrenceFunctions(contents);
 }
 
 }  // namespace graphopt

@@ -12,6 +12,9 @@ void AddIndexFunctions(Registry::Contents& contents);
 // math_functions.cc
 void AddMathFunctions(Registry::Contents& contents);
 
+// recurrences.cc
+void AddRecurrenceFunctions(Registry::Contents& contents);
+
 // permute_sinking.cc
 
 // Whether the pointwise node that computes `value` can run before the permute of its operands.

@@ -46,17 +46,6 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("_softmax", Op::kSoftmax, with(Arguments::kResultDType));
   add("var_mean var_mean.dim", Op::kVarMean, {});
   add("var var.dim", Op::kVar, {});
-  add("bitwise_and.Scalar_Tensor", Op::kBitwiseAnd, {});
-  add("bitwise_or.Scalar_Tensor", Op::kBitwiseOr, {});
-  add("bitwise_xor.Scalar_Tensor", Op::kBitwiseXor, {});
-  add("bitwise_left_shift.Scalar_Tensor", Op::kShiftLeft, {});
-  add("bitwise_right_shift.Scalar_Tensor", Op::kShiftRight, {});
-  const auto library = [](std::string_view name) { return OpOf(OpTable::Builtin()->Find(name)); };
-  add("_log_softmax", library("log_softmax"), with(Arguments::kResultDType));
-  add("dropout feature_dropout alpha_dropout feature_alpha_dropout", library("dropout"),
-      with(Arguments::kAsGiven, Aliasing::kAlways));
-  add("special_round", library("round.decimals"), {.op = {}, .implied = {{"decimals", 0}}});
-  add("positive", Op::kAlias, with(Arguments::kAsGiven, Aliasing::kAlways));
   add("zero", Op::kCopy, {.op = {}, .implied = {{"src", 0}}});
   add("arange arange.start arange.start_step", Op::kArange,
       {.op = {}, .arguments = Arguments::kResultDType, .implied = {{"start", 0}}});
@@ -76,6 +65,7 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("batch_norm_backward cudnn_batch_norm_backward", Op::kBatchNormBackward,
       norm(false, {{"train", true}}));
   AddIndexSpellings(all);
+  AddMathSpellings(all);
   return all;
 }
 

@@ -73,6 +73,7 @@ struct Spelling {
 
 // Adds to spellings by target, which has no namespace and no ".default". In library/.
 void AddIndexSpellings(std::map<std::string, Spelling, std::less<>>& all);
+void AddMathSpellings(std::map<std::string, Spelling, std::less<>>& all);
 
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target);
 

@@ -7,7 +7,7 @@ namespace graphopt::infer {
 
 // math_pointwise.cc. The first five broadcast and promote their operands.
 Function OfTensors, OfNumbers, OfFloats, ToFloats, ToDoubles, PairOfFloats, Predicate, IsClose,
-    IsIn, RoundedDivision, Celu, LogSigmoidBackward, Prelu, Glu, GluBackward, Dropout,
+    IsIn, RoundedDivision, Celu, Rrelu, Frexp, LogSigmoidBackward, Prelu, Glu, GluBackward, Dropout,
     NativeDropout;
 
 // math_reductions.cc
@@ -21,24 +21,33 @@ template <int Dim>
 Result Order(Op op, const Call& call);
 
 // math_norms.cc
-Function PNorm, LinalgNorm, WholeDistance, PairwiseDistance, AlongCommonDim, Cdist, CdistBackward,
-    Pdist, PdistBackward, GroupNorm, NativeGroupNorm, GroupNormBackward, InstanceNorm, FusedRmsNorm,
-    RmsNormBackward, WeightNorm, WeightNormAndNorms, WeightNormBackward;
+Function PNorm, LinalgNorm, Renorm, WholeDistance, PairwiseDistance, AlongCommonDim, Cdist,
+    CdistBackward, Pdist, PdistBackward, GroupNorm, NativeGroupNorm, GroupNormBackward,
+    InstanceNorm, FusedRmsNorm, RmsNormBackward, WeightNorm, WeightNormAndNorms, WeightNormBackward;
 
 // math_attention.cc
-Function SoftmaxBackward, Attention, FlashAttention, FlashAttentionBackward;
+Function SoftmaxBackward, Attention, FlashAttention, FlashAttentionBackward, KernelAttention,
+    KernelAttentionBackward;
 
 // math_losses.cc. `Reduction` is the position of that argument.
-Function BinaryLoss, NllLoss, NllLossAndWeight, NllLossBackward, CrossEntropy;
+Function BinaryLoss, NllLoss, NllLossAndWeight, NllLossBackward, CrossEntropy, CosineLoss,
+    TripletLoss;
 template <int Reduction>
 Result Loss(Op op, const Call& call);
 template <int Reduction>
 Result LossBackward(Op op, const Call& call);
 
 // math_products.cc
-Function Outer, Inner, Addmv, Addr, Baddbmm, Addbmm, Tensordot, Einsum, Bilinear, Trilinear;
+Function Outer, CrossAlongAnyDim, Kron, Inner, Addmv, Addr, Baddbmm, Addbmm, Tensordot, Einsum,
+    Bilinear, Trilinear;
 // A tensor of `Rank` dims times a vector.
 template <int Rank>
 Result VectorProduct(Op op, const Call& call);
+
+// math_recurrences.cc
+template <int Gates>
+Result Recurrent(Op op, const Call& call);
+template <int Gates>
+Result RecurrentCell(Op op, const Call& call);
 
 }  // namespace graphopt::infer

@@ -57,6 +57,19 @@ Result FlashResults(const Call& call, const Positions& at) {
   return ResultTypes{out, {ComputeDType(out.dtype), {out.shape.begin(), out.shape.end() - 1}}};
 }
 
+// The shape in which one of PyTorch's CUDA kernels gives the logs of the sums.
+absl::StatusOr<Ints> KernelSums(Ints rows, const Arg& kernel, bool wanted) {
+  constexpr int64_t kEfficientBlock = 32;
+  if (kernel == "efficient") {
+    rows[2] = wanted ? (rows[2] + kEfficientBlock - 1) / kEfficientBlock * kEfficientBlock : 0;
+  } else if (kernel == "cudnn") {
+    rows.push_back(1);
+  } else if (kernel != "flash") {
+    return Invalid("expected 'flash', 'efficient' or 'cudnn' for 'kernel', found ", kernel);
+  }
+  return rows;
+}
+
 }  // namespace
 
 Result SoftmaxBackward(Op /*op*/, const Call& call) {
@@ -85,6 +98,23 @@ Result FlashAttentionBackward(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckReals(call, {0, 4}, forward[0].shape));
   GO_RETURN_IF_ERROR(CheckReals(call, {5}, forward[1].shape));
   return ResultTypes{call.type(1), call.type(2), call.type(3)};
+}
+
+Result KernelAttention(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(ResultTypes types, FlashResults(call, {.query = 0, .mask = 3, .dropout = 4}));
+  GO_ASSIGN_OR_RETURN(types[1].shape, KernelSums(types[1].shape, call[7], call[8].flag()));
+  return types;
+}
+
+Result KernelAttentionBackward(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const ResultTypes forward,
+                      FlashResults(call, {.query = 1, .mask = 6, .dropout = 7}));
+  GO_ASSIGN_OR_RETURN(const Ints sums, KernelSums(forward[1].shape, call[10], true));
+  GO_RETURN_IF_ERROR(CheckReals(call, {0, 4}, forward[0].shape));
+  GO_RETURN_IF_ERROR(CheckReals(call, {5}, sums));
+  ResultTypes types = {call.type(1), call.type(2), call.type(3)};
+  if (call[6].is_value() && IsFloat(call.type(6).dtype)) types.push_back(call.type(6));
+  return types;
 }
 
 }  // namespace graphopt::infer

@@ -6,7 +6,8 @@ namespace {
 
 // `each` is the type of the loss before its reduction.
 Result Reduced(const TensorType& each, const Arg& reduction) {
-  GO_RETURN_IF_ERROR(CheckReal(each.dtype));
+  if (!IsFloat(each.dtype)) return Unimplemented("a loss of ", each.dtype, " is not supported");
+  GO_RETURN_IF_ERROR(CheckArithmetic(each.dtype));
   if (reduction.integer() < 0 || reduction.integer() > 2) {
     return Invalid("expected 0, 1 or 2 for 'reduction', found ", reduction);
   }
@@ -42,7 +43,9 @@ Result Loss(Op op, const Call& call) {
   return Reduced(each, call[Reduction]);
 }
 template Result Loss<2>(Op, const Call&);
+template Result Loss<3>(Op, const Call&);
 template Result Loss<4>(Op, const Call&);
+template Result Loss<5>(Op, const Call&);
 
 template <int Reduction>
 Result LossBackward(Op op, const Call& call) {
@@ -91,6 +94,29 @@ Result CrossEntropy(Op /*op*/, const Call& call) {
     GO_ASSIGN_OR_RETURN(each.dtype, Promote(each.dtype, call.type(i).dtype));
   }
   return Reduced(each, call[3]);
+}
+
+Result CosineLoss(Op /*op*/, const Call& call) {
+  const TensorType& a = call.type(0);
+  const TensorType& b = call.type(1);
+  const TensorType& target = call.type(2);
+  if (target.rank() > 1 || a.rank() != target.rank() + 1 || b.rank() != a.rank()) {
+    return Invalid("cannot compare the rows of ", a, " and ", b, " for a target ", target);
+  }
+  GO_ASSIGN_OR_RETURN(const DType dtype, Promote(a.dtype, b.dtype));
+  GO_ASSIGN_OR_RETURN(Ints shape, BroadcastShapes(a.shape, b.shape));
+  shape.pop_back();
+  GO_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, target.shape));
+  return Reduced({dtype, shape}, call[4]);
+}
+
+Result TripletLoss(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType each, ElementwiseType(op, call));
+  if (call.type(1).rank() != call.type(0).rank() || call.type(2).rank() != call.type(0).rank()) {
+    return Invalid("the three inputs must have one rank");
+  }
+  GO_ASSIGN_OR_RETURN(each.shape, ReducedShape(each.shape, -1, false));
+  return Reduced(each, call[7]);
 }
 
 }  // namespace graphopt::infer

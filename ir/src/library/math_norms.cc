@@ -81,10 +81,28 @@ Result PNorm(Op /*op*/, const Call& call) {
   return NormOf(x, call[1], call[2], call[3].flag());
 }
 
+// Over one dim it is a vector norm, and over two a matrix norm.
 Result LinalgNorm(Op op, const Call& call) {
+  const Arg& order = call[1];
   const int64_t dims = call[2].is_none() ? call.type(0).rank() : std::ssize(call[2].ints());
-  if (!call[1].is_none() && dims != 1) return Unimplemented("matrix norms are not supported");
-  return PNorm(op, call);
+  if (order.is_none() || (order.is_number() && dims == 1)) return PNorm(op, call);
+  if (dims != 2) return Invalid("no norm of order ", order, " over ", dims, " dims");
+  const bool adds =
+      order.is_number() && (std::fabs(order.number()) == 1 || std::isinf(order.number()));
+  if (order != "fro" && (!adds || call.type(0).numel() == 0)) {
+    return Unimplemented("no matrix norm of order ", order, " for ", call.type(0));
+  }
+  const DType dtype = call[4].is_none() ? call.type(0).dtype : call[4].dtype();
+  return NormOf({dtype, call.type(0).shape}, {}, call[2], call[3].flag());
+}
+
+Result Renorm(Op op, const Call& call) {
+  const TensorType& x = call.type(0);
+  GO_RETURN_IF_ERROR(WrapDim(call[2].integer(), x.rank()).status());
+  if (x.rank() < 2 || !(call[1].number() > 0) || call[3].number() < 0) {
+    return Invalid("expected at least 2 dims, p > 0 and maxnorm >= 0");
+  }
+  return OfFloats(op, call);
 }
 
 Result WholeDistance(Op op, const Call& call) {
@@ -112,6 +130,7 @@ Result CdistBackward(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckOrder(call[3]));
   GO_ASSIGN_OR_RETURN(TensorType type, Distances(call.type(1), call.type(2)));
   GO_RETURN_IF_ERROR(CheckReals(call, {0, 4}, type.shape));
+  if (Product({type.shape.begin(), type.shape.end() - 2}) == 0) return ResultTypes{call.type(1)};
   type.shape.back() = call.type(1).shape.back();
   return ResultTypes{std::move(type)};
 }

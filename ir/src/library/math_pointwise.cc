@@ -80,6 +80,17 @@ Result Celu(Op op, const Call& call) {
   return OfFloats(op, call);
 }
 
+Result Rrelu(Op op, const Call& call) {
+  if (call[3].flag()) return Unimplemented("rrelu in training draws random numbers");
+  return OfFloats(op, call);
+}
+
+Result Frexp(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(ResultTypes types, OfFloats(op, call));
+  types.push_back({DType::kI32, call.type(0).shape});
+  return types;
+}
+
 // The buffer is empty on CUDA, and is never read here.
 Result LogSigmoidBackward(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckReals(call, {0, 1}, call.type(1).shape));

@@ -78,6 +78,35 @@ Result Outer(Op /*op*/, const Call& call) {
   return One(dtype, {a.numel(), b.numel()});
 }
 
+// Without a dim, it takes the first of size 3.
+Result CrossAlongAnyDim(Op op, const Call& call) {
+  const TensorType& a = call.type(0);
+  const TensorType& b = call.type(1);
+  GO_RETURN_IF_ERROR(SharedDType(call).status());
+  const int64_t first = std::ranges::find(a.shape, 3) - a.shape.begin();
+  GO_ASSIGN_OR_RETURN(const int dim,
+                      WrapDim(call[2].is_none() ? first : call[2].integer(), a.rank()));
+  if (a.rank() == 0 || a.rank() != b.rank() || a.shape[dim] != 3 || b.shape[dim] != 3) {
+    return Invalid("expected size 3 in dim ", dim, " of ", a, " and ", b);
+  }
+  return OfNumbers(op, call);
+}
+
+Result Kron(Op /*op*/, const Call& call) {
+  const TensorType& a = call.type(0);
+  const TensorType& b = call.type(1);
+  GO_ASSIGN_OR_RETURN(const DType dtype, Promote(a.dtype, b.dtype));
+  GO_RETURN_IF_ERROR(CheckArithmetic(dtype));
+  Ints shape = a.shape;
+  shape.insert(shape.end(), b.shape.begin(), b.shape.end());
+  GO_RETURN_IF_ERROR(CheckType({dtype, shape}));
+  shape.assign(std::max(a.rank(), b.rank()), 1);
+  for (const TensorType* factor : {&a, &b}) {
+    for (int i = 1; i <= factor->rank(); ++i) shape.end()[-i] *= factor->shape.end()[-i];
+  }
+  return One(dtype, std::move(shape));
+}
+
 Result Inner(Op op, const Call& call) {
   if (call.type(0).rank() == 0 || call.type(1).rank() == 0) return OfTensors(op, call);
   if (call.type(0).shape.back() != call.type(1).shape.back()) {

@@ -1,4 +1,6 @@
 // Ops that make tensors or move their elements.
+#include <cmath>
+
 #include "ir/src/views.h"
 #include "runtime/src/reference/reference.h"
 
@@ -69,7 +71,11 @@ void EvaluateMovement(const Frame& frame) {
     case Op::kFull: return Fill(call[1], result);
     case Op::kArange:
       for (int64_t i = 0, count = result.numel(); i < count; ++i) {
-        result.SetFloat(i, call[0].number() + static_cast<double>(i) * call[2].number());
+        // For integers, PyTorch drops the fractions of the start and of the step.
+        const auto term = [&](int index) {
+          return IsFloat(result.dtype()) ? call[index].number() : std::trunc(call[index].number());
+        };
+        result.SetFloat(i, term(0) + static_cast<double>(i) * term(2));
       }
       return;
     case Op::kCopy:
