@@ -73,7 +73,8 @@ TEST(Folding, ReplacesAWeightByWhatIsComputedFromIt) {
     write n = add(n, 1)
     return mul(x, exp(mul(t(w), 2))) })");
   EXPECT_EQ(Body(graph), Lines(R"(add = add(n, 1)
-    mul = mul(x, c_folded_1)
+    permute = permute(c_folded_1, [1, 0])
+    mul = mul(x, permute)
     write n = add
     return mul)"));
   EXPECT_EQ(graph.inputs().size(), 3);

@@ -77,7 +77,7 @@ TEST(Sizes, LetARuleFireOnlyIfItIsRightForAll) {
       HasSubstr("slice(x"));
   EXPECT_THAT(
       Rewritten(WithSymbols("graph(x: f32[b, n]) { return view(flatten(t(t(x))), [b, -1]) }")),
-      ::testing::EndsWith("return x"));
+      ::testing::Eq("return x\n"));
 
   const auto fires = [](std::string_view check) {
     Registry registry;
