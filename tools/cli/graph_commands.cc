@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "graphopt/ir/io.h"
 #include "graphopt/ir/sizes.h"
+#include "graphopt/patterns/fused_ops.h"
 #include "graphopt/runtime/verify.h"
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
@@ -192,9 +193,12 @@ absl::Status Print(const Flags& flags) {
 }
 
 absl::Status Opt(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Rewritten rewritten, LoadAndRewrite(flags));
-
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
   const std::string report = ReportJson(rewritten);
+  if (IsPt2Path(flags.output)) {
+    GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
+    WarnOfRefusals(lowered);
+  }
   std::vector<FileContents> files;
   if (!flags.output.empty()) {
     GO_ASSIGN_OR_RETURN(files, EncodeGraph(rewritten.graph, flags.output));

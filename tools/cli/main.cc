@@ -79,7 +79,7 @@ int Main(int argc, char** argv) {
 
   CLI::App* opt =
       add(app, "opt", Opt, "Rewrite a graph", "opt model.pt2 -o model.pb --report report.json");
-  opt->add_option("-o,--output", flags.output, "Where to write it: a .pb or .graph file")
+  opt->add_option("-o,--output", flags.output, "Where to write it: a .pb, .graph or .pt2 file")
       ->check(NonEmptyPath())
       ->type_name("FILE");
   opt->add_option("--report", flags.report, "Where to write a JSON report")

@@ -33,6 +33,9 @@ absl::StatusOr<std::string> EncodeProto(const Graph& graph, int least_version = 
 std::string EncodeText(const Graph& graph, int least_version = 1);
 absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops);
 
+bool IsPt2Path(const std::filesystem::path& path);
+// Shares the weights' bytes. Fused ops must have been lowered.
+absl::StatusOr<Pieces> EncodePt2(const Graph& graph);
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops);
 
 Pieces EncodeSafetensors(const TensorMap& tensors);

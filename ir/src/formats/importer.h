@@ -81,6 +81,11 @@ class Importer {
   absl::Status AddMutation(ValueId input, ValueId tensor);
   absl::Status Finish();
 
+  // For a tensor that has been computed.
+  Purifier::TensorId StorageOf(ValueId tensor) const {
+    return purifier_.Root(tensors_[tensor.index].id);
+  }
+
  private:
   struct Entry {
     RecordedTensor recorded;
@@ -109,9 +114,6 @@ class Importer {
   absl::Status Define(ValueId tensor, Purifier::TensorId id);
   absl::Status Write(ValueId tensor, ValueId value);
 
-  Purifier::TensorId StorageOf(ValueId tensor) const {
-    return purifier_.Root(tensors_[tensor.index].id);
-  }
   void SetSources(NodeId after, std::string_view source);
 
   std::vector<ValueId> PossibleAliases(const std::set<Purifier::TensorId>& storages) const;

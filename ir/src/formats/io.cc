@@ -95,13 +95,18 @@ absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const Loa
   return graph;
 }
 
+bool IsPt2Path(const std::filesystem::path& path) { return Extension(path) == ".pt2"; }
+
 absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
                                                       const std::filesystem::path& path,
                                                       int64_t max_inline_bytes) {
   if (Extension(path) == ".graph" || Extension(path) == ".pb") {
     return At(EncodeOwnFormat(graph, path, max_inline_bytes), path.string());
   }
-  return Unimplemented(path.string(), ": graphs can be written as .pb or .graph");
+  if (!IsPt2Path(path))
+    return Unimplemented(path.string(), ": graphs can be written as .pb or .graph, or as .pt2");
+  GO_ASSIGN_OR_RETURN(Pieces archive, At(EncodePt2(graph), path.string()));
+  return std::vector<FileContents>{{path, std::move(archive)}};
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path) {

@@ -48,7 +48,10 @@ absl::StatusOr<Graph> Pt2Reader::Run() {
                       Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
   for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));
   GO_RETURN_IF_ERROR(importer_.Finish());
-  KeepCallingConvention(program, graph_);
+  const auto storage_of = [&](std::string_view name) {
+    return importer_.StorageOf(scope_.names.at(name).value()).index;
+  };
+  KeepCallingConvention(program, storage_of, graph_);
   return std::move(graph_);
 }
 

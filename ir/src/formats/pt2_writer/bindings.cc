@@ -1,0 +1,33 @@
+#include "ir/src/formats/pt2_writer/bindings.h"
+
+#include "ir/src/signature.h"
+
+namespace graphopt::pt2 {
+
+void Bindings::Bind(ValueId value, TensorId tensor) {
+  if (graph_.num_uses(value) == 0) return;
+  tensors_[value.index] = tensor;
+  program_.MemoryOf(tensor).values.push_back(value);
+}
+
+Args Bindings::ArgsOf(NodeId node) const {
+  Args args = graph_.args(node);
+  for (Arg& arg : args)
+    arg =
+        *MapValues(arg, [&](ValueId value) -> absl::StatusOr<TensorId> { return (*this)[value]; });
+  return args;
+}
+
+std::vector<ValueId> Bindings::ReadAfter(NodeId node, TensorId tensor) {
+  std::vector<ValueId>& values = program_.MemoryOf(tensor).values;
+  std::erase_if(values, [&](ValueId value) {
+    if (program_.FirstSharing((*this)[value]) != program_.FirstSharing(tensor)) return true;
+    for (UseId use = graph_.first_use(value); use; use = graph_.next_use(use)) {
+      if (!graph_.user(use) || graph_.ComesBefore(node, graph_.user(use))) return false;
+    }
+    return true;
+  });
+  return values;
+}
+
+}  // namespace graphopt::pt2

@@ -1,0 +1,215 @@
+// The nodes that PyTorch needs spelled with other ops than their own.
+#include "ir/src/formats/pt2_writer/calls.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ir/src/dtypes.h"
+#include "ir/src/formats/pt2_writer/layouts.h"
+#include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
+
+namespace graphopt::pt2 {
+namespace {
+
+TensorId Pointwise(Program& program, std::string_view op, std::vector<Argument> args) {
+  const TensorType type = program[args[0].arg.value()].type();
+  return program.Call(op, std::move(args), Fresh(type, Trust::kGuess));
+}
+
+// The permutation does not depend on the sizes.
+Ints DimsOf(const Graph& graph, NodeId node) {
+  Graph scratch(graph.shared_ops());
+  Args args = graph.args(node);
+  args[0] = *scratch.AddInput("x", {DType::kBool, Ints(graph.type(args[0].value()).rank(), 1)});
+  return *PermutationOf(OpOf(graph, node), Call(scratch, args));
+}
+
+TensorId WriteCopy(Program& program, const TensorType& type, const Arg& source) {
+  if (!source.is_value()) return Full(program, type, source);
+  return Expand(program, Cast(program, source.value(), type.dtype), type.shape);
+}
+
+TensorId WriteBitcast(Program& program, TensorId tensor, const TensorType& type) {
+  const bool same_size = SizeBytes(program[tensor].dtype) == SizeBytes(type.dtype);
+  // To change the size of its elements, a view needs them in order and its start aligned.
+  if (!same_size) tensor = CopyWithStrides(program, tensor, {});
+  ProgramTensor result =
+      Viewing(program[tensor], same_size ? program[tensor].layout : RowMajor(type.shape));
+  result.dtype = type.dtype;
+  return program.Call("view.dtype", {{"self", tensor}, {"dtype", type.dtype}}, std::move(result));
+}
+
+// PyTorch's strides and offset index the storage, so the operand's elements must lie there in
+// row-major order. Without an offset it counts from the operand's own, which is never certain.
+TensorId WriteAsStrided(Program& program, const Args& args) {
+  const int64_t offset = args[3].is_none() ? 0 : args[3].integer();
+  // Symbolic views do not keep track of their offsets, which a reader of the file needs.
+  const bool symbolic = HasSymbols(program[program[args[0].value()].base].layout) ||
+                        HasSymbols(program[args[0].value()].layout) || IsSymbolic(offset);
+  TensorId source = symbolic ? CopyWithStrides(program, args[0].value(), {})
+                             : WithStrides(program, args[0].value(), {}, Trust::kCertain);
+  const int64_t numel = program[source].type().numel();
+  if (!symbolic && offset > 0)
+    source = Slice(program, Reshape(program, source, {numel}), 0, std::min(offset, numel), numel);
+  const int64_t start = symbolic ? offset : program[source].layout.offset;
+  return program.Call("as_strided.default",
+                      {{"self", source},
+                       {"size", args[1]},
+                       {"stride", args[2]},
+                       {"storage_offset", symbolic ? Arg(offset) : Arg()}},
+                      Viewing(program[source], {args[1].ints(), args[2].ints(), start}));
+}
+
+// as_strided_scatter has no way to count from its operand's offset.
+TensorId AtStartOfStorage(Program& program, TensorId tensor) {
+  // Only a call that allocates gives a tensor whose memory no earlier one may share.
+  const ProgramTensor& known = program[tensor];
+  const bool there = known.trust == Trust::kCertain && HasStrides(known.layout, {}) &&
+                     program.FirstSharing(tensor) == tensor;
+  return there ? tensor : CopyWithStrides(program, tensor, {});
+}
+
+// PyTorch has a form for each of inference, training, and training without running statistics.
+TensorIds WriteBatchNorm(Program& program, const Graph& graph, NodeId node, Args args) {
+  const bool training = args[5].flag();
+  const bool running = args[3].is_value();
+  const TensorIds statistics = running ? TensorIds{args[3].value(), args[4].value()} : TensorIds{};
+  const auto type = [&](int i) { return graph.type(graph.result(node, i)); };
+  // In one float type throughout, every device gives the types that are recorded here.
+  const DType wide = type(1).dtype;
+  std::vector<Argument> arguments;
+  for (int i = 0; i < std::ssize(args); ++i) {
+    const bool is_statistic = i == 3 || i == 4;
+    if ((is_statistic && !running) || (i == 5 && !training)) continue;
+    if (args[i].is_value()) {
+      const TensorId tensor = is_statistic ? Detach(program, args[i].value()) : args[i].value();
+      args[i] = Cast(program, tensor, wide);
+    }
+    arguments.push_back({graph.op_def(node).params[i].name, args[i]});
+  }
+  TensorIds results;
+  for (int i = 0; i < (training && running ? 5 : 3); ++i) {
+    ProgramTensor result =
+        Fresh({wide, i > 0 && !training ? Ints{0} : type(i).shape}, Trust::kGuess);
+    result.name = "batch_norm";
+    results.push_back(program.AddTensor(std::move(result)));
+  }
+  program.AddCall({Cat("torch.ops.aten._native_batch_norm_legit", !training ? "_no_training.default"
+                                                                  : running ? "_functional.default"
+                                                                            : ".no_stats"),
+                   std::move(arguments), results});
+  if (!training) {
+    const TensorId padded =
+        Pointwise(program, "add.Tensor", {{"self", args[4]}, {"other", args[7]}});
+    results = {results[0], args[3].value(), Pointwise(program, "rsqrt.default", {{"self", padded}}),
+               statistics[0], statistics[1]};
+  }
+  for (int i = 0; i < std::ssize(results); ++i)
+    results[i] = Cast(program, results[i], type(i).dtype);
+  return results;
+}
+
+TensorId WriteGemm(Program& program, const Args& args, const TensorType& type) {
+  const DType given = program[args[0].value()].dtype;
+  if (IsFp8(given) && type.rank() == 2 && !IsFp8(type.dtype)) {
+    const TensorId b = args[1].value();
+    const auto scale = [&](const Arg& arg) {
+      return arg.is_value() ? Reshape(program, arg.value(), {})
+                            : Full(program, {DType::kF32, {}}, 1);
+    };
+    return program.Call(
+        "_scaled_mm.default",
+        {{"self", WithStrides(program, args[0].value(), {}, Trust::kCertain)},
+         {"mat2", WithStrides(program, b, {1, program[b].layout.shape[0]}, Trust::kCertain)},
+         {"scale_a", scale(args[3])},
+         {"scale_b", scale(args[4])},
+         {"out_dtype", type.dtype},
+         {"use_fast_accum", args[5]}},
+        Fresh(type, Trust::kCertain));
+  }
+  const DType dtype = given == type.dtype && !IsFp8(given) ? given : ComputeDType(given);
+  TensorId product = program.Call(type.rank() == 2 ? "mm.default" : "bmm.default",
+                                  {{"self", Cast(program, args[0].value(), dtype)},
+                                   {"mat2", Cast(program, args[1].value(), dtype)}},
+                                  Fresh({dtype, type.shape}, Trust::kCertain));
+  for (const Arg& scale : {args[3], args[4]}) {
+    if (scale.is_value())
+      product = Pointwise(program, "mul.Tensor", {{"self", product}, {"other", scale}});
+  }
+  return Cast(program, product, type.dtype);
+}
+
+void WriteCheck(Program& program, const Args& args) {
+  const TensorId all =
+      program.Call("all.default", {{"self", args[1]}}, Fresh({DType::kBool, {}}, Trust::kCertain));
+  program.AddCall({.target = "torch.ops.aten._assert_async.msg",
+                   .args = {{"self", all}, {"assert_msg", args[2]}},
+                   .results = {},
+                   .pure = false});
+}
+
+void WriteGuard(Program& program, const Args& args) {
+  Argument condition{"self", args[0].number() != 0};
+  if (IsSymbolicArg(args[0]))
+    condition.json = Tagged("as_sym_bool", program.sizes().Condition(args[0].integer()));
+  program.AddCall({.target = "torch.ops.aten._assert_scalar.default",
+                   .args = {condition, {"assert_msg", args[1]}},
+                   .results = {},
+                   .pure = false});
+}
+
+}  // namespace
+
+bool CanWrite(const Graph& graph, NodeId node) {
+  const Op op = OpOf(graph, node);
+  return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm || op == Op::kCheck ||
+         op == Op::kOpaque;
+}
+
+TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args) {
+  const Op op = OpOf(graph, node);
+  if (op == Op::kAssertScalar) WriteGuard(program, args);
+  if (graph.num_results(node) == 0 && (op != Op::kCustom || graph.op_def(node).pure)) return {};
+  const TensorId self = !args.empty() && args[0].is_value() ? args[0].value() : TensorId{};
+  const auto type = [&] { return graph.type(graph.result(node)); };
+  switch (op) {
+    case Op::kClone:
+    case Op::kAlias:
+    case Op::kContiguous: return {self};
+    // A view fails on the wrong strides, where a reshape copies.
+    case Op::kReshape:
+    case Op::kView:
+    case Op::kFlatten:
+    case Op::kUnflatten:
+    case Op::kSqueeze:
+    case Op::kUnsqueeze: return {Reshape(program, self, type().shape)};
+    case Op::kPermute:
+    case Op::kTranspose:
+    case Op::kT:
+    case Op::kMovedim: return {Permute(program, self, DimsOf(graph, node))};
+    case Op::kExpand: return {Expand(program, self, type().shape)};
+    case Op::kCast: return {Cast(program, self, type().dtype)};
+    case Op::kBitcast: return {WriteBitcast(program, self, type())};
+    case Op::kAsStrided: return {WriteAsStrided(program, args)};
+    case Op::kFull: return {Full(program, type(), args[1])};
+    // aten.copy has no derivative.
+    case Op::kCopy: return {WriteCopy(program, type(), args[1])};
+    case Op::kBatchNorm: return WriteBatchNorm(program, graph, node, std::move(args));
+    case Op::kGemm: return {WriteGemm(program, args, type())};
+    case Op::kCheck: WriteCheck(program, args); return {self};
+    // Its overload for a tensor takes only one without dims.
+    case Op::kMaskedFill:
+      if (!args[2].is_value() || program[args[2].value()].layout.rank() == 0) break;
+      return {program.Call("where.self",
+                           {{"condition", args[1]},
+                            {"self", Cast(program, args[2].value(), type().dtype)},
+                            {"other", self}},
+                           Fresh(type(), Trust::kGuess))};
+    case Op::kAsStridedScatter: args[0] = AtStartOfStorage(program, self); break;
+    default: break;
+  }
+  return WriteAtenCall(program, graph, node, std::move(args));
+}
+
+}  // namespace graphopt::pt2

@@ -1,0 +1,200 @@
+// Writes the recorded call of an unknown op again.
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "ir/src/formats/pt2_writer/calls.h"
+#include "ir/src/formats/pt2_writer/layouts.h"
+#include "ir/src/lexer.h"
+#include "ir/src/opaque.h"
+
+namespace graphopt::pt2 {
+namespace {
+
+// "add_" for "aten.add_.Tensor", and "map_impl" for "higher_order.map_impl".
+std::string_view OpName(std::string_view target) {
+  target.remove_prefix(target.find('.') + 1);
+  return target.substr(0, target.find('.'));
+}
+
+// The JSON of a call, with the stand-ins that opaque.h describes.
+class RecordedNode {
+ public:
+  explicit RecordedNode(const OpaqueCall& call) : call_(call) {}
+
+  absl::Status Parse() {
+    GO_ASSIGN_OR_RETURN(const Json root, ParseJson(call_.call, document_));
+    GO_RETURN_IF_ERROR(root["inputs"].Items().status());
+    GO_ASSIGN_OR_RETURN(const std::vector<Json> outputs, root["outputs"].Items());
+    single_ = outputs.size() == 1 && outputs[0]["as_tensor"] && call_.results.size() == 1 &&
+              root["is_hop_single_tensor_return"].Bool().value_or(true);
+    return Visit(document_, "", false, 0);
+  }
+
+  // The others are there because they may be aliases of these.
+  std::set<size_t> NamedOperands() const {
+    std::set<size_t> named;
+    for (const StandIn& stand_in : stand_ins_) {
+      if (stand_in.kind == '%') named.insert(stand_in.index);
+    }
+    return named;
+  }
+
+  std::string Fill(Program& program, const TensorIds& operands, const TensorIds& results) {
+    for (const auto& [place, kind, index, is_bool] : stand_ins_) {
+      std::string json;
+      if (kind == '#') {
+        const int64_t size = call_.sizes[index];
+        json = is_bool ? program.sizes().Condition(size) : program.sizes().Integer(size);
+      } else {
+        json = program.NameJson((kind == '%' ? operands : results)[index]);
+      }
+      place->CopyFrom(rapidjson::Document().Parse(json.c_str()), allocator());
+    }
+    for (rapidjson::Value* subgraph : subgraphs_)
+      Set(*subgraph, "name",
+          program.names().ForValue(Json(subgraph)["name"].String().value_or("")));
+    // A node takes the name of its result, unless it returns a tuple.
+    Set(document_, "name",
+        single_ ? program[results[0]].name : program.names().ForValue(OpName(call_.target)));
+    Set(document_, "target", "torch.ops." + call_.target);
+    if (!document_.HasMember("metadata"))
+      document_.AddMember("metadata", rapidjson::Value(rapidjson::kObjectType), allocator());
+
+    rapidjson::StringBuffer buffer;
+    rapidjson::Writer<rapidjson::StringBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>,
+                      rapidjson::CrtAllocator, rapidjson::kWriteNanAndInfFlag>
+        writer(buffer);
+    document_.Accept(writer);
+    return {buffer.GetString(), buffer.GetSize()};
+  }
+
+ private:
+  struct StandIn {
+    rapidjson::Value* place;  // the object that holds the name
+    char kind;
+    size_t index;
+    bool is_bool;
+  };
+
+  rapidjson::Document::AllocatorType& allocator() { return document_.GetAllocator(); }
+
+  void Set(rapidjson::Value& object, const char* key, const std::string& text) {
+    object.RemoveMember(key);
+    object.AddMember(rapidjson::StringRef(key), rapidjson::Value(text.c_str(), allocator()),
+                     allocator());
+  }
+
+  // `key` is that of the nearest member around `value`.
+  absl::Status Visit(rapidjson::Value& value, std::string_view key, bool in_subgraph, int depth) {
+    if (depth > kMaxNesting + 1)
+      return Invalid("the recorded call is nested deeper than the limit of ", kMaxNesting);
+    if (value.IsArray()) {
+      for (rapidjson::Value& item : value.GetArray())
+        GO_RETURN_IF_ERROR(Visit(item, key, in_subgraph, depth + 1));
+    }
+    if (!value.IsObject()) return absl::OkStatus();
+    const absl::StatusOr<Json> only = Json(&value).Choice();
+    if (!in_subgraph && only.ok() && (only->key() == "name" || only->key() == "as_name"))
+      return AddStandIn(value, only->String().value_or(""), key.starts_with("as_sym_bool"));
+    if (!in_subgraph && key == "as_graph") subgraphs_.push_back(&value);
+    for (auto& member : value.GetObject()) {
+      GO_RETURN_IF_ERROR(Visit(member.value, member.name.GetString(),
+                               in_subgraph || key == "as_graph", depth + 1));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddStandIn(rapidjson::Value& place, std::string_view name, bool is_bool) {
+    const size_t count = name.starts_with('%')   ? call_.operands.size()
+                         : name.starts_with('=') ? call_.results.size()
+                         : name.starts_with('#') ? call_.sizes.size()
+                                                 : 0;
+    size_t index = 0;
+    if (count == 0 || !absl::SimpleAtoi(std::string(name.substr(1)), &index) || index >= count)
+      return Invalid("the recorded call refers to '", name, "', which the node does not have");
+    stand_ins_.push_back({&place, name[0], index, is_bool});
+    return absl::OkStatus();
+  }
+
+  const OpaqueCall& call_;
+  rapidjson::Document document_;
+  std::vector<StandIn> stand_ins_;
+  std::vector<rapidjson::Value*> subgraphs_;
+  bool single_ = false;
+};
+
+// Gives the operands, each as the tensor that the op may write.
+//
+// As a rule, an operand whose memory holds something that is still needed is copied. But where an
+// earlier unknown op may have made two operands aliases, a write must reach both, so the op gets
+// the tensors themselves, and what is still needed is copied instead.
+TensorIds HandOver(Program& program, NodeId node, const OpaqueCall& call,
+                   const std::set<size_t>& named, Bindings& bindings) {
+  TensorIds operands;
+  // For each memory, the tensors from which its operands come.
+  std::map<TensorId, std::set<TensorId>> origins;
+  std::set<TensorId> taken;
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    const TensorId tensor = operands.emplace_back(bindings[call.operands[i]]);
+    origins[program.FirstSharing(tensor)].insert(program[tensor].origin);
+    if (!named.contains(i)) taken.insert(program[tensor].origin);
+  }
+  for (const size_t i : named) {
+    TensorId& tensor = operands[i];
+    const bool has_alias = origins[program.FirstSharing(tensor)].size() > 1;
+    const std::vector<ValueId> needed = bindings.ReadAfter(node, tensor);
+    if (program.MemoryOf(tensor).read_only || (!needed.empty() && !has_alias) ||
+        !taken.insert(program[tensor].origin).second) {
+      tensor = CopyWithStrides(program, tensor, call.strides[i]);
+      continue;
+    }
+    for (const ValueId value : needed)
+      bindings.Bind(value, CopyWithStrides(program, bindings[value], {}));
+    tensor = WithStrides(program, tensor, call.strides[i], Trust::kExpected);
+  }
+  return operands;
+}
+
+}  // namespace
+
+absl::StatusOr<TensorIds> WriteUnknownCall(Program& program, const Graph& graph, NodeId node,
+                                           Bindings& bindings) {
+  const OpaqueCall call = ReadOpaque(graph, node);
+  if (call.call.empty())
+    return Unimplemented("only an unknown op that came from a .pt2 can be written to one");
+  RecordedNode recorded(call);
+  GO_RETURN_IF_ERROR(recorded.Parse());
+  const std::set<size_t> named = recorded.NamedOperands();
+  const TensorIds versions = HandOver(program, node, call, named, bindings);
+
+  // Autograd refuses a write to a parameter. Detaching it for every op would cost its gradient.
+  const bool in_place = OpName(call.target).ends_with('_');
+  TensorIds passed = versions;
+  for (const size_t i : named) {
+    const bool may_be_written = call.results.empty() || (in_place && i == 0);
+    if (may_be_written && program[program[passed[i]].origin].requires_grad)
+      passed[i] = Detach(program, passed[i]);
+  }
+  TensorIds results;
+  for (int i = 0; i < std::ssize(call.results); ++i) {
+    const std::string_view name = graph.name(graph.result(node, i));
+    results.push_back(program.AddTensor({std::string(name.empty() ? OpName(call.target) : name),
+                                         call.results[i].dtype,
+                                         {call.results[i].shape, call.strides[passed.size() + i]},
+                                         Trust::kExpected}));
+  }
+  program.AddNode(recorded.Fill(program, passed, results), passed, results, false);
+  program.NoteWriting();
+  for (const TensorId result : results) {
+    program.NoteSharing(result, results[0]);
+    for (const size_t i : named) program.NoteSharing(result, passed[i]);
+    program.sizes().AddSource(program[result].name, program[result].layout.shape);
+  }
+  results.insert(results.end(), versions.begin(), versions.end());
+  return results;
+}
+
+}  // namespace graphopt::pt2
