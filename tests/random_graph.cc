@@ -117,7 +117,7 @@ class Maker {
       return Chain(graph_.Add("arange", {type.numel() - 1, -1, -1}), "reshape", {type.shape});
     };
     GO_ASSIGN_OR_RETURN(const ValueId index, random_.Chance(0.5) ? flipped() : Indices(Any()));
-    const absl::StatusOr<ValueId> taken = Chain(x, "graphopt.take", {index});
+    absl::StatusOr<ValueId> taken = Chain(x, "graphopt.take", {index});
     if (random_.Chance(0.7)) return taken;
     GO_ASSIGN_OR_RETURN(const ValueId ok, Chain(index, "ge", {-1}));
     return Chain(taken, "graphopt.check", {ok, "an index is below -1"});

@@ -43,9 +43,10 @@ class CudaBackend final : public Backend {
   }
 
   std::vector<Cost> CostOf(const Routine& routine) const override {
+    const Stages stages = StagesOf(routine);
     std::vector<Cost> costs;
-    for (const Stages stages = StagesOf(routine); const Stage& stage : stages.list)
-      costs.push_back({stage.traffic, stages.scratch_bytes});
+    costs.reserve(stages.list.size());
+    for (const Stage& stage : stages.list) costs.push_back({stage.traffic, stages.scratch_bytes});
     return costs;
   }
 
