@@ -31,6 +31,8 @@ from opinfo.calls import DTYPES, Cache, Call, Index
 from opinfo.compare import Grade, Verdict
 from opinfo.runner import Runner, keep, spread
 
+Grades = dict[str, list[Grade]]  # Of one overload's calls, by dtype.
+
 MAX_DETAIL_LENGTH = 300
 GROUPS = {
     "core": "Core ATen",
@@ -65,6 +67,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PERCENT",
         help="succeed if this share of Core ATen passes; without it, every overload must pass",
     )
+    add("--allow-rounding", action="store_true", help="let that grade pass, for the exit status")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_intermixed_args(sys.argv[1:split])
     args.flags = sys.argv[split + 1 :] + ([] if args.write_back else ["--device", args.device])
@@ -121,12 +124,21 @@ def distinct_first(failures: list[tuple[Call, Verdict]]) -> list[tuple[Call, Ver
     return [(call, verdict) for *_, call, verdict in sorted(ranked)]
 
 
-def check(op: str, calls: list[Call], runner: Runner, args: argparse.Namespace) -> Grade:
-    """Prints what fails, and gives the worst grade."""
+def check(op: str, cache: Cache, runner: Runner, args: argparse.Namespace) -> Grades:
+    """Prints what fails."""
+    lists = {dtype: spread(cache.calls(dtype, op), args.samples) for dtype in args.dtypes}
+    calls = [call for of_dtype in lists.values() for call in of_dtype]
     tried = list(runner.run(calls))
     failures = [(call, verdict) for call, verdict in tried if verdict.grade != Grade.PASSED]
+    # Calls go untried only once all those tried were refused.
+    known = {id(call): verdict.grade for call, verdict in tried}
+    grades = {
+        dtype: [known.get(id(call), Grade.REFUSED) for call in of_dtype]
+        for dtype, of_dtype in lists.items()
+        if of_dtype
+    }
     if not failures:
-        return Grade.PASSED
+        return grades
     counts = Counter(verdict.grade for _, verdict in failures)
     summary = ", ".join(f"{counts[grade]} {grade.name.lower()}" for grade in sorted(counts)[::-1])
     print(f"FAIL {op}: {summary} of {len(tried)}{' tried' if len(tried) < len(calls) else ''}")
@@ -135,7 +147,30 @@ def check(op: str, calls: list[Call], runner: Runner, args: argparse.Namespace) 
         print(f"    {verdict.grade.name.lower()}: {verdict.detail[:MAX_DETAIL_LENGTH]}", flush=True)
         if args.keep:
             keep(call, verdict, args.keep / f"{op}.{number}")
-    return max(counts)
+    return grades
+
+
+def worst(grades: Grades) -> Grade:
+    return max(map(max, grades.values()), default=Grade.UNTESTED)
+
+
+def share(results: list[Grades], allowed: Grade) -> float:
+    return 100 * sum(worst(grades) <= allowed for grades in results) / len(results)
+
+
+def print_summary(title: str, results: list[Grades], dtypes: list[str]) -> None:
+    counts = Counter(map(worst, results))
+    passed = counts.pop(Grade.PASSED, 0)
+    rest = "".join(f", {counts[grade]} {grade.name.lower()}" for grade in sorted(counts))
+    calls = sum(len(of_dtype) for grades in results for of_dtype in grades.values())
+    percent = share(results, Grade.PASSED)
+    print(f"{title}: {passed} of {len(results)} pass ({percent:.1f}%){rest}; {calls} calls")
+    if counts[Grade.ROUNDING]:
+        near, percent = passed + counts[Grade.ROUNDING], share(results, Grade.ROUNDING)
+        print(f"    with those that differ only by rounding: {near} ({percent:.1f}%)")
+    for dtype in dtypes:
+        if called := [max(grades[dtype]) for grades in results if dtype in grades]:
+            print(f"    {dtype}: {called.count(Grade.PASSED)} of the {len(called)} that have calls")
 
 
 def main() -> int:
@@ -147,35 +182,23 @@ def main() -> int:
     if not groups:
         return 2
 
-    shares, lines = {}, []
+    results: dict[str, list[Grades]] = {group: [] for group in groups}
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(args.graphopt.resolve(), args.flags, Path(scratch), args.write_back)
         for group, ops in groups.items():
             print(f"== {GROUPS[group]}")
-            outcomes: Counter[str] = Counter()
-            call_count = 0
             for op in ops:
-                lists = (spread(cache.calls(dtype, op), args.samples) for dtype in args.dtypes)
-                if calls := [call for of_dtype in lists for call in of_dtype]:
-                    outcomes[check(op, calls, runner, args).name.lower()] += 1
-                else:
+                results[group].append(check(op, cache, runner, args))
+                if not results[group][-1]:
                     print(f"FAIL {op}: {left_out.get(op, 'no sample calls it')}")
-                    outcomes["untested"] += 1
-                call_count += len(calls)
-            passed = outcomes.pop("passed", 0)
-            shares[group] = 100 * passed / len(ops)
-            rest = "".join(f", {count} {outcome}" for outcome, count in sorted(outcomes.items()))
-            lines.append(
-                f"{GROUPS[group]}: {passed} of {len(ops)} overloads pass ({shares[group]:.1f}%)"
-                f"{rest}; {call_count} calls"
-            )
     where = "written back" if args.write_back else f"on {args.device}"
-    print(
-        f"== torch {indexes[0].torch_version}, {' '.join(args.dtypes)}, {where}", *lines, sep="\n"
-    )
+    print(f"== Overloads of torch {indexes[0].torch_version}, {where}")
+    for group, of_group in results.items():
+        print_summary(GROUPS[group], of_group, args.dtypes)
+    allowed = Grade.ROUNDING if args.allow_rounding else Grade.PASSED
     if args.at_least is not None:
-        return 0 if shares["core"] >= args.at_least else 1
-    return 0 if min(shares.values()) == 100 else 1
+        return 0 if share(results["core"], allowed) >= args.at_least else 1
+    return 0 if all(share(of_group, allowed) == 100 for of_group in results.values()) else 1
 
 
 if __name__ == "__main__":

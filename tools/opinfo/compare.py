@@ -25,9 +25,10 @@ class Grade(IntEnum):
 
     PASSED = 0
     ROUNDING = 1  # Not PyTorch's result, but as near as that to what PyTorch computes in f64.
-    REFUSED = 2
-    CRASHED = 3
-    WRONG = 4
+    UNTESTED = 2  # An overload with no calls.
+    REFUSED = 3
+    CRASHED = 4
+    WRONG = 5
 
 
 class Verdict(NamedTuple):
