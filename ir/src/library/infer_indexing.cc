@@ -132,7 +132,7 @@ Result IndexPut(Op /*op*/, const Call& call) {
   if (masked && call.type(0).rank() == 0) return Unimplemented("a mask on a 0-D tensor");
   GO_ASSIGN_OR_RETURN(const Ints shape, masked ? MaskedShape(call, call.graph().type(indices[0]))
                                                : IndexedShape(call));
-  GO_RETURN_IF_ERROR(ExpectDType("values", call.type(2), call.type(0).dtype));
+  // The values may have any dtype, as PyTorch's decomposition of index_fill leaves them.
   GO_RETURN_IF_ERROR(CheckBroadcastsTo(call.type(2).shape, shape));
   return ResultTypes{call.type(0)};
 }
