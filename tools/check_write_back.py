@@ -190,7 +190,11 @@ def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> I
     write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
     inputs, expected = (load_file(folder / f"{n}.safetensors") for n in ("inputs", "expected"))
     original = load_original(model)
-    before = call(original, original, inputs, grad=False) if original else None
+    try:
+        before = call(original, original, inputs, grad=False) if original else None
+    except NotImplementedError:
+        print(f"note: {model} is checked only by its results, as it has ops that need a GPU")
+        before = None
     written = torch.export.load(out)
     if original:
         yield from state_problems(original, written)
