@@ -302,7 +302,9 @@ absl::Status Importer::DefineResults(const Spelling& spelling, const RecordedCal
     const int64_t index = i < std::ssize(spelling.results) ? spelling.results[i] : i;
     if (index >= graph_.num_results(node)) return Invalid("too many results");
     ValueId value = index < 0 ? ValueId{} : graph_.result(node, static_cast<int>(index));
-    if (!value || (IsNorm(OpOf(spelling.op)) && i > 0)) {
+    // On CUDA, log_sigmoid_forward leaves its second result empty.
+    const bool left_empty = !viewed && IsLibraryOp(OpOf(spelling.op)) && type.shape == Ints{0};
+    if (!value || (i > 0 && (left_empty || IsNorm(OpOf(spelling.op))))) {
       GO_ASSIGN_OR_RETURN(value, FitNormResult(node, value, type));
     }
     if (spelling.crops_vectors && type.rank() == 1 && graph_.type(value) != type) {

@@ -39,13 +39,11 @@ double Norm(const std::vector<double>& values, double order) {
   if (order == 1) return SumOf(values, [](double x, int64_t) { return std::fabs(x); });
   if (order == 2) return std::sqrt(SumOf(values, [](double x, int64_t) { return x * x; }));
   if (order == 0) return SumOf(values, [](double x, int64_t) { return x != 0 ? 1.0 : 0.0; });
-  if (!std::isinf(order)) {
-    const auto power = [order](double x, int64_t) { return std::pow(std::fabs(x), order); };
-    return std::pow(SumOf(values, power), 1 / order);
-  }
   double extreme = order > 0 ? 0 : HUGE_VAL;
   for (const double x : values) extreme = Extreme(order > 0, extreme, std::fabs(x));
-  return extreme;
+  if (std::isinf(order) || extreme == 0 || !std::isfinite(extreme)) return extreme;
+  const auto power = [&](double x, int64_t) { return std::pow(std::fabs(x) / extreme, order); };
+  return std::pow(SumOf(values, power), 1 / order) * extreme;
 }
 
 }  // namespace
