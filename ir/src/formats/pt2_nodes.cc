@@ -172,7 +172,7 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
 
 absl::Status Pt2Reader::ReadNode(const Json& node, RecordedCall& call, int depth) {
   const std::string_view target = call.target;
-  if (target == "torch.ops.higher_order.cond") return ReadCond(node, depth);
+  if (target == "torch.ops.higher_order.cond") return ReadCond(node, call, depth);
   if (target == "torch.ops.higher_order.wrap_with_autocast") return ReadWrapper(node, true, depth);
   if (target == "torch.ops.higher_order.wrap_with_set_grad_enabled")
     return ReadWrapper(node, false, depth);

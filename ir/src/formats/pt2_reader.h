@@ -48,7 +48,7 @@ class Pt2Reader {
   // pt2_subgraphs.cc
   absl::StatusOr<Args> Inline(const Json& graph, const Args& operands, int depth);
   absl::Status ReadWrapper(const Json& node, bool autocast, int depth);
-  absl::Status ReadCond(const Json& node, int depth);
+  absl::Status ReadCond(const Json& node, RecordedCall& call, int depth);
   absl::Status NameResults(const Json& node, const Args& results);
 
   // pt2_unknown.cc

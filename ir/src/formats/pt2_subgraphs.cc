@@ -1,4 +1,6 @@
 // The higher-order ops of a .pt2 file whose subgraphs are read in their place.
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "ir/src/formats/pt2_reader.h"
@@ -12,6 +14,30 @@ namespace {
 Json NameIn(const Json& arg) {
   const Json held = arg.Choice().value_or(Json(nullptr));
   return held["name"] ? held["name"] : held["as_name"];
+}
+
+// The ops of a node's subgraphs, at any depth, that could not be read in place.
+std::set<std::string_view> UnknownOpsIn(const Json& node, const Importer& importer) {
+  const auto items = [](const Json& list) { return list.Items().value_or(std::vector<Json>{}); };
+  std::set<std::string_view> unknown;
+  for (std::vector<Json> pending = {node}; !pending.empty();) {
+    const Json outer = pending.back();
+    pending.pop_back();
+    for (const Json& input : items(outer["inputs"])) {
+      for (const Json& inner : items(input["arg"]["as_graph"]["graph"]["nodes"])) {
+        const std::string_view target = inner["target"].String().value_or("");
+        constexpr std::string_view kOps = "torch.ops.";
+        const std::vector<Json> outputs = items(inner["outputs"]);
+        const bool scalar = outputs.size() == 1 && outputs[0].Choice().value_or(inner)["as_name"];
+        if (target.ends_with(".cond") || target.find(".wrap_with_") != std::string_view::npos) {
+          pending.push_back(inner);
+        } else if (target.starts_with(kOps) && !scalar && !importer.Knows(target)) {
+          unknown.insert(target.substr(kOps.size()));
+        }
+      }
+    }
+  }
+  return unknown;
 }
 
 }  // namespace
@@ -70,7 +96,19 @@ absl::Status Pt2Reader::ReadWrapper(const Json& node, bool autocast, int depth) 
 }
 
 // cond(predicate, true graph, false graph, operands)
-absl::Status Pt2Reader::ReadCond(const Json& node, int depth) {
+absl::Status Pt2Reader::ReadCond(const Json& node, RecordedCall& call, int depth) {
+  GO_RETURN_IF_ERROR(ReadResults(node, call));
+  // An unknown op may have effects, so it must not run in the branch that is not taken.
+  if (const auto unknown = UnknownOpsIn(node, importer_); !unknown.empty())
+    return ReadUnknown(node, call, Unimplemented("it holds ", Join(unknown)));
+  std::set<Symbol> symbols;
+  for (const ValueId result : call.results) {
+    for (const int64_t size : result ? importer_.recorded(result).type().shape : Ints{})
+      CollectSymbols(size, symbols);
+  }
+  if (!std::ranges::includes(sized_, symbols))
+    return ReadUnknown(node, call, Unimplemented("its branches give different shapes"));
+
   GO_ASSIGN_OR_RETURN(const std::vector<Json> inputs, node["inputs"].Items());
   if (inputs.size() != 4) return Invalid("expected a predicate, two subgraphs and their operands");
   GO_ASSIGN_OR_RETURN(const Arg predicate, ReadArg(inputs[0]["arg"]));
@@ -88,8 +126,6 @@ absl::Status Pt2Reader::ReadCond(const Json& node, int depth) {
                         Inline(inputs[1 + i]["arg"]["as_graph"]["graph"], operands, depth));
     importer_.LeaveBranch();
   }
-  RecordedCall call;
-  GO_RETURN_IF_ERROR(ReadResults(node, call));
   return importer_.JoinBranches(predicate, branches[0], branches[1], call.results);
 }
 
