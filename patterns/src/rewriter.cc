@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_split.h"
 #include "ir/src/signature.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
@@ -161,6 +162,11 @@ absl::Status Rewriter::PairWithRoots(const Args& values) {
       if (to.is_none() || to == from) continue;
       if (!to.is_value()) return Invalid("it gives ", to, " for a tensor");
       if (graph_.type(to.value()) != graph_.type(from)) {
+        // The graph's guards may make two expressions equal.
+        if (graph_.type(to.value()).dtype == graph_.type(from).dtype &&
+            Evaluate(graph_.type(to.value()).shape) == Evaluate(graph_.type(from).shape))
+          return absl::OutOfRangeError(
+              Cat(graph_.type(to.value()), " is not provably ", graph_.type(from)));
         return Invalid("it gives ", graph_.type(to.value()), " in place of ", graph_.type(from));
       }
       if (graph_.num_uses(from) > 0) replacements_.push_back({from, to.value()});

@@ -11,7 +11,7 @@ namespace {
 
 // The rules that --only and --disable leave, of any numerics.
 absl::StatusOr<std::vector<RuleInfo>> ChosenRules(const Registry& registry, const Flags& flags) {
-  OptimizeOptions options = flags.optimize;
+  OptimizeOptions options = WithFolding(flags, registry);
   options.numerics = Numerics::kLossy;
   GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
   std::vector<RuleInfo> rules = registry.rules();

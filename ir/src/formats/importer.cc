@@ -247,6 +247,15 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
     GO_ASSIGN_OR_RETURN(const ValueId fill, graph_.Add("cast", {args[1], args[2]}));
     return graph_.AddNode(IdOf(Op::kExpand), {fill, args[0]});
   }
+  if (op == Op::kSelect && args[0].is_value() && args[1].kind() == Arg::Kind::kInt &&
+      args[2].is_value()) {
+    GO_ASSIGN_OR_RETURN(const int dim,
+                        WrapDim(args[1].integer(), graph_.type(args[0].value()).rank()));
+    args = {args[0], std::vector{args[2].value()}, Ints{dim}};
+    const OpId index = OpTable::Builtin()->Find("index.Tensor");
+    GO_RETURN_IF_ERROR(MaskIndices(graph_.ops()[index], args));
+    return graph_.AddNode(index, std::move(args));
+  }
   for (size_t i = 0; i < args.size(); ++i) {
     const Param::Kind kind = def.params[i].kind;
     if ((args[i].is_value() && tensors_[tensors[i].value().index].is_scalar &&
@@ -340,58 +349,6 @@ const Importer::Statistic* Importer::FindStatistic(ValueId value) const {
   }
   const auto found = statistics_.find(value);
   return found == statistics_.end() ? nullptr : &found->second;
-}
-
-// Up to torch 2.8 every recorded storage offset is 0, so that of a view is worked out.
-absl::StatusOr<int64_t> Importer::OffsetOf(ValueId tensor) const {
-  const StridedView& layout = recorded(tensor).layout;
-  if (layout.offset != 0 || Product(layout.shape) == 0)
-    return recorded(tensor).general_layout().offset;
-  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
-  GO_ASSIGN_OR_RETURN(const int64_t first, purifier_.FirstElement(id));
-  const StridedView& root = recorded(roots_.at(purifier_.Root(id))).layout;
-  return first == 0 ? root.offset : root.SourceIndex(first);
-}
-
-// PyTorch's as_strided indexes the storage, and the graph's indexes its operand in row-major
-// order. They agree on the storage's first tensor, permuted into storage order.
-absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedCall& call,
-                                       Args args) {
-  const bool scatter = OpOf(spelling.op) == Op::kAsStridedScatter;
-  Arg& offset = args.back();
-  if (!args[0].is_value() || call.results.size() != 1 || !call.results[0] ||
-      !(offset.is_none() || (offset.kind() == Arg::Kind::kInt && offset.integer() >= 0))) {
-    return Invalid("expected a tensor, an offset and one result");
-  }
-  const ValueId self = args[0].value();
-  GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(self));
-  const ValueId base = scatter ? self : roots_.at(purifier_.Root(id));
-  const StridedView& layout = recorded(base).layout;
-
-  const Ints order = StorageOrder(layout.strides);
-  if (!layout.Permuted(order).IsDense()) {
-    return Unimplemented("'", recorded(base).name, "' does not fill its storage");
-  }
-  GO_ASSIGN_OR_RETURN(const int64_t start, offset.is_none() ? OffsetOf(self) : offset.integer());
-  GO_ASSIGN_OR_RETURN(const int64_t base_start, OffsetOf(base));
-  offset = SubtractSizes(start, base_start);
-  args[0] = base;
-  GO_ASSIGN_OR_RETURN(args, ReadAll(std::move(args)));
-  GO_ASSIGN_OR_RETURN(const ValueId stored, graph_.Add("permute", {args[0], order}));
-  args[0] = stored;
-  GO_ASSIGN_OR_RETURN(
-      const NodeId node,
-      graph_.AddNodeAs(spelling.op, std::move(args),
-                       {scatter ? graph_.type(stored) : recorded(call.results[0]).type()}));
-  ValueId value = graph_.result(node);
-  if (spelling.aliasing == Spelling::Aliasing::kAlways) {
-    return Define(call.results[0],
-                  purifier_.AddView(purifier_.AddView(tensors_[base.index].id, stored), value));
-  }
-  if (scatter) {
-    GO_ASSIGN_OR_RETURN(value, graph_.Add("permute", {value, InversePermutation(order)}));
-  }
-  return Define(call.results[0], purifier_.AddStorage(value));
 }
 
 absl::Status Importer::AddOutput(const Arg& arg) {

@@ -48,6 +48,10 @@ absl::StatusOr<Graph> Pt2Reader::Run() {
                       Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
   for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));
   GO_RETURN_IF_ERROR(importer_.Finish());
+  for (const Symbol& symbol : SymbolsOf(graph_)) {
+    if (!sized_.contains(symbol))
+      return Unimplemented("the size ", symbol.name, " depends on a tensor's values");
+  }
   const auto storage_of = [&](std::string_view name) {
     return importer_.StorageOf(scope_.names.at(name).value()).index;
   };
@@ -107,7 +111,7 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
 
 // The guards are what the model's Python assumed of the sizes, beyond their ranges.
 absl::Status Pt2Reader::ReadGuards(const Json& program) {
-  const auto shape_of = [&](std::span<const std::string> path) -> const Ints* {
+  const auto shape_named = [&](std::span<const std::string> path) -> const Ints* {
     const Ints* found = nullptr;
     int64_t position = 0;
     for (const Input& input : graph_.inputs()) {
@@ -120,6 +124,11 @@ absl::Status Pt2Reader::ReadGuards(const Json& program) {
       ++position;
     }
     return found;
+  };
+  // An input that came through **kwargs is L['kwargs']['x'] in a guard, but only x in the graph.
+  const auto shape_of = [&](std::span<const std::string> path) {
+    const Ints* shape = shape_named(path);
+    return shape != nullptr || path.size() < 2 ? shape : shape_named(path.subspan(1));
   };
   for (const Json& guard : program["guards_code"].Items().value_or(std::vector<Json>{})) {
     GO_ASSIGN_OR_RETURN(const std::string_view text, guard.String());

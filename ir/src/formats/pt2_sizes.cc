@@ -53,8 +53,8 @@ Result Binary(std::string_view name, Ratio a, Ratio b) {
   if (is("FloorDiv", "CleanDiv", "//")) return whole(SizeOp::kFloorDiv);
   if (is("CeilDiv")) return Ratio{Ceil({left, right})};
   if (is("Mod", "PythonMod", "%")) return Ratio{Combine(SizeOp::kMod, left, right), common};
-  if (is("Min", "min")) return Ratio{Combine(SizeOp::kMin, left, right), common};
-  if (is("Max", "max")) return Ratio{Combine(SizeOp::kMax, left, right), common};
+  if (is("Min", "min", "torch.sym_min")) return Ratio{Combine(SizeOp::kMin, left, right), common};
+  if (is("Max", "max", "torch.sym_max")) return Ratio{Combine(SizeOp::kMax, left, right), common};
   if (is("Equality", "Eq", "==")) return whole(SizeOp::kEqual);
   if (is("Unequality", "Ne", "!=")) return Ratio{Not(whole(SizeOp::kEqual).above)};
   if (is("StrictLessThan", "<")) return whole(SizeOp::kLess);
@@ -75,16 +75,16 @@ Result Apply(std::string_view name, const std::vector<Ratio>& args) {
   Ratio a = args[0];
   if (args.size() == 1) {
     if (is("Integer", "Float", "ToFloat", "Identity", "float", "torch.sym_float")) return a;
-    if (is("Not")) return Ratio{Not(a.above)};
+    if (is("Not", "torch.sym_not")) return Ratio{Not(a.above)};
     if (is("FloorToInt", "floor", "math.floor")) return Ratio{Floor(a)};
     if (is("CeilToInt", "ceiling", "math.ceil")) return Ratio{Ceil(a)};
     if (is("Abs", "abs")) return Binary("Max", a, Negated(a));
-    if (!is("TruncToInt", "TruncToFloat", "math.trunc", "int"))
+    if (!is("TruncToInt", "TruncToFloat", "math.trunc", "int", "torch.sym_int"))
       return Unimplemented("'", name, "' is not supported");
     return Ratio{Combine(SizeOp::kAdd, Combine(SizeOp::kMax, Floor(a), 0),
                          Combine(SizeOp::kMin, Ceil(a), 0))};
   }
-  if (is("Where") && args.size() == 3) {
+  if (is("Where", "torch.sym_ite") && args.size() == 3) {
     return Sum({Times(a.above, args[1].above), args[1].below},
                {Times(Not(a.above), args[2].above), args[2].below});
   }
@@ -236,7 +236,9 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
                       program["graph_module"]["graph"]["tensor_values"].Items());
   const bool any = !program["range_constraints"].Items().value_or(std::vector<Json>{}).empty();
   for (size_t i = 0; any && i < tensors.size(); ++i) {
-    for (const Json& size : tensors[i]["sizes"].Items().value_or(std::vector<Json>{})) {
+    std::vector<Json> sizes = tensors[i]["sizes"].Items().value_or(std::vector<Json>{});
+    sizes.push_back(tensors[i]["storage_offset"]);
+    for (const Json& size : sizes) {
       if (const auto text = size["as_expr"]["expr_str"].String(); text.ok())
         hints.emplace(*text, size["as_expr"]["hint"]["as_int"].Int().value_or(-1));
     }

@@ -26,7 +26,8 @@ absl::StatusOr<int64_t> Purifier::FirstElement(TensorId tensor) const {
     const ValueId recipe = tensors_[tensor.index].recipe;
     const TensorType& type = graph_.type(recipe);
     const TensorType& parent = graph_.type(graph_.operand(graph_.producer(recipe), 0));
-    if (IsSymbolic(type.shape) || IsSymbolic(parent.shape)) {
+    if (IsLibraryOp(OpOf(graph_, graph_.producer(recipe))) || IsSymbolic(type.shape) ||
+        IsSymbolic(parent.shape)) {
       return Unimplemented("the storage offset of a view with symbolic sizes is not known");
     }
     if (type.numel() == 0) return Invalid("a view of an empty tensor has elements");
@@ -113,6 +114,8 @@ absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent
   if (op == Op::kCast || graph_.op_def(node).short_name == "dropout") return value;
   if (op == Op::kBitcast) return graph_.Add("bitcast", {value, type.dtype});
   if (op == Op::kSelect) return graph_.Add("select_scatter", {parent, value, args[1], args[2]});
+  // A select at a position that a tensor gives.
+  if (IsLibraryOp(op)) return graph_.Add("index_put", {parent, args[1], value, false, args[2]});
   if (op == Op::kSlice) {
     return graph_.Add("slice_scatter", {parent, value, args[1], args[2], args[3], args[4]});
   }

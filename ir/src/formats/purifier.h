@@ -18,7 +18,8 @@ class Purifier {
 
   // A tensor with a storage of its own.
   TensorId AddStorage(ValueId value);
-  // `value` must be a result of a view, a bitcast or a cast that changes nothing, of Read(parent).
+  // `value` must be a result of a view, a bitcast, a cast that changes nothing or an index by one
+  // 0-D tensor, of Read(parent).
   TensorId AddView(TensorId parent, ValueId value);
 
   // The tensor whose storage this one views.

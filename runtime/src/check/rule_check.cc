@@ -23,6 +23,7 @@ namespace {
 
 constexpr int kWantedInstances = 200;
 constexpr int kWantedForTypes = 20;
+constexpr int kFewAttempts = 300;
 constexpr int kMostAttempts = 20'000;
 constexpr int kAttemptsPerExhaustiveType = 200;
 constexpr int kRunsPerInstance = 6;
@@ -169,14 +170,17 @@ class Checker {
         check_.counterexample =
             Cat("it does not fire on its example", refusal_, "\n", PrintGraph(example));
     }
+    // A rule that chance cannot meet is left to its examples.
+    const int examples = check_.instances;
+    const auto is_hopeless = [&] { return examples > 0 && check_.instances == examples; };
     for (int attempt = 0;
-         attempt < (defines_ ? kAttemptsPerExhaustiveType : kMostAttempts) &&
+         attempt < (defines_ || is_hopeless() ? kFewAttempts : kMostAttempts) &&
          check_.instances < (defines_ ? kWantedForTypes : kWantedInstances) && Searching();
          ++attempt) {
       GO_RETURN_IF_ERROR(TryTheme(RandomTheme(random_)).status());
     }
     for (const DTypeInfo& info : AllDTypes()) {
-      if (info.size_bytes > 2 || defines_) continue;
+      if (info.size_bytes > 2 || defines_ || is_hopeless()) continue;
       const Theme every_value{
           {info.dtype, {info.dtype == DType::kBool ? 2 : 1 << 8 * info.size_bytes}}, true};
       // A rule may have several forms for one dtype, and the 8-bit ones cost little.
