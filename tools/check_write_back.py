@@ -124,14 +124,17 @@ def stride_problems(original: Any, got: Run) -> Iterator[str]:
                 yield f"{name} has strides {found}, expected {recorded}"
 
 
-def state_problems(original: Any, written: Any) -> Iterator[str]:
+def state_problems(original: Any, written: Any, folded: bool) -> Iterator[str]:
     def traits(program: Any) -> set[tuple[Any, ...]]:
         state = program.module().state_dict(keep_vars=True)
         return {(name, type(t), t.requires_grad, t.device) for name, t in state.items()}
 
-    if changed := traits(original) ^ traits(written):
+    before, after = traits(original), traits(written)
+    # Folding removes the parameters that it has used up.
+    gone = {t for t in before - after if folded and t[1] is torch.nn.Parameter}
+    if changed := (before ^ after) - gone:
         yield f"the state dict differs in {sorted({name for name, *_ in changed})}"
-    state = original.state_dict
+    state = {name: t for name, t in original.state_dict.items() if name in written.state_dict}
     tied = {(a, b) for a, b in shared_pairs(state) if state[a].is_set_to(state[b])}
     if untied := tied - shared_pairs(written.state_dict):
         yield f"no longer tied: {sorted(untied)}"
@@ -153,11 +156,15 @@ def result_problems(got: Run, expected: Tensors, tolerances: dict[str, float]) -
             yield f"{name} {why}"
 
 
-def write_back(options: argparse.Namespace, model: Path, out: Path, *flags: str | Path) -> None:
+def write_back(options: argparse.Namespace, model: Path, out: Path, *flags: str | Path) -> bool:
+    """Gives whether constants were folded."""
+    report, folded = out.with_suffix(".json"), False
     steps = [model, *([out.with_suffix(options.via)] if options.via else []), out]
     for source, target in zip(steps, steps[1:], strict=False):
-        graphopt(options.graphopt, "opt", source, *flags, "-o", target)
+        graphopt(options.graphopt, "opt", source, *flags, "-o", target, "--report", report)
+        folded |= "fold.constants" in json.loads(report.read_text())["rules"]
     graphopt(options.graphopt, "print", out)
+    return folded
 
 
 def load_original(model: Path) -> Any:
@@ -187,7 +194,7 @@ def with_own_state(program: Any) -> Any:
 def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> Iterator[str]:
     case = json.loads((folder / "case.json").read_text())
     model, out = next(folder.glob("model.*")), scratch / "out.pt2"
-    write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
+    folded = write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
     inputs, expected = (load_file(folder / f"{n}.safetensors") for n in ("inputs", "expected"))
     original = load_original(model)
     try:
@@ -197,7 +204,7 @@ def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> I
         before = None
     written = torch.export.load(out)
     if original:
-        yield from state_problems(original, written)
+        yield from state_problems(original, written, folded)
     for grad in (False, True):
         got = call(written if grad else with_own_state(written), original or written, inputs, grad)
         if before:
@@ -217,9 +224,9 @@ def program_problems(options: argparse.Namespace, make: Any, scratch: Path) -> I
     model, out = scratch / "model.pt2", scratch / "out.pt2"
     exported, calls = make()
     torch.export.save(exported, model)
-    write_back(options, model, out)
+    folded = write_back(options, model, out, "--disable", "fold.*")
     loaded = torch.export.load(out)
-    yield from state_problems(exported, loaded)
+    yield from state_problems(exported, loaded, folded)
     for grad in (False, True):
         original, written = with_own_state(exported), with_own_state(loaded)
         for args in calls:

@@ -102,9 +102,9 @@ def old_values(m: Holder, x: Tensor, y: Tensor) -> Any:
 @program(functional=True)
 def new_state_as_output(m: Holder, x: Tensor, y: Tensor) -> Any:
     z = x @ m.weight.detach()
-    m.a.copy_(z)
-    m.b.copy_(z)
-    return z * 1, y.add_(1), m.a.clone()
+    m.a.copy_(z.sin())
+    m.b.copy_(z.sin())
+    return z.sin(), y.add_(1), m.a.clone()
 
 
 @program()
@@ -239,3 +239,14 @@ def sizes_and_numbers_from_data(m: Holder, x: Tensor, y: Tensor) -> Any:
     picked = x[x > 0]
     count = (y > 0).sum().item()
     return picked * 2, picked.sum(), torch.nonzero(y > 0).t() + 1, count, x.max().item()
+
+
+@program()
+def parts_of_an_alias_are_written(m: Holder, x: Tensor, y: Tensor) -> Any:
+    z = x + y
+    alias = same(z)
+    alias[0].add_(1)
+    bump(alias[1:][:, 2], 2.0)
+    z[1:].mul_(3)
+    bump(alias.t(), 4.0)
+    return alias * 1, z * 1

@@ -70,6 +70,23 @@ TensorId AtStartOfStorage(Program& program, TensorId tensor) {
   return there ? tensor : CopyWithStrides(program, tensor, {});
 }
 
+// After an unknown op, the graph scatters a view's new version into the old value of the whole. If
+// the op wrote the view in place, the whole has it already, and must stay the alias that it may be.
+TensorId WrittenInPlace(const Program& program, const Graph& graph, NodeId node, const Args& args) {
+  const ProgramTensor& saved = program[args[0].value()];
+  const ProgramTensor& part = program[args[1].value()];
+  if (!saved.copy_of || saved.exposed_to != part.exposed_to) return {};
+  const ProgramTensor& whole = program[saved.copy_of];
+  const Args given = graph.args(node);
+  if (whole.base != part.base || HasSymbols(whole.layout) || !SymbolicSizesIn(graph, given).empty())
+    return {};
+  const std::optional<StridedView> target =
+      Compose(*ScatterTarget(OpOf(graph, node), Call(graph, given)), whole.layout).view;
+  const bool same = target && target->offset == part.layout.offset && part.dtype == whole.dtype &&
+                    HasStrides(part.layout, target->strides);
+  return same ? saved.copy_of : TensorId{};
+}
+
 // PyTorch has a form for each of inference, training, and training without running statistics.
 TensorIds WriteBatchNorm(Program& program, const Graph& graph, NodeId node, Args args) {
   const bool training = args[5].flag();
@@ -206,7 +223,12 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
                             {"self", Cast(program, args[2].value(), type().dtype)},
                             {"other", self}},
                            Fresh(type(), Trust::kGuess))};
-    case Op::kAsStridedScatter: args[0] = AtStartOfStorage(program, self); break;
+    case Op::kSliceScatter:
+    case Op::kSelectScatter:
+    case Op::kAsStridedScatter:
+      if (const TensorId whole = WrittenInPlace(program, graph, node, args)) return {whole};
+      if (op == Op::kAsStridedScatter) args[0] = AtStartOfStorage(program, self);
+      break;
     default: break;
   }
   return WriteAtenCall(program, graph, node, std::move(args));

@@ -41,6 +41,9 @@ struct ProgramTensor {
   // For a permute, its operand and dims.
   TensorId unpermuted = {};
   Ints dims = {};
+  // The last unknown op that could write it in place, or before which it was made as a copy.
+  NodeId exposed_to = {};
+  TensorId copy_of = {};
 
   TensorType type() const { return {dtype, layout.shape}; }
 };

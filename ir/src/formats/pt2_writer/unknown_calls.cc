@@ -151,9 +151,15 @@ TensorIds HandOver(Program& program, NodeId node, const OpaqueCall& call,
       tensor = CopyWithStrides(program, tensor, call.strides[i]);
       continue;
     }
-    for (const ValueId value : needed)
-      bindings.Bind(value, CopyWithStrides(program, bindings[value], {}));
+    for (const ValueId value : needed) {
+      const TensorId original = bindings[value];
+      const TensorId copy = CopyWithStrides(program, original, {});
+      program[copy].copy_of = original;
+      program[copy].exposed_to = program[original].exposed_to = node;
+      bindings.Bind(value, copy);
+    }
     tensor = WithStrides(program, tensor, call.strides[i], Trust::kExpected);
+    program[tensor].exposed_to = node;
   }
   return operands;
 }
