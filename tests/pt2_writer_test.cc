@@ -98,7 +98,8 @@ TEST(Pt2Writer, GivesScaledMmItsLayoutsWithoutNeedlessCopies) {
   EXPECT_EQ(Calls(R"(graph(w: e4m3fn[1, 2] = parameter("w"), x: e4m3fn[2, 2], s: f32[]) {
     y = _scaled_mm(t(x), t(w), s, s, out_dtype=f32)
     z = _scaled_mm(w, x, s, s, out_dtype=f32)
-    return y, z
+    again = _scaled_mm(w, x, s, s, out_dtype=f16)
+    return y, z, again
   }
   data w "AAA=")"),
             Lines(R"(
@@ -110,8 +111,10 @@ TEST(Pt2Writer, GivesScaledMmItsLayoutsWithoutNeedlessCopies) {
     contiguous_1 = contiguous.default(permute_2)
     permute_3 = permute.default(contiguous_1)
     z = _scaled_mm.default(w, permute_3, s, s)
+    again = _scaled_mm.default(w, permute_3, s, s)
     user_output y
-    user_output z)"));
+    user_output z
+    user_output again)"));
 }
 
 TEST(Pt2Writer, CopiesOnlyTheOutputsThatWouldShareMemory) {

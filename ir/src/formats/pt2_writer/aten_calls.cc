@@ -121,9 +121,9 @@ class AtenCall {
     if (Has(form_.no_grad, param)) tensor = Detach(program_, tensor);
     if (Has(form_.row_major, param) || op_ == Op::kCustom ||
         (Has(form_.dense, param) && !DenseOrder(program_[tensor].layout)))
-      return WithStrides(program_, tensor, {}, Trust::kCertain);
+      return ForReading(program_, tensor, {});
     if (Has(form_.column_major, param))
-      return WithStrides(program_, tensor, {1, program_[tensor].layout.shape[0]}, Trust::kCertain);
+      return ForReading(program_, tensor, {1, program_[tensor].layout.shape[0]});
     return Has(form_.dense_rows, param) ? WithDenseRows(program_, tensor) : tensor;
   }
 

@@ -136,6 +136,7 @@ std::optional<Ints> DenseOrder(const StridedView& layout) {
 }
 
 TensorId Permute(Program& program, TensorId tensor, Ints dims) {
+  if (std::ranges::is_sorted(dims)) return tensor;
   if (program[tensor].unpermuted) {
     for (int64_t& dim : dims) dim = program[tensor].dims[dim];
     tensor = program[tensor].unpermuted;
@@ -254,6 +255,14 @@ TensorId WithStrides(Program& program, TensorId tensor, const Ints& strides, Tru
   return Relaid(program, tensor, strides, false);
 }
 
+TensorId ForReading(Program& program, TensorId tensor, const Ints& strides) {
+  const auto known = program.relaid().find({tensor, strides});
+  if (known != program.relaid().end()) return known->second;
+  const TensorId result = WithStrides(program, tensor, strides, Trust::kCertain);
+  program.relaid()[{tensor, strides}] = result;
+  return result;
+}
+
 TensorId CopyWithStrides(Program& program, TensorId tensor, const Ints& strides) {
   return Relaid(program, tensor, strides, true);
 }
@@ -264,7 +273,7 @@ TensorId WithDenseRows(Program& program, TensorId tensor) {
   if (dense_rows && known.trust == Trust::kCertain) return tensor;
   // Asking for the order that it likely has makes a copy unlikely.
   const bool keep_order = dense_rows && DenseOrder(known.layout);
-  return WithStrides(program, tensor, keep_order ? known.layout.strides : Ints{}, Trust::kCertain);
+  return ForReading(program, tensor, keep_order ? known.layout.strides : Ints{});
 }
 
 }  // namespace graphopt::pt2

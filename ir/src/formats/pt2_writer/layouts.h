@@ -41,6 +41,8 @@ void CopyInto(Program& program, TensorId target, TensorId source);
 // The same elements with these strides. Short of the `needed` trust, PyTorch is asked to copy only
 // if it finds other strides, wherever it can.
 TensorId WithStrides(Program& program, TensorId tensor, const Ints& strides, Trust needed);
+// The same for certain, for an op that only reads it. All such ops share one copy.
+TensorId ForReading(Program& program, TensorId tensor, const Ints& strides);
 // The same, in new memory.
 TensorId CopyWithStrides(Program& program, TensorId tensor, const Ints& strides);
 // The same elements with a stride of 1 in the last dim.

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "graphopt/ir/arg.h"
@@ -117,7 +119,12 @@ class Program {
   // The "graph" of model.json.
   std::string Finish(const std::vector<std::string>& inputs, const std::vector<Argument>& outputs);
   // A call may write one of its operands.
-  void NoteWriting() { functional_ = false; }
+  void NoteWriting() {
+    functional_ = false;
+    relaid_.clear();
+  }
+  // The tensors that were given other strides since the last write.
+  std::map<std::pair<TensorId, Ints>, TensorId>& relaid() { return relaid_; }
   bool functional() const { return functional_; }
 
  private:
@@ -140,6 +147,7 @@ class Program {
   std::vector<ProgramTensor> tensors_;
   std::vector<MemorySet> memories_;  // one for each tensor, joined as disjoint sets
   std::vector<Node> nodes_;
+  std::map<std::pair<TensorId, Ints>, TensorId> relaid_;
   bool functional_ = true;
 };
 
