@@ -133,7 +133,7 @@ def main() -> int:
             label = case.relative_to(args.cases)
             if not (case / "case.json").exists():
                 reason = (case / NOT_EXPORTED).read_text().partition("\n")[0]
-                print(f"SKIP {label}: PyTorch did not export it: {reason}")
+                print(f"SKIP {label}: PyTorch failed on it: {reason}")
                 skipped += 1
                 continue
             try:
@@ -143,7 +143,7 @@ def main() -> int:
                 print(f"FAIL {label}: {problem}", flush=True)
                 failed += 1
     where = "written back" if args.through == "pt2" else f"on {args.device}"
-    print(f"models {where}: {passed} passed, {failed} failed, {skipped} not exported")
+    print(f"models {where}: {passed} passed, {failed} failed, {skipped} skipped")
     return 0 if passed and not failed else 1
 
 

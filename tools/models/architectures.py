@@ -213,6 +213,23 @@ ARCHITECTURES: dict[str, tuple[Callable[[], nn.Module], MakeInputs]] = {
     "gpt_neox": (hf("GPTNeoXForCausalLM", TEXT, attn_implementation="eager"), text),
     "gptj": (hf("GPTJForCausalLM", TEXT, rotary_dim=4), text),
     "mamba": (hf("MambaForCausalLM", TEXT, state_size=4), text),
+    "mamba2": (
+        hf(
+            "Mamba2ForCausalLM",
+            vocab_size=VOCABULARY,
+            hidden_size=WIDTH,
+            num_hidden_layers=1,
+            num_heads=8,
+            head_dim=8,
+            state_size=4,
+            n_groups=1,
+            chunk_size=4,
+            use_cache=False,
+        ),
+        text,
+    ),
+    "rwkv": (hf("RwkvForCausalLM", TEXT, num_hidden_layers=2), text),
+    "convbert": (hf("ConvBertModel", TEXT, embedding_size=WIDTH, conv_kernel_size=3), text),
     "roberta": (hf("RobertaForMaskedLM", TEXT), text),
     "deberta": (
         hf(
@@ -272,6 +289,18 @@ ARCHITECTURES: dict[str, tuple[Callable[[], nn.Module], MakeInputs]] = {
             depths=[2, 1],
             num_heads=[2, 2],
             window_size=4,
+        ),
+        fixed_image,
+    ),
+    "sam": (
+        hf(
+            "SamVisionModel",
+            PATCHES,
+            num_hidden_layers=2,
+            output_channels=8,
+            window_size=3,
+            global_attn_indexes=[1],
+            mlp_dim=HIDDEN,
         ),
         fixed_image,
     ),
