@@ -32,6 +32,31 @@ bool SameStrides(const StridedView& a, const StridedView& b) {
   return true;
 }
 
+// Whether an einsum of one operand only reorders dims or takes diagonals.
+bool SumsNothing(std::string_view equation) {
+  const size_t arrow = equation.find("->");
+  return std::ranges::all_of(equation.substr(0, arrow), [&](char label) {
+    if (label == ' ') return true;
+    return arrow == std::string_view::npos
+               ? label == '.' || std::ranges::count(equation, label) == 1
+               : equation.find(label, arrow) != std::string_view::npos;
+  });
+}
+
+// The operand of a call that computes in general, but for which PyTorch gives a view.
+ValueId ViewedOperand(const Importer& importer, const RecordedCall& call) {
+  if (call.args.size() < 2 || call.results.size() != 1 || !call.results[0]) return {};
+  const Arg& first = call.args[0].arg;
+  const std::vector<ValueId> listed = ValuesIn(call.args[1].arg);
+  if (call.target.ends_with("aten.einsum.default") && first.kind() == Arg::Kind::kString &&
+      listed.size() == 1 && SumsNothing(first.text()))
+    return listed[0];
+  const bool same =
+      call.target.ends_with("aten.sum_to_size.default") && first.is_value() &&
+      importer.recorded(first.value()).type() == importer.recorded(call.results[0]).type();
+  return same ? first.value() : ValueId{};
+}
+
 bool IsNorm(Op op) {
   return op == Op::kBatchNorm || op == Op::kBatchNormBackward || op == Op::kLayerNorm ||
          op == Op::kLayerNormBackward;
@@ -136,6 +161,15 @@ absl::StatusOr<std::string> Importer::TryCall(const RecordedCall& call) {
   if (IsAssertion(call.target)) {
     GO_RETURN_IF_ERROR(ImportAssertion(call));
     return "";
+  }
+  if (const ValueId viewed = ViewedOperand(*this, call)) {
+    const StridedView layout = recorded(call.results[0]).general_layout();
+    const bool same = layout == recorded(viewed).general_layout();
+    std::vector<NamedArg> args = {
+        {"self", viewed}, {"size", layout.shape}, {"stride", layout.strides}};
+    args.resize(same ? 1 : 3);
+    return TryCall({same ? "torch.ops.aten.alias.default" : "torch.ops.aten.as_strided.default",
+                    args, 1, call.results, call.source});
   }
   const std::optional<Spelling> spelling = FindSpelling(graph_.ops(), call.target);
   if (!spelling) return "unknown op";
