@@ -131,6 +131,16 @@ INSTANTIATE_TEST_SUITE_P(, Resizing,
                                            Device::kCuda),
                          DeviceName);
 
+TEST(Sizes, RefuseAOneThatWouldChangeTheProgram) {
+  for (const auto& [name, reason] :
+       {std::pair("squeezed", "squeeze would remove"), std::pair("written", "would be a view")}) {
+    const Graph graph = Must(LoadGraph(Fixtures() / Cat("programs/", name, ".pt2")));
+    const std::string symbol = SymbolsOf(graph).at(0).name;
+    EXPECT_EQ(Message(Specialize(graph, {{symbol, 2}})), "no error");
+    EXPECT_THAT(Message(Specialize(graph, {{symbol, 1}})), HasSubstr(reason));
+  }
+}
+
 TEST(Sizes, KeepPyTorchsGuards) {
   Graph graph = Must(LoadGraph(Fixtures() / "programs/guarded.pt2"));
   Must(Optimize(graph, BuiltinRules()));

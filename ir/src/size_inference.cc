@@ -59,8 +59,9 @@ std::vector<SizeBindings> OtherSizes(const std::set<Symbol>& symbols) {
 
 class Fitter {
  public:
-  Fitter(std::vector<Probe> probes, std::vector<int64_t> candidates)
-      : probes_(std::move(probes)), candidates_(std::move(candidates)) {}
+  // The `own` sizes are the call's, and go before a plain number. The `others` go after it.
+  Fitter(std::vector<Probe> probes, std::vector<int64_t> own, std::vector<int64_t> others)
+      : probes_(std::move(probes)), candidates_(std::move(own)), others_(std::move(others)) {}
 
   // Fills in the shapes that are not settled. `numel` is that of the first operand, for a reshape
   // with a free size.
@@ -105,6 +106,8 @@ class Fitter {
     if (same != candidates_.end()) return *same;
     const int64_t answer = Answer(probes_[0]);
     if (Fits(answer)) return answer;
+    const auto other = std::ranges::find_if(others_, [&](int64_t size) { return Fits(size); });
+    if (other != others_.end()) return *other;
     constexpr int64_t kLargestStep = 4;
     for (const int64_t size : candidates_) {
       const int64_t rise = Answer(probes_.back()) - answer;
@@ -124,6 +127,7 @@ class Fitter {
 
   std::vector<Probe> probes_;
   std::vector<int64_t> candidates_;
+  std::vector<int64_t> others_;
   size_t result_ = 0;
   size_t dim_ = 0;
 };
@@ -169,15 +173,17 @@ absl::StatusOr<ResultTypes> InferSymbolic(const Graph& graph, const OpDef& def, 
   if (probes.size() < 3)
     return absl::OutOfRangeError(Cat("at other sizes than the example: ", refusal.message()));
 
+  std::vector<int64_t> others;
   for (const int64_t size : graph.symbolic_sizes()) {
     std::set<Symbol> own;
     CollectSymbols(size, own);
-    if (std::ranges::includes(symbols, own)) candidates.push_back(size);
+    if (std::ranges::includes(symbols, own)) others.push_back(size);
   }
   const std::vector<ValueId> first = args.empty() ? std::vector<ValueId>{} : ValuesIn(args[0]);
   int64_t numel = 0;
   for (const ValueId value : first) numel = Combine(SizeOp::kAdd, numel, graph.type(value).numel());
-  return Fitter(std::move(probes), std::move(candidates)).Run(std::move(types), settled, numel);
+  return Fitter(std::move(probes), std::move(candidates), std::move(others))
+      .Run(std::move(types), settled, numel);
 }
 
 }  // namespace graphopt

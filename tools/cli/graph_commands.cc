@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -18,6 +19,7 @@ struct Rewritten {
   Registry registry;
   Graph graph;
   Report report = {};
+  int64_t parameters_loaded = 0;
   double load_seconds = 0;
   double rewrite_seconds = 0;
 };
@@ -33,6 +35,10 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+int64_t CountParameters(const Graph& graph) {
+  return std::ranges::count(graph.inputs(), Input::Kind::kParameter, &Input::kind);
+}
+
 void WarnOfRefusals(const Report& report) {
   for (const auto& [rule, refusals] : report.refusals) {
     WriteMessage(Cat(rule, " matched but was refused at ", refusals.count,
@@ -45,6 +51,7 @@ absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
   Stopwatch stopwatch;
   GO_ASSIGN_OR_RETURN(Graph graph, LoadInputGraph(flags));
   Rewritten result{registry, std::move(graph)};
+  result.parameters_loaded = CountParameters(result.graph);
   result.load_seconds = stopwatch.Lap();
   if (!flags.no_opt) {
     GO_ASSIGN_OR_RETURN(result.report,
@@ -205,6 +212,11 @@ absl::Status Opt(const Flags& flags) {
   }
   if (!flags.report.empty()) files.push_back({flags.report, {report}});
   GO_RETURN_IF_ERROR(WriteFiles(files));
+  if (const int64_t folded = rewritten.parameters_loaded - CountParameters(rewritten.graph);
+      folded > 0 && !flags.output.empty())
+    WriteMessage(
+        Cat(folded,
+            " of the parameters became constants; to train or load them, pass --disable 'fold.*'"));
   for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
   Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);
   return absl::OkStatus();

@@ -132,6 +132,16 @@ std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target
     if (spelling) spelling->in_place = true;
     return spelling;
   }
+  // "add.out" and "pow.Scalar_out" write the argument 'out'. Elsewhere such names follow no rule.
+  if (overload == ".out" || overload.ends_with("_out")) {
+    std::optional<Spelling> spelling = FindOutOfPlace(
+        ops, std::string(target.substr(0, target.size() - std::string_view(".out").size())));
+    if (!spelling || !(ops[spelling->op].pointwise || stem.ends_with("mm") || stem == "cat"))
+      return std::nullopt;
+    spelling->in_place = true;
+    spelling->renamed.emplace_back("out", "");
+    return spelling;
+  }
   for (const std::string_view suffix : {"_", "_copy"}) {
     if (!stem.ends_with(suffix)) continue;
     std::optional<Spelling> spelling = FindOutOfPlace(

@@ -123,6 +123,7 @@ absl::Status Importer::Write(ValueId tensor, ValueId value) {
     GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
     GO_ASSIGN_OR_RETURN(value, graph_.Add("where", {branches_.back().taken, value, old}));
   }
+  GO_RETURN_IF_ERROR(GuardFragileCopies(purifier_.Root(id)));
   if (may_be_.contains(purifier_.Root(id)) && !PossibleAliases({purifier_.Root(id)}).empty())
     return WriteInPlace(tensor, value);
   return purifier_.Write(id, value);
@@ -276,7 +277,17 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
                                             const Args& tensors) {
   const Op op = OpOf(spelling.op);
   const OpDef& def = graph_.ops()[spelling.op];
+  if (const Arg* out = spelling.in_place ? FindArg(call, "out") : nullptr;
+      out != nullptr && out->is_value() && !call.results.empty() && call.results[0] &&
+      recorded(out->value()).type() != recorded(call.results[0]).type())
+    return Unimplemented("it resizes 'out'");
+  // Autocast reaches the products inside these, which the dtype of their results does not show.
+  for (const std::string_view layer : {"gru", "lstm", "rnn_", "bilinear"}) {
+    if (autocast_depth > 0 && def.short_name.starts_with(layer))
+      return Unimplemented("it is under autocast");
+  }
   GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
+  if (op == Op::kSqueeze) GO_RETURN_IF_ERROR(GuardSqueeze(args));
   if (op == Op::kFull && args[1].is_value()) {
     GO_ASSIGN_OR_RETURN(const ValueId fill, graph_.Add("cast", {args[1], args[2]}));
     return graph_.AddNode(IdOf(Op::kExpand), {fill, args[0]});
@@ -287,7 +298,7 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
                         WrapDim(args[1].integer(), graph_.type(args[0].value()).rank()));
     args = {args[0], std::vector{args[2].value()}, Ints{dim}};
     const OpId index = OpTable::Builtin()->Find("index.Tensor");
-    GO_RETURN_IF_ERROR(MaskIndices(graph_.ops()[index], args));
+    GO_RETURN_IF_ERROR(MaskRiskyOperands(graph_.ops()[index], args));
     return graph_.AddNode(index, std::move(args));
   }
   for (size_t i = 0; i < args.size(); ++i) {
@@ -312,21 +323,29 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
   }
   if (!spelling.in_place && !call.results.empty() && call.results[0])
     GO_RETURN_IF_ERROR(CastToResult(def, tensors, args, declared));
-  GO_RETURN_IF_ERROR(MaskIndices(def, args));
-  return graph_.AddNodeAs(spelling.op, std::move(args), declared);
+  GO_RETURN_IF_ERROR(MaskRiskyOperands(def, args));
+  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNodeAs(spelling.op, std::move(args), declared));
+  const bool by_scalar = (op == Op::kMul || op == Op::kDiv) && tensors[1].is_value() &&
+                         tensors_[tensors[1].value().index].is_scalar;
+  if (!by_scalar || declared.empty()) return node;
+  return graph_.AddNode(IdOf(Op::kCast), {graph_.result(node), declared[0].dtype});
 }
 
 absl::Status Importer::ImportCall(const RecordedCall& call, const Spelling& spelling,
                                   const Args& tensors, NodeId node) {
-  const ValueId self = !tensors.empty() && tensors[0].is_value() ? tensors[0].value() : ValueId{};
+  const Arg* out = spelling.in_place ? FindArg(call, "out") : nullptr;
+  const Arg first = out != nullptr ? *out : tensors.empty() ? Arg() : tensors[0];
+  const ValueId self = first.is_value() ? first.value() : ValueId{};
   const bool aliases = self && Aliases(spelling, call, self);
   if (spelling.writes_statistics && tensors[5] == true && tensors[3].is_value()) {
     for (const int i : {3, 4})
       GO_RETURN_IF_ERROR(Write(tensors[i].value(), graph_.result(node, i)));
   }
   if (!spelling.in_place) {
-    return DefineResults(spelling, call, node,
-                         aliases ? tensors_[self.index].id : Purifier::TensorId{});
+    GO_RETURN_IF_ERROR(DefineResults(spelling, call, node,
+                                     aliases ? tensors_[self.index].id : Purifier::TensorId{}));
+    if (self && !aliases) NoteFragileCopy(spelling, call, self);
+    return absl::OkStatus();
   }
   if (!self || call.results.size() != 1 || !call.results[0] || graph_.num_results(node) != 1) {
     return Invalid("an in-place op takes and gives one tensor");
@@ -411,6 +430,7 @@ absl::Status Importer::AddMutation(ValueId input, ValueId tensor) {
 absl::Status Importer::Finish() {
   // A functional program writes when all its reading is done, so no alias can tell.
   may_be_.clear();
+  fragile_.clear();
   for (const auto& [input, value] : mutations_) GO_RETURN_IF_ERROR(Write(input, value));
   for (const InputEntry& input : inputs_) {
     const Purifier::TensorId id = tensors_[input.tensor.index].id;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graphopt/ir/graph.h"
+#include "graphopt/ir/sizes.h"
 #include "ir/src/formats/aten_spellings.h"
 #include "ir/src/formats/purifier.h"
 
@@ -121,8 +122,13 @@ class Importer {
   absl::Status WriteVersion(ValueId tensor, ValueId before, ValueId after, bool overlaps);
   absl::Status WriteInPlace(ValueId tensor, ValueId value);
 
+  // importer_unit_sizes.cc
+  absl::Status GuardSqueeze(const Args& args);
+  void NoteFragileCopy(const Spelling& spelling, const RecordedCall& call, ValueId source);
+  absl::Status GuardFragileCopies(Purifier::TensorId written);
+
   absl::StatusOr<ValueId> ReadTruth(const Arg& condition);
-  absl::Status MaskIndices(const OpDef& def, Args& args);
+  absl::Status MaskRiskyOperands(const OpDef& def, Args& args);
   absl::StatusOr<ValueId> WithAssertions(ValueId value);
   absl::Status CastToResult(const OpDef& def, const Args& tensors, Args& args,
                             const ResultTypes& declared);
@@ -159,6 +165,8 @@ class Importer {
   std::vector<std::pair<ValueId, ValueId>> mutations_;
   // For each storage that an unknown op has taken or given, the storages whose memory it may be.
   std::map<Purifier::TensorId, std::set<Purifier::TensorId>> may_be_;
+  // For a copy or its source: the symbols at whose value 1 the two would be one tensor.
+  std::map<Purifier::TensorId, std::set<Symbol>> fragile_;
   int64_t position_ = 0;
   std::vector<Branch> branches_;
   std::vector<std::pair<ValueId, std::string>> assertions_;

@@ -49,15 +49,21 @@ absl::Status Importer::JoinBranches(const Arg& predicate, const Args& if_true, c
   return absl::OkStatus();
 }
 
-absl::Status Importer::MaskIndices(const OpDef& def, Args& args) {
+// The operands whose values can fail a run: indices, classes, probabilities and integer divisors.
+absl::Status Importer::MaskRiskyOperands(const OpDef& def, Args& args) {
+  const auto is = [&](auto... stems) { return (def.short_name.starts_with(stems) || ...); };
   for (size_t i = 0; i < args.size() && !branches_.empty(); ++i) {
     const std::string& name = def.params[i].name;
-    if (name != "index" && name != "indices" && name != "target") continue;
-    GO_ASSIGN_OR_RETURN(args[i], MapValues(args[i], [&](ValueId index) -> absl::StatusOr<ValueId> {
-                          const DType dtype = graph_.type(index).dtype;
-                          if (dtype != DType::kI64 && dtype != DType::kI32) return index;
-                          return graph_.Add("where", {branches_.back().taken, index, 0});
-                        }));
+    const bool divisor = name == "other" && is("div", "floor_divide", "remainder", "fmod");
+    const bool bounded = i == 0 && is("one_hot", "binary_cross_entropy");
+    if (!divisor && !bounded && name != "index" && name != "indices" && name != "target") continue;
+    const auto mask = [&](ValueId value) -> absl::StatusOr<ValueId> {
+      const DType dtype = graph_.type(value).dtype;
+      const bool index = dtype == DType::kI64 || dtype == DType::kI32 || is("binary_cross_entropy");
+      if (dtype == DType::kBool || (divisor ? IsFloat(dtype) : !index)) return value;
+      return graph_.Add("where", {branches_.back().taken, value, divisor ? 1 : 0});
+    };
+    GO_ASSIGN_OR_RETURN(args[i], MapValues(args[i], mask));
   }
   return absl::OkStatus();
 }
@@ -133,7 +139,11 @@ absl::Status Importer::CastToResult(const OpDef& def, const Args& tensors, Args&
           const DType dtype = graph_.type(value).dtype;
           const bool eligible = autocast_depth > 0 && IsFloat(wanted) && IsFloat(dtype) &&
                                 dtype != DType::kF64 && SizeBytes(dtype) > 1;
-          return has_scalar(tensors[i]) || eligible ? graph_.Add("cast", {value, wanted}) : value;
+          // A factor is not rounded to 16 bits. The caller rounds the product.
+          const bool factor = i == 1 && (def.short_name == "mul" || def.short_name == "div");
+          if (has_scalar(tensors[i]))
+            return graph_.Add("cast", {value, factor ? ComputeDType(wanted) : wanted});
+          return eligible ? graph_.Add("cast", {value, wanted}) : value;
         }));
   }
   return absl::OkStatus();

@@ -88,10 +88,11 @@ absl::Status Pt2Reader::ReadWrapper(const Json& node, bool autocast, int depth) 
     GO_ASSIGN_OR_RETURN(operands.emplace_back(), ReadArg(inputs[i]["arg"]));
   }
   // The recorded types show what autocast did, so one that is switched off inside needs no care.
-  importer_.autocast_depth += autocast ? 1 : 0;
+  const int enabled = autocast && inputs[2]["arg"]["as_bool"].Bool().value_or(true) ? 1 : 0;
+  importer_.autocast_depth += enabled;
   GO_ASSIGN_OR_RETURN(const Args results,
                       Inline(inputs[position]["arg"]["as_graph"]["graph"], operands, depth));
-  importer_.autocast_depth -= autocast ? 1 : 0;
+  importer_.autocast_depth -= enabled;
   return NameResults(node, results);
 }
 
