@@ -72,6 +72,8 @@ class Keeper {
     const Json signature = modules[0]["signature"];
     for (const std::string_view key : {"in_spec", "out_spec"})
       Keep(Cat("torch.", key), signature[key].String().value_or(""));
+    // With gradients among the outputs, PyTorch still records the nesting of the forward pass.
+    if (graph_.metadata().contains("training")) graph_.metadata().erase("torch.out_spec");
     Keep("torch.forward_arg_names", JoinStrings(signature["forward_arg_names"]));
     for (const Json& type : ItemsOf(module_["treespec_namedtuple_fields"]))
       Keep(Cat(kNamedTuple, type.key()), JoinStrings(type["field_names"]));

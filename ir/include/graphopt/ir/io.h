@@ -12,7 +12,7 @@
 
 namespace graphopt {
 
-// The extension picks the format: .pt2, .pb or .graph.
+// The extension picks the format: .pt2, .pb, .graph, or .trace for a lightning-thunder trace.
 absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
                                 std::shared_ptr<const OpTable> ops = OpTable::Builtin());
 struct LoadOptions {
@@ -21,7 +21,8 @@ struct LoadOptions {
   TensorMap inputs = {};
 };
 absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const LoadOptions& options);
-// Writes .pb or .graph. After a failure the file at `path` is as it was.
+// Writes .pb, .graph or .pt2, which needs LowerFusedOps() first. After a failure the file at `path`
+// is as it was.
 absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path);
 
 // Parses the text form. `file_name` is for messages.
