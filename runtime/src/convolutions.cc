@@ -67,9 +67,8 @@ class ProductForm {
   // [R, 1, O]: where in an image each element of each window lies, or -1 in the padding.
   ValueId Places() {
     const int rank = convolution_.spatial_rank();
-    const Ints scalar;
-    ValueId place = add_(Op::kFull, {scalar, 0});
-    ValueId inside = add_(Op::kFull, {scalar, true});
+    ValueId place = add_(Op::kFull, {Ints{1}, 0});
+    ValueId inside = add_(Op::kFull, {Ints{1}, true});
     for (int dim = 0; dim < rank; ++dim) {
       const auto size = [&](Convolution::Role role) { return convolution_.shapes[role][2 + dim]; };
       const ValueId tap = Multiples(size(kWeight), convolution_.dilation[dim], dim, 2 * rank);
