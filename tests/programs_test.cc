@@ -37,6 +37,12 @@ TEST(UnknownOps, StayInOrderWhileTheRestIsRewritten) {
   }
 }
 
+TEST(UnknownOps, KeepTheirCondWhole) {
+  const Graph graph = Must(LoadGraph(Fixtures() / "programs/unknown_branch.pt2"));
+  EXPECT_THAT(Message(DescribePlan(graph, BuiltinRules(), {.device = Device::kCpu})),
+              HasSubstr("higher_order.cond (it holds aten.special_i0.default)"));
+}
+
 TEST(Assertions, OnValuesFailTheRun) {
   const std::filesystem::path folder = Fixtures() / "cases/python_scalars";
   const Graph graph = Must(LoadGraph(folder / "model.pt2"));

@@ -147,7 +147,7 @@ TEST(Sizes, KeepPyTorchsGuards) {
   Executable executable =
       Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu}));
   const auto run = [&](int64_t rows) {
-    return executable.Run({{"x_0", Tensor({DType::kF32, {rows, 3}})}});
+    return executable.Run({{"x", Tensor({DType::kF32, {rows, 3}})}});
   };
   EXPECT_EQ(Must(run(6)).at("output_0").GetFloat(0), 1);
   EXPECT_THAT(Message(run(5)), HasSubstr("the program was exported for"));

@@ -24,7 +24,8 @@ def call(*command: str | Path) -> str:
 def case_problems(graphopt: Path, case: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as scratch:
         once, twice, report = (Path(scratch, name) for name in ("1.pb", "2.pb", "report.json"))
-        call(graphopt, "opt", next(case.glob("model.*")), "-o", once, "--report", report)
+        model, inputs = next(case.glob("model.*")), case / "inputs.safetensors"
+        call(graphopt, "opt", model, "--inputs", inputs, "-o", once, "--report", report)
         first = json.loads(report.read_text())
         call(graphopt, "opt", once, "-o", twice, "--report", report)
         if fired_again := json.loads(report.read_text())["rules"]:

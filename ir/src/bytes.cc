@@ -129,7 +129,7 @@ PageReleaser::PageReleaser(Pieces pieces) : pieces_(std::move(pieces)) {
 void PageReleaser::Used(std::string_view part) {
   if (start_by_end_.empty() || part.empty()) return;
   // With one more block on each side, for what the faults mapped around the part.
-  const uintptr_t first = std::max<uintptr_t>(Address(part.data()) / kBlockBytes, 1) - 1;
+  const uintptr_t first = std::max<uintptr_t>(Address(&part.front()) / kBlockBytes, 1) - 1;
   const uintptr_t last = Address(&part.back()) / kBlockBytes + 1;
   for (uintptr_t block = first; block <= last; ++block) used_blocks_.insert(block);
   if (used_blocks_.size() * kBlockBytes >= 32 * kMiB) Release();

@@ -184,7 +184,7 @@ absl::StatusOr<size_t> CountLeaves(std::string_view spec) {
 
 absl::StatusOr<std::string> ReadSpec(const Graph& graph, const std::string& key, size_t leaves,
                                      std::string_view flat) {
-  const std::string spec = Lookup(graph, key, Cat("[1, ", flat, "]"));
+  std::string spec = Lookup(graph, key, Cat("[1, ", flat, "]"));
   GO_ASSIGN_OR_RETURN(const size_t count, At(CountLeaves(spec), "metadata '", key, "'"));
   if (count == leaves) return spec;
   return Invalid("metadata '", key, "' nests ", count, " values, but the graph has ", leaves,

@@ -106,6 +106,7 @@ class AtenCall {
   std::optional<DType> WideType() const {
     if (!form_.one_float_type) return std::nullopt;
     std::vector<DType> dtypes;
+    dtypes.reserve(graph_.num_operands(node_) + graph_.num_results(node_));
     for (int i = 0; i < graph_.num_operands(node_); ++i)
       dtypes.push_back(graph_.type(graph_.operand(node_, i)).dtype);
     for (int i = 0; i < graph_.num_results(node_); ++i) {

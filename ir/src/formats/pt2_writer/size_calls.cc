@@ -102,7 +102,7 @@ std::string TensorArgument(const std::string& name) {
 }  // namespace
 
 std::string SizeJson(int64_t size) {
-  const std::string example = Tagged("as_int", Cat(Evaluate(size)));
+  std::string example = Tagged("as_int", Cat(Evaluate(size)));
   if (!IsSymbolic(size)) return example;
   std::set<Symbol> symbols;
   CollectSymbols(size, symbols);
