@@ -103,7 +103,7 @@ class Command(unittest.TestCase):
         )
         self.fails("missing.pt2: No such file", "opt", "missing.pt2", "-o", "out.pb")
         self.fails(
-            "unsupported ops: acme.abs.default",
+            "runs: acme.abs.default",
             "run",
             self.edited_example(b"aten.abs", b"acme.abs"),
         )

@@ -1,6 +1,7 @@
 // The CUDA path without a GPU: NVRTC, the emulator's own checks, and the libraries' problems.
 #include <utility>
 
+#include "graphopt/ir/sizes.h"
 #include "graphopt/runtime/verify.h"
 #include "kernels/src/cuda/generator.h"
 #include "runtime/src/cuda/cuda_backend.h"
@@ -238,6 +239,7 @@ TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
   for (const std::filesystem::path& folder : Cases()) {
     SCOPED_TRACE(folder.filename().string());
     Graph graph = LoadCase(folder);
+    graph = Must(Specialize(graph));
     const std::string plain = GpuSource(graph);
     ExpectNoSpills(plain);
     Must(Optimize(graph, BuiltinRules()));

@@ -47,7 +47,7 @@ TEST(Assertions, OnValuesFailTheRun) {
   const std::filesystem::path folder = Fixtures() / "cases/python_scalars";
   const Graph graph = Must(LoadGraph(folder / "model.pt2"));
   TensorMap inputs = Must(LoadTensors(folder / "inputs.safetensors"));
-  inputs["x_1"] = Tensor({DType::kI32, {1}}, {-2});
+  inputs["x_1"] = Tensor({DType::kI32, {1}}, {5});
   Executable executable =
       Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu}));
   EXPECT_THAT(Message(executable.Run(inputs)), HasSubstr("assertion failed"));

@@ -114,6 +114,7 @@ std::vector<std::pair<std::string, const Polynomial::value_type*>> InOrder(const
   std::vector<std::pair<std::string, const Polynomial::value_type*>> terms;
   for (const auto& term : sum) {
     std::vector<std::string> factors;
+    factors.reserve(term.first.size());
     const bool alone = term.first.size() == 1 && term.second == 1;
     for (const int64_t atom : term.first) factors.push_back(alone ? SizeText(atom) : Grouped(atom));
     std::ranges::sort(factors);

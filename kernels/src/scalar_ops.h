@@ -315,6 +315,7 @@ GO_INLINE I64 SortKey(T value, bool descending) {
   } else {
     key = BitCast<I64>(value) & (kIsReal<T> ? kGreatest : -1);
   }
+  // NOLINTNEXTLINE(misc-redundant-expression): true of NaN.
   if constexpr (kIsReal<T>) key = value != value ? kGreatest : value < 0 ? -key : key;
   return descending ? ~key : key;
 }

@@ -45,7 +45,7 @@ absl::StatusOr<fs::path> Locate(const std::string& name, const fs::path& graph_p
   }
   std::error_code unknown;
   for (const fs::path& graph : {graph_path, Resolved(graph_path)}) {
-    const fs::path file = graph.parent_path() / name;
+    fs::path file = graph.parent_path() / name;
     if (fs::is_regular_file(file, unknown)) return file;
   }
   return absl::NotFoundError("it is missing; keep it in the same folder as the graph");

@@ -112,7 +112,7 @@ absl::StatusOr<Bytes> ZipArchive::Read(const std::string& name) const {
   if (stat.size / (stored ? 1 : kGreatestCompression) > std::min(stat.comp_size, archive_size)) {
     return wrong_size();
   }
-  GO_ASSIGN_OR_RETURN(const Bytes inflated, At(Bytes::Allocate(stored ? 0 : stat.size), name));
+  GO_ASSIGN_OR_RETURN(Bytes inflated, At(Bytes::Allocate(stored ? 0 : stat.size), name));
   PageReleaser releaser({inflated});
   // libzip checks the CRC when a read reaches the end.
   size_t size = 0;

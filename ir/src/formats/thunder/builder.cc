@@ -74,7 +74,7 @@ absl::StatusOr<Arg> Builder::ToArg(const Object& object) {
 
 absl::StatusOr<Object> Builder::Apply(const Spelling& spelling, const Objects& args) {
   const Op op = OpOf(spelling.op);
-  const Object self = args.empty() ? Object() : args[0];
+  Object self = args.empty() ? Object() : args[0];
   if (spelling.in_place && (!self.is_tensor() || IsView(op))) {
     return Unimplemented("this op cannot work in place");
   }
