@@ -115,6 +115,7 @@ std::string KindOf(const Work& work) {
 
 std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
   std::vector<PlanSummary::Step> summary;
+  summary.reserve(steps.size());
   for (const Step& step : steps) {
     summary.push_back({KindOf(step.work), step.description, step.traffic.bytes_read,
                        step.traffic.bytes_written, step.fallback});

@@ -43,6 +43,7 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("view_as", Op::kView, with(Arguments::kResultShape, Aliasing::kAlways));
   add("expand_as", Op::kExpand, with(Arguments::kResultShape, Aliasing::kAlways));
   add("view.dtype", Op::kBitcast, with(Arguments::kAsGiven, Aliasing::kAlways));
+  add("real resolve_conj resolve_neg", Op::kAlias, with(Arguments::kAsGiven, Aliasing::kAlways));
   add("_softmax", Op::kSoftmax, with(Arguments::kResultDType));
   add("var_mean var_mean.dim", Op::kVarMean, {});
   add("var var.dim", Op::kVar, {});
@@ -53,6 +54,7 @@ std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
   add("full full_like new_full scalar_tensor zeros zeros_like new_zeros empty.memory_format "
       "empty_like new_empty empty_strided new_empty_strided empty_permuted",
       Op::kFull, fill(0));
+  add("_efficientzerotensor", Op::kFull, fill(0));
   add("ones ones_like new_ones", Op::kFull, fill(1));
 
   const std::vector<NamedArg> inference = {{"training", false}};
