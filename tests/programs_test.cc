@@ -1,4 +1,5 @@
-// Unknown ops, assertions, folding, and programs written before the library ops.
+// Unknown ops, assertions and folding, and files and programs that must keep working.
+#include "ir/src/file.h"
 #include "ir/src/opaque.h"
 #include "tests/support.h"
 
@@ -117,6 +118,15 @@ TEST(Folding, TakesBatchNormIntoTheLayerBeforeIt) {
   const TensorMap inputs = Must(LoadTensors(folder / "inputs.safetensors"));
   ExpectClose(original, RunOn(Device::kCpu, graph, inputs),
               Must(LoadTensors(folder / "expected.safetensors")));
+}
+
+TEST(FormatVersion2, KeepsLoading) {
+  const Graph images = Must(LoadGraph(Fixtures() / "version2/symbolic_images.pb"));
+  const std::filesystem::path folder = Fixtures() / "cases/symbolic_images";
+  ExpectClose(images, RunOn(Device::kCpu, images, Must(LoadTensors(folder / "inputs.safetensors"))),
+              Must(LoadTensors(folder / "expected.safetensors")));
+  const std::filesystem::path unknown = Fixtures() / "version2/unknown.graph";
+  EXPECT_EQ(PrintGraph(Must(LoadGraph(unknown)), {.stored = true}), Must(ReadFile(unknown)));
 }
 
 TEST(Library, GivesWayToAUsersOpAndRuleOfTheSameName) {

@@ -22,8 +22,8 @@ absl::StatusOr<Enum> ParseChoice(Lexer& lexer, Enum last) {
   return lexer.Expected(Cat("one of ", Join(words)));
 }
 
-// Users' rules were free to take any name but these, so the other built-in rules give way: both
-// rules run, and the name then means the user's.
+// A new built-in rule must not break a user's rule of the same name, so it takes none of these
+// topics, and gives way: both rules run, and the name then means the user's.
 bool YieldsName(const Rule& rule) {
   constexpr std::array<std::string_view, 9> kReserved = {
       "view.", "cast.", "clamp.", "amax.", "transpose.", "fp8.", "batch_norm.", "data.", "matmul."};

@@ -71,7 +71,7 @@ int Main(int argc, char** argv) {
     CLI::App* sub =
         parent.add_subcommand(name, help)->footer(Cat("Example:\n  graphopt ", example));
     if (&parent == &app)
-      sub->add_option("IN", flags.input, "A .pt2, .pb or .graph file")->required();
+      sub->add_option("IN", flags.input, "A .pt2, .pb, .graph or .trace file")->required();
     AddSharedFlags(*sub, flags);
     commands[sub] = command;
     return sub;
