@@ -151,10 +151,10 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
   GO_ASSIGN_OR_RETURN(const std::string_view name, result["as_name"].String());
   const std::string_view kind = result.key().substr(std::string_view("as_").size());
   if (kind != "sym_float") {
-    const absl::StatusOr<int64_t> size = sizes_.Read(scope_.graph[Cat(kind, "_values")][name]);
-    std::set<Symbol> symbols;
-    if (size.ok()) CollectSymbols(*size, symbols);
-    if (size.ok() && std::ranges::includes(sized_, symbols)) {
+    // The range of a tensor's value is only asserted, so it must not simplify anything.
+    const absl::StatusOr<int64_t> size =
+        sizes_.Read(scope_.graph[Cat(kind, "_values")][name], &sized_);
+    if (size.ok()) {
       scope_.names[name] = *size;
       return absl::OkStatus();
     }

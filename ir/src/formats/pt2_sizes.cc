@@ -262,14 +262,17 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int64_t> Pt2Sizes::Read(const Json& size) const {
+absl::StatusOr<int64_t> Pt2Sizes::Read(const Json& size, const std::set<Symbol>* only) const {
   GO_ASSIGN_OR_RETURN(const Json choice, size.Choice());
   if (choice.key() == "as_int") return choice.Int();
   if (choice.key() == "as_bool") return choice.Bool();
   GO_ASSIGN_OR_RETURN(const std::string_view text, choice["expr_str"].String());
-  if (const auto known = known_.find(text); known != known_.end()) return known->second;
+  if (const auto known = known_.find(text); known != known_.end() && only == nullptr)
+    return known->second;
   const auto symbol_of = [&](const std::string& name) -> absl::StatusOr<int64_t> {
-    if (symbols_.contains(name)) return symbols_.at(name);
+    if (symbols_.contains(name) &&
+        (only == nullptr || only->contains(*PartsOf(symbols_.at(name)).symbol)))
+      return symbols_.at(name);
     return Unimplemented(name, " is no size of the program's tensors");
   };
   GO_ASSIGN_OR_RETURN(const int64_t result, At(Parser(text, symbol_of).Run(), "the size ", text));

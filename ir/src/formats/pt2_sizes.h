@@ -18,8 +18,8 @@ class Pt2Sizes {
   absl::Status Declare(const Json& program);
 
   // Takes {"as_int": n}, {"as_bool": b} or {"as_expr": ...}. Unimplemented if it is no integer
-  // expression that we can compute exactly.
-  absl::StatusOr<int64_t> Read(const Json& size) const;
+  // expression that we can compute exactly, or names a symbol outside `only`.
+  absl::StatusOr<int64_t> Read(const Json& size, const std::set<Symbol>* only = nullptr) const;
 
   // A guard such as "L['x'].size()[0] % 2 == 0", as a size that is 1 or 0. `shape_of` gives the
   // shape of the input at a path, here {"x"}, or null.
