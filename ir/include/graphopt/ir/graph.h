@@ -62,7 +62,7 @@ class Graph {
   // Gives the input's value, or a default id for a fixed input. Names must be distinct.
   absl::StatusOr<ValueId> AddInput(Input input, const TensorType& type);
   absl::StatusOr<ValueId> AddInput(std::string name, const TensorType& type);
-  // Gives a weight its elements, or new ones.
+  // Gives a weight its elements, or new ones. An absent tensor leaves it to each run to supply.
   absl::Status SetData(int input, Tensor data);
   // Fills in defaults, checks `args` and infers the results. The node goes last, or just before
   // `before`, which must follow its operands.
