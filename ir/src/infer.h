@@ -11,7 +11,7 @@ using Function = Result(Op, const Call&);
 
 // infer_pointwise.cc
 Function Arithmetic, RealValued, Activation, Comparison, Bitwise, Where, MaskedFill, Cast, Bitcast,
-    Quantize;
+    Quantize, Dequantize, RandomBits;
 bool Commutes(const Graph& graph, NodeId node);
 absl::StatusOr<DType> Promote(DType a, DType b);
 

@@ -75,6 +75,35 @@ absl::Status CheckScale(const TensorType& scale, const Ints& vector_shape) {
   return Unimplemented("expected a scale of one f32 or f32", vector_shape, ", found ", scale);
 }
 
+// One scale for each operand, for each of its rows or columns, or for each block of the sum.
+absl::Status CheckGemmScales(const TensorType& a, const TensorType& b, const TensorType& scale_a,
+                             const TensorType& scale_b) {
+  const bool matrices = a.rank() == 2;
+  if (scale_a.dtype != DType::kE8M0 || !matrices) {
+    GO_RETURN_IF_ERROR(CheckScale(scale_a, matrices ? Ints{a.shape[0], 1} : Ints{}));
+    return CheckScale(scale_b, matrices ? Ints{1, b.shape[1]} : Ints{});
+  }
+  const int64_t blocks = a.shape[1] / kMxBlockSize;
+  if (a.shape[1] % kMxBlockSize == 0 && scale_a.shape == Ints{a.shape[0], blocks} &&
+      scale_b == TensorType{DType::kE8M0, {blocks, b.shape[1]}}) {
+    return absl::OkStatus();
+  }
+  return Invalid("expected an e8m0 scale for every ", kMxBlockSize, " terms of ", a, " x ", b,
+                 ", found ", scale_a, " and ", scale_b);
+}
+
+absl::Status CheckEpilogue(Op op, const Call& call, const Ints& shape) {
+  const std::string& activation = call[gemm_arg::kActivation].text();
+  if (activation != "none" && activation != "relu" && activation != "gelu_tanh")
+    return Invalid("expected 'none', 'relu' or 'gelu_tanh', found '", activation, "'");
+  if (!IsFloat(call.type(0).dtype) &&
+      (call[gemm_arg::kAlpha].number() != 1 || activation != "none" ||
+       call[gemm_arg::kBias].is_value() || call[gemm_arg::kAddend].is_value()))
+    return Invalid("only a product of floats has an epilogue");
+  GO_RETURN_IF_ERROR(CheckFloats(op, call, {gemm_arg::kBias}, {shape.back()}));
+  return CheckFloats(op, call, {gemm_arg::kAddend}, shape);
+}
+
 absl::StatusOr<Ints> ChannelShape(const TensorType& input) {
   GO_RETURN_IF_ERROR(CheckFloat(input.dtype));
   if (input.rank() < 2) return Invalid("expected batch and channel dims, found ", input);
@@ -157,8 +186,9 @@ Result Gemm(Op op, const Call& call) {
   if (call[3].is_value() || call[4].is_value()) {
     GO_RETURN_IF_ERROR(CheckPresent(op, call, {3, 4}));
     if (!IsFp8(a.dtype)) return Invalid("only FP8 operands take scales");
-    for (const int scale : {3, 4}) GO_RETURN_IF_ERROR(CheckScale(call.type(scale), {}));
+    GO_RETURN_IF_ERROR(CheckGemmScales(a, b, call.type(3), call.type(4)));
   }
+  GO_RETURN_IF_ERROR(CheckEpilogue(op, call, shape));
   return One(call[2].dtype(), std::move(shape));
 }
 

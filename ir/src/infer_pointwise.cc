@@ -66,6 +66,16 @@ absl::Status CheckMask(const TensorType& mask) {
 
 bool IsNarrowFloat(DType dtype) { return IsFloat(dtype) && ComputeDType(dtype) != dtype; }
 
+// For an op that multiplies its first argument by its second, in `compute`.
+absl::Status CheckScaling(const Call& call, DType compute) {
+  if (!IsFloat(compute) || SizeBytes(compute) == 1) return Invalid("cannot compute in ", compute);
+  if (call[1].is_value() && call.type(1).dtype != compute &&
+      call.type(1).dtype != ComputeDType(compute)) {
+    return Invalid("expected a scale in ", compute, ", found ", call.type(1));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Ints> BroadcastShapes(const Ints& a, const Ints& b) {
@@ -191,11 +201,7 @@ Result Quantize(Op op, const Call& call) {
   const DType compute = call[5].dtype();
   GO_RETURN_IF_ERROR(CheckFloat(x.dtype));
   if (!IsFp8(call[2].dtype())) return Invalid("expected an FP8 dtype, found ", call[2]);
-  if (!IsFloat(compute) || SizeBytes(compute) == 1) return Invalid("cannot compute in ", compute);
-  if (call[1].is_value() && call.type(1).dtype != compute &&
-      call.type(1).dtype != ComputeDType(compute)) {
-    return Invalid("expected a scale in ", compute, ", found ", call.type(1));
-  }
+  GO_RETURN_IF_ERROR(CheckScaling(call, compute));
   GO_ASSIGN_OR_RETURN(Ints shape, BroadcastOperands(call));
   ResultTypes types = {{call[2].dtype(), std::move(shape)}};
   if (op == Op::kQuantizeAmax) {
@@ -203,6 +209,20 @@ Result Quantize(Op op, const Call& call) {
     types.push_back({x.dtype, {}});
   }
   return types;
+}
+
+Result Dequantize(Op /*op*/, const Call& call) {
+  if (!IsFp8(call.type(0).dtype)) return Invalid("expected FP8, found ", call.type(0));
+  GO_RETURN_IF_ERROR(CheckFloat(call[2].dtype()));
+  GO_RETURN_IF_ERROR(CheckScaling(call, call[3].dtype()));
+  GO_ASSIGN_OR_RETURN(Ints shape, BroadcastOperands(call));
+  return One(call[2].dtype(), std::move(shape));
+}
+
+Result RandomBits(Op op, const Call& call) {
+  GO_ASSIGN_OR_RETURN(TensorType type, PromoteAndBroadcast(op, call));
+  if (type.dtype != DType::kI64) return Invalid("expected i64, found ", type.dtype);
+  return ResultTypes{std::move(type)};
 }
 
 bool Commutes(const Graph& graph, NodeId node) {

@@ -25,6 +25,25 @@ inline Op OpOf(OpId id) {
 }
 inline Op OpOf(const Graph& graph, NodeId node) { return OpOf(graph.op(node)); }
 
+// The positions of graphopt.gemm's arguments.
+namespace gemm_arg {
+enum : uint8_t {
+  kA,
+  kB,
+  kOutDType,
+  kScaleA,
+  kScaleB,
+  kFastAccum,
+  kAlpha,
+  kBias,
+  kAddend,
+  kActivation
+};
+}  // namespace gemm_arg
+
+// How many elements share an e8m0 scale.
+inline constexpr int64_t kMxBlockSize = 32;
+
 // Whether only a lowering rule says what the op computes.
 constexpr bool IsLibraryOp(Op op) { return op >= Op::kFirstLibraryOp && op != Op::kCustom; }
 bool IsView(Op op);

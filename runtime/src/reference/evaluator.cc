@@ -10,6 +10,7 @@ namespace {
 
 void EvaluateBuiltin(const Frame& frame) {
   switch (frame.op) {
+    case Op::kDequantize: return EvaluateDequantize(frame);
     case Op::kQuantize:
     case Op::kQuantizeAmax: return EvaluateQuantize(frame);
     case Op::kMm:

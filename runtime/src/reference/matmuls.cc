@@ -62,12 +62,28 @@ std::vector<T> Multiply(const Tensor& a, const Tensor& b, bool transposed) {
   return product;
 }
 
+// A matrix in f64, each element times the scale of its block.
+Tensor ScaledByBlock(const Tensor& data, const Tensor& scales) {
+  Tensor scaled({DType::kF64, data.shape()});
+  const int64_t columns = data.shape()[1];
+  for (int64_t i = 0; i < data.numel(); ++i) {
+    const int64_t row = i / columns * scales.shape()[0] / data.shape()[0];
+    const int64_t column = i % columns * scales.shape()[1] / columns;
+    scaled.SetFloat(i, data.GetFloat(i) * scales.GetFloat(row * scales.shape()[1] + column));
+  }
+  return scaled;
+}
+
 template <typename T>
 void Evaluate(const Frame& frame) {
   const Call& call = frame.call;
   const int first = frame.op == Op::kAddmm ? 1 : 0;
+  const bool blocks = frame.op == Op::kGemm && call[gemm_arg::kScaleA].is_value() &&
+                      call.type(gemm_arg::kScaleA).dtype == DType::kE8M0;
   std::vector<T> values =
-      Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear);
+      blocks ? Multiply<T>(ScaledByBlock(frame.tensor(0), frame.tensor(gemm_arg::kScaleA)),
+                           ScaledByBlock(frame.tensor(1), frame.tensor(gemm_arg::kScaleB)), false)
+             : Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear);
   Tensor& result = frame.results[0];
   // Combines each value with an optional argument, broadcast.
   const auto apply = [&](int index, const auto& combine) {
@@ -85,11 +101,23 @@ void Evaluate(const Frame& frame) {
       return beta == 0 ? alpha * product : alpha * product + beta * bias;
     });
   }
-  if (frame.op == Op::kScaledMm || frame.op == Op::kGemm) {
+  if (frame.op == Op::kScaledMm || (frame.op == Op::kGemm && !blocks)) {
     const int scales = frame.op == Op::kGemm ? 3 : 2;
     apply(scales, std::multiplies<T>());
     apply(scales + 1, std::multiplies<T>());
     if (frame.op == Op::kScaledMm) apply(4, std::plus<T>());
+  }
+  if constexpr (std::is_floating_point_v<T>) {
+    if (frame.op == Op::kGemm) {
+      for (T& value : values) value *= call[gemm_arg::kAlpha].number();
+      apply(gemm_arg::kBias, std::plus<T>());
+      apply(gemm_arg::kAddend, std::plus<T>());
+      const std::string& activation = call[gemm_arg::kActivation].text();
+      for (T& value : values) {
+        if (activation == "relu" && value < 0) value = 0;
+        if (activation == "gelu_tanh") value = TanhGelu(value);
+      }
+    }
   }
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     if constexpr (std::is_integral_v<T>) {

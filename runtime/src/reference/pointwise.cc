@@ -237,6 +237,19 @@ void EvaluatePointwise(const Frame& frame) {
   }
 }
 
+double TanhGelu(double x) { return x * GeluWeight(x, "tanh")[0]; }
+
+void EvaluateDequantize(const Frame& frame) {
+  Tensor& result = frame.results[0];
+  const DType compute = frame.call[3].dtype();
+  const Operand x(frame, 0, compute, result.shape());
+  const Operand scale(frame, 1, ComputeDType(compute), result.shape());
+  for (int64_t i = 0, count = result.numel(); i < count; ++i) {
+    result.SetFloat(i, RoundToFloat(compute, frame.call[4].flag() ? x.Float(i) / scale.Float(i)
+                                                                  : x.Float(i) * scale.Float(i)));
+  }
+}
+
 void EvaluateQuantize(const Frame& frame) {
   Tensor& result = frame.results[0];
   const Call& call = frame.call;

@@ -37,6 +37,8 @@ double Extreme(bool largest, double a, double b);
 
 void EvaluatePointwise(const Frame& frame);
 void EvaluateQuantize(const Frame& frame);
+void EvaluateDequantize(const Frame& frame);
+double TanhGelu(double x);
 void EvaluateMovement(const Frame& frame);
 void EvaluateReduction(const Frame& frame);
 void EvaluateMatmul(const Frame& frame);

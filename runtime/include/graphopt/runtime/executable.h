@@ -26,6 +26,8 @@ struct RunOptions {
   int threads = 0;
   // The GPU to plan for or to emulate when there is no real one: 90 is an H100.
   int compute_capability = 90;
+  // Of random ops, such as dropout. A seed gives the same draws on every device.
+  uint64_t seed = 0;
 };
 
 struct PlanSummary {
@@ -69,6 +71,12 @@ class Executable {
   //   input.NAME    each user input that was written
   // The next run starts from that state. Results stay as they are while the caller holds them.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+
+  // All that one run hands to the next: each weight that runs write, as state.TARGET, and the
+  // position of the random number generator if the graph draws from it.
+  absl::StatusOr<TensorMap> GetState();
+  // Takes what GetState() gave, on this or another device. After an error the state is unchanged.
+  absl::Status SetState(const TensorMap& state);
 
   // Of the latest run, or before any, of the example sizes. Valid until the next run.
   const PlanSummary& plan() const;
