@@ -1,6 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(graphopt_cli main.cc graph_commands.cc rule_commands.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(graphopt_cli ${sources})
 graphopt_configure(graphopt_cli)
 set_target_properties(graphopt_cli PROPERTIES
   OUTPUT_NAME graphopt BUILD_WITH_INSTALL_RPATH ON

@@ -33,11 +33,31 @@ struct Flags {
   size_t misses = 5;
 };
 
-// graph_commands.cc
+struct Rewritten {
+  Registry registry;
+  Graph graph;
+  Report report = {};
+  int64_t parameters_loaded = 0;
+  double load_seconds = 0;
+  double rewrite_seconds = 0;
+};
+
+// loading.cc
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry);
 // The graph that the command line names, with the types that --inputs gives.
 absl::StatusOr<Graph> LoadInputGraph(const Flags& flags);
 
+absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags);
+// Those of --inputs, or else random ones.
+absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph);
+// At the sizes of the inputs, or without any, at the example sizes.
+absl::Status FitSizes(Graph& graph, const TensorMap& inputs);
+int64_t CountParameters(const Graph& graph);
+void WarnOfRefusals(const Report& report);
+// Says what the user did not ask for: the device that `auto` took, and where a GPU falls back.
+void Announce(const Flags& flags, const PlanSummary& plan);
+
+// *_command.cc
 absl::Status Print(const Flags& flags);
 absl::Status Opt(const Flags& flags);
 absl::Status Plan(const Flags& flags);

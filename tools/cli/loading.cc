@@ -1,0 +1,95 @@
+// What the subcommands that take a graph share.
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "graphopt/ir/io.h"
+#include "graphopt/ir/sizes.h"
+#include "tools/cli/commands.h"
+
+namespace graphopt::cli {
+namespace {
+
+class Stopwatch {
+ public:
+  double Lap() {
+    const auto start = std::exchange(start_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(start_ - start).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace
+
+int64_t CountParameters(const Graph& graph) {
+  return std::ranges::count(graph.inputs(), Input::Kind::kParameter, &Input::kind);
+}
+
+OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
+  OptimizeOptions options = flags.optimize;
+  options.evaluate_constants = FoldOnCpu(registry);
+  return options;
+}
+
+absl::StatusOr<Graph> LoadInputGraph(const Flags& flags) {
+  LoadOptions options;
+  if (!flags.inputs.empty()) {
+    GO_ASSIGN_OR_RETURN(options.inputs, LoadTensors(flags.inputs));
+  }
+  return LoadGraphWith(flags.input, options);
+}
+
+void WarnOfRefusals(const Report& report) {
+  for (const auto& [rule, refusals] : report.refusals) {
+    WriteMessage(Cat(rule, " matched but was refused at ", refusals.count,
+                     refusals.count == 1 ? " node: " : " nodes: ", refusals.first_reason));
+  }
+}
+
+absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
+  GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
+  Stopwatch stopwatch;
+  GO_ASSIGN_OR_RETURN(Graph graph, LoadInputGraph(flags));
+  Rewritten result{registry, std::move(graph)};
+  result.parameters_loaded = CountParameters(result.graph);
+  result.load_seconds = stopwatch.Lap();
+  if (!flags.no_opt) {
+    GO_ASSIGN_OR_RETURN(result.report,
+                        Optimize(result.graph, registry, WithFolding(flags, registry)));
+  }
+  result.rewrite_seconds = stopwatch.Lap();
+  WarnOfRefusals(result.report);
+  return result;
+}
+
+absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph) {
+  if (!flags.inputs.empty()) return LoadTensors(flags.inputs);
+  for (const Input& input : graph.inputs()) {
+    if (input.value && !input.data && input.kind != Input::Kind::kUser) {
+      WriteMessage(Cat("the weight '", input.name, "' has no data, so it gets random values"));
+    }
+  }
+  return RandomInputs(graph, flags.seed);
+}
+
+absl::Status FitSizes(Graph& graph, const TensorMap& inputs) {
+  if (graph.symbolic_sizes().empty()) return absl::OkStatus();
+  GO_ASSIGN_OR_RETURN(const SizeBindings sizes, BindSizes(graph, inputs));
+  GO_ASSIGN_OR_RETURN(graph, Specialize(graph, sizes));
+  return absl::OkStatus();
+}
+
+void Announce(const Flags& flags, const PlanSummary& plan) {
+  if (flags.run.device == Device::kAuto)
+    WriteMessage(Cat("running on ", plan.device, " (", plan.device_name, ")"));
+  if (plan.device == Device::kCpu) return;
+  for (const auto* steps : {&plan.setup, &plan.steps}) {
+    for (const PlanSummary::Step& step : *steps) {
+      if (!step.fallback.empty()) WriteMessage(Cat(step.description, ": ", step.fallback));
+    }
+  }
+}
+
+}  // namespace graphopt::cli

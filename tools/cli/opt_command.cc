@@ -1,0 +1,71 @@
+// The subcommands that show or store a graph: print and opt.
+#include <functional>
+
+#include "graphopt/ir/io.h"
+#include "graphopt/patterns/fused_ops.h"
+#include "ir/src/file.h"
+#include "ir/src/formats/formats.h"
+#include "ir/src/formats/json.h"
+#include "tools/cli/commands.h"
+
+namespace graphopt::cli {
+namespace {
+
+std::string ReportJson(const Rewritten& rewritten) {
+  const Report& report = rewritten.report;
+  JsonWriter json;
+  const auto counts = [&](std::string_view key, const auto& entries, const auto& count_of) {
+    json.Write(key);
+    json.Object([&] {
+      for (const auto& [name, entry] : entries) json.Field(name, std::invoke(count_of, entry));
+    });
+  };
+  json.Object([&] {
+    json.Field("nodes_before", report.nodes_before);
+    json.Field("nodes_after", report.nodes_after);
+    counts("rules", report.rules, std::identity());
+    counts("ops", report.ops, std::identity());
+    counts("refused", report.refusals, &Report::Refusals::count);
+    json.Write("seconds");
+    json.Object([&] {
+      json.Field("load", rewritten.load_seconds);
+      json.Field("rewrite", rewritten.rewrite_seconds);
+    });
+  });
+  return json.text() + "\n";
+}
+
+}  // namespace
+
+absl::Status Print(const Flags& flags) {
+  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
+  std::string text = PrintGraph(graph, {.stored = flags.weights});
+  text.pop_back();
+  WriteResult(text);
+  return absl::OkStatus();
+}
+
+absl::Status Opt(const Flags& flags) {
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
+  const std::string report = ReportJson(rewritten);
+  if (IsPt2Path(flags.output)) {
+    GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
+    WarnOfRefusals(lowered);
+  }
+  std::vector<FileContents> files;
+  if (!flags.output.empty()) {
+    GO_ASSIGN_OR_RETURN(files, EncodeGraph(rewritten.graph, flags.output));
+  }
+  if (!flags.report.empty()) files.push_back({flags.report, {report}});
+  GO_RETURN_IF_ERROR(WriteFiles(files));
+  if (const int64_t folded = rewritten.parameters_loaded - CountParameters(rewritten.graph);
+      folded > 0 && !flags.output.empty())
+    WriteMessage(
+        Cat(folded,
+            " of the parameters became constants; to train or load them, pass --disable 'fold.*'"));
+  for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
+  Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);
+  return absl::OkStatus();
+}
+
+}  // namespace graphopt::cli
