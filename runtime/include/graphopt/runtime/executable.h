@@ -45,6 +45,8 @@ struct PlanSummary {
   std::vector<Step> setup;  // on constants alone, so taken only once
   std::vector<Step> steps;
   int64_t peak_bytes = 0;
+  // What went wrong so far that costs only time, such as a kernel cache that cannot be written.
+  std::vector<std::string> warnings;
 };
 
 // The steps that a run would take, at the example sizes if they are symbolic. Needs no GPU, even
@@ -82,6 +84,7 @@ class Executable {
   const PlanSummary& plan() const;
 
  private:
+  friend struct BoundEngine;
   struct State;
   explicit Executable(std::unique_ptr<State> state);
 
