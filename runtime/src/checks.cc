@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/src/node_writer.h"
+#include "ir/src/node_writer.h"
 
 namespace graphopt {
 namespace {

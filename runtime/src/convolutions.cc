@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ir/src/dtypes.h"
-#include "runtime/src/node_writer.h"
+#include "ir/src/node_writer.h"
 
 namespace graphopt {
 namespace {

@@ -1,4 +1,4 @@
-// Adds core ops to a graph that is being planned.
+// Adds built-in ops to a graph.
 #pragma once
 
 #include <utility>
