@@ -45,9 +45,11 @@ class CpuBackend final : public Backend {
   }
 
   std::string Refusal(const Gemm& gemm) override {
-    return gemm.a.dtype == DType::kF32 && gemm.result == DType::kF32
-               ? ""
-               : "the CPU's library multiplies only f32";
+    if (gemm.a.dtype != DType::kF32 || gemm.result != DType::kF32)
+      return "the CPU's library multiplies only f32";
+    return gemm.alpha != 1 || gemm.bias || gemm.addend || gemm.activation != Gemm::Activation::kNone
+               ? "the CPU's library has no epilogue"
+               : "";
   }
 
   std::string Refusal(const Convolution& convolution) override {

@@ -1,120 +1,30 @@
 #include "runtime/src/gemms.h"
 
-#include <ranges>
-#include <utility>
-#include <vector>
+#include <algorithm>
+#include <array>
 
 #include "ir/src/dtypes.h"
+#include "runtime/src/block_scales.h"
 
 namespace graphopt {
 namespace {
 
-class Legalizer {
- public:
-  Legalizer(Graph& graph, Target& target, Fallbacks& fallbacks)
-      : graph_(graph), target_(target), fallbacks_(fallbacks) {}
+Gemm::Scaling ScalingOf(const Call& call) {
+  using enum Gemm::Scaling;
+  if (call[gemm_arg::kScaleA].is_none()) return kNone;
+  const TensorType& scale_a = call.type(gemm_arg::kScaleA);
+  if (scale_a.dtype == DType::kE8M0) return kBlock;
+  return scale_a.numel() == 1 && call.type(gemm_arg::kScaleB).numel() == 1 ? kTensor : kRow;
+}
 
-  absl::Status Run() {
-    for (const NodeId node : graph_.nodes()) {
-      if (OpOf(graph_, node) != Op::kGemm) continue;
-      const Gemm gemm = PreferredGemm(graph_, node);
-      const bool empty = gemm.batch * gemm.m * gemm.n == 0 || gemm.k == 0;
-      const std::string refusal = empty ? "it is empty" : target_.Refusal(gemm);
-      if (!refusal.empty()) GO_RETURN_IF_ERROR(Replace(node, gemm, refusal, empty));
-    }
-    // The views that were taken again, over wider operands.
-    for (const std::vector<NodeId> nodes = graph_.nodes();
-         const NodeId node : std::views::reverse(nodes)) {
-      if (graph_.num_results(node) == 1 && graph_.num_uses(graph_.result(node)) == 0)
-        graph_.Erase(node);
-    }
-    return absl::OkStatus();
+int64_t ScaleBytes(const Gemm& gemm, int64_t lines) {
+  switch (gemm.scaling) {
+    case Gemm::Scaling::kTensor: return SizeBytes(DType::kF32);
+    case Gemm::Scaling::kRow: return lines * SizeBytes(DType::kF32);
+    case Gemm::Scaling::kBlock: return BlockScales{lines, gemm.k / kMxBlockSize}.size_bytes();
+    default: return 0;
   }
-
- private:
-  absl::StatusOr<ValueId> Add(Op op, Args args) {
-    GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(IdOf(op), std::move(args), before_));
-    return graph_.result(node);
-  }
-
-  // Casts beneath any permutes and reshapes, so that every product of a tensor shares one copy.
-  absl::StatusOr<ValueId> Widen(ValueId value, DType dtype) {
-    if (graph_.type(value).dtype == dtype) return value;
-    std::vector<NodeId> views;
-    for (; graph_.producer(value); value = graph_.operand(views.back(), 0)) {
-      const NodeId node = graph_.producer(value);
-      if (!IsView(OpOf(graph_, node)) || graph_.num_results(node) != 1 ||
-          graph_.type(graph_.operand(node, 0)).numel() > graph_.type(value).numel()) {
-        break;
-      }
-      views.push_back(node);
-    }
-    ValueId& cast = widened_[{value, dtype}];
-    if (!cast) {
-      GO_ASSIGN_OR_RETURN(cast, Add(Op::kCast, {value, dtype}));
-    }
-    value = cast;
-    for (const NodeId view : std::views::reverse(views)) {
-      Args args = graph_.args(view);
-      args[0] = value;
-      GO_ASSIGN_OR_RETURN(value, Add(OpOf(graph_, view), std::move(args)));
-    }
-    return value;
-  }
-
-  absl::StatusOr<ValueId> SumOfProducts(ValueId a, ValueId b) {
-    GO_ASSIGN_OR_RETURN(a, Add(Op::kUnsqueeze, {a, -1}));
-    GO_ASSIGN_OR_RETURN(b, Add(Op::kUnsqueeze, {b, -3}));
-    GO_ASSIGN_OR_RETURN(const ValueId terms, Add(Op::kMul, {a, b}));
-    return Add(Op::kSum, {terms, Ints{-2}});
-  }
-
-  // The narrowest type that holds the operands and that the library multiplies into f32.
-  std::optional<DType> WiderOperands(Gemm gemm) {
-    const DType a = gemm.a.dtype;
-    const DType b = gemm.b.dtype;
-    gemm.scaled = gemm.fast_accum = false;
-    gemm.result = DType::kF32;
-    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-      gemm.a.dtype = gemm.b.dtype = dtype;
-      if (IsFloat(a) && HoldsEveryValue(dtype, a) && HoldsEveryValue(dtype, b) &&
-          target_.Refusal(gemm).empty())
-        return dtype;
-    }
-    return std::nullopt;
-  }
-
-  absl::Status Replace(NodeId node, const Gemm& gemm, const std::string& refusal, bool empty) {
-    before_ = node;
-    const std::optional<DType> wider = empty ? std::nullopt : WiderOperands(gemm);
-    const DType dtype = wider.value_or(ComputeDType(gemm.a.dtype));
-    GO_ASSIGN_OR_RETURN(const ValueId a, Widen(graph_.operand(node, 0), dtype));
-    GO_ASSIGN_OR_RETURN(const ValueId b, Widen(graph_.operand(node, 1), dtype));
-    GO_ASSIGN_OR_RETURN(ValueId product,
-                        wider ? Add(Op::kGemm, {a, b, DType::kF32}) : SumOfProducts(a, b));
-    if (!empty) {
-      const std::string how =
-          !wider ? "summed in a kernel"
-                 : Cat(IsFp8(gemm.a.dtype) ? "dequantized to " : "multiplied in ", dtype);
-      const std::string earlier = fallbacks_.contains(node) ? fallbacks_[node] + "; " : "";
-      fallbacks_[graph_.producer(product)] =
-          Cat(earlier, gemm.a.dtype, " x ", gemm.b.dtype, " is ", how, ": ", refusal);
-    }
-    for (int scale = 2; scale < graph_.num_operands(node); ++scale) {
-      GO_ASSIGN_OR_RETURN(product, Add(Op::kMul, {product, graph_.operand(node, scale)}));
-    }
-    GO_ASSIGN_OR_RETURN(product, Add(Op::kCast, {product, gemm.result}));
-    graph_.ReplaceUses(graph_.result(node), product);
-    graph_.Erase(node);
-    return absl::OkStatus();
-  }
-
-  Graph& graph_;
-  Target& target_;
-  Fallbacks& fallbacks_;
-  NodeId before_;
-  std::map<std::pair<ValueId, DType>, ValueId> widened_;
-};
+}
 
 }  // namespace
 
@@ -135,8 +45,16 @@ Gemm PreferredGemm(const Graph& graph, NodeId node) {
   gemm.a = {a.dtype, false, gemm.k, gemm.m * gemm.k};
   gemm.b = {b.dtype, true, gemm.k, gemm.n * gemm.k};
   gemm.result = graph.type(graph.result(node)).dtype;
-  gemm.scaled = graph.num_operands(node) > 2;
-  gemm.fast_accum = graph.arg(node, 5).flag() && IsFp8(a.dtype);
+  const Args args = graph.args(node);
+  const Call call(graph, args);
+  gemm.scaling = ScalingOf(call);
+  gemm.fast_accum = args[gemm_arg::kFastAccum].flag() && IsFp8(a.dtype);
+  gemm.alpha = args[gemm_arg::kAlpha].number();
+  if (args[gemm_arg::kBias].is_value()) gemm.bias = call.type(gemm_arg::kBias).dtype;
+  if (args[gemm_arg::kAddend].is_value()) gemm.addend = call.type(gemm_arg::kAddend).dtype;
+  if (args[gemm_arg::kActivation].text() == "relu") gemm.activation = Gemm::Activation::kRelu;
+  if (args[gemm_arg::kActivation].text() == "gelu_tanh")
+    gemm.activation = Gemm::Activation::kGeluTanh;
   return gemm;
 }
 
@@ -155,8 +73,35 @@ std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout) {
   return std::nullopt;
 }
 
-absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks) {
-  return Legalizer(graph, target, fallbacks).Run();
+Traffic TrafficOf(const Gemm& gemm) {
+  const auto bytes = [&](const Gemm::Operand& operand, int64_t lines) {
+    return (operand.batch_stride == 0 ? 1 : gemm.batch) * lines * gemm.k *
+               SizeBytes(operand.dtype) +
+           ScaleBytes(gemm, lines);
+  };
+  const int64_t results = gemm.batch * gemm.m * gemm.n;
+  return {bytes(gemm.a, gemm.m) + bytes(gemm.b, gemm.n) +
+              (gemm.bias ? gemm.n * SizeBytes(*gemm.bias) : 0) +
+              (gemm.addend ? results * SizeBytes(*gemm.addend) : 0),
+          results * SizeBytes(gemm.result)};
+}
+
+std::string ToString(const Gemm& gemm) {
+  constexpr std::array kScalings = {"", "", " by rows", " by blocks"};
+  constexpr std::array kActivations = {"", ", relu", ", gelu"};
+  const auto operand = [&](const Gemm::Operand& one, int64_t rows, int64_t columns) {
+    const Ints shape = gemm.batch > 1 ? Ints{gemm.batch, rows, columns} : Ints{rows, columns};
+    return Cat(TensorType{one.dtype, shape}, one.column_major ? "'" : "");
+  };
+  return Cat(operand(gemm.a, gemm.m, gemm.k), " x ", operand(gemm.b, gemm.k, gemm.n),
+             kScalings[static_cast<size_t>(gemm.scaling)],
+             gemm.alpha == 1 ? "" : Cat(" * ", Arg(gemm.alpha)), gemm.bias ? " + bias" : "",
+             gemm.addend ? " + addend" : "", kActivations[static_cast<size_t>(gemm.activation)]);
+}
+
+bool CanOverwrite(const Gemm& gemm, const std::vector<int>& buffers, int buffer) {
+  return gemm.addend == gemm.result && buffers[gemm.addend_buffer()] == buffer &&
+         std::ranges::count(buffers, buffer) == 1;
 }
 
 }  // namespace graphopt

@@ -1,7 +1,9 @@
-// Fits graphopt.gemm nodes to what a device's library can do.
+// graphopt.gemm nodes as a device's library sees them, and how they are fitted to what it can do.
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "ir/src/views.h"
 #include "runtime/src/plan.h"
@@ -15,8 +17,17 @@ StridedView PreferredLayout(const Ints& shape, int operand);
 // How a library would see a matrix, or batch of them, that is stored as `layout`, if it can.
 std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout);
 
-// Rewrites each product that the target refuses: to wider operands, or else to a sum of products
-// for a kernel. Notes it for each new gemm or sum.
+Traffic TrafficOf(const Gemm& gemm);
+// As in "bf16[8, 4] x bf16[4, 2]' + bias, relu", where the mark is on a column-major operand.
+std::string ToString(const Gemm& gemm);
+// Whether the step gives the same result if it writes that straight over `buffer`.
+bool CanOverwrite(const Gemm& gemm, const std::vector<int>& buffers, int buffer);
+
+// gemm_legalizer.cc
+
+// Rewrites each product that the target refuses: to the largest part of it that the target takes,
+// to wider operands, or else to a sum of products. A kernel does the rest. Notes it for each new
+// gemm or sum. Also gives scales and biases the forms that the library reads.
 absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks);
 
 }  // namespace graphopt

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,7 +20,8 @@ namespace graphopt {
 // Every buffer starts at a multiple of this, which is what cuBLASLt likes best.
 inline constexpr int64_t kBufferAlignment = 256;
 
-// result[batch, m, n] = scale_a * scale_b * a[batch, m, k] @ b[batch, k, n], with a dense result.
+// result[batch, m, n] = activation(alpha * (scale_a a[batch, m, k]) @ (scale_b b[batch, k, n]) +
+// bias[n] + addend). The result and the addend are dense, and may be the same memory.
 struct Gemm {
   // A batch of matrices, each with a stride of 1 along its rows or along its columns.
   struct Operand {
@@ -29,8 +31,15 @@ struct Gemm {
     int64_t batch_stride = 0;
     int64_t offset = 0;
   };
-  // The positions of the step's buffers. The scales may be absent.
+  // One f32 for each operand, one for each row of a and each column of b, or one e8m0 for each
+  // block of the sum, laid out as block_scales.h says.
+  enum class Scaling : uint8_t { kNone, kTensor, kRow, kBlock };
+  enum class Activation : uint8_t { kNone, kRelu, kGeluTanh };
+  // The positions of the step's buffers. The scales may be absent. Any bias and addend follow.
   enum Buffer : uint8_t { kA, kB, kResult, kScaleA, kScaleB };
+
+  int bias_buffer() const { return scaling == Scaling::kNone ? kScaleA : kScaleB + 1; }
+  int addend_buffer() const { return bias_buffer() + (bias ? 1 : 0); }
 
   int64_t batch = 1;
   int64_t m = 1;
@@ -39,8 +48,12 @@ struct Gemm {
   Operand a;
   Operand b;
   DType result = DType::kF32;
-  bool scaled = false;
+  Scaling scaling = Scaling::kNone;
   bool fast_accum = false;
+  double alpha = 1;
+  std::optional<DType> bias = {};
+  std::optional<DType> addend = {};
+  Activation activation = Activation::kNone;
 };
 
 using Work = std::variant<Kernel, Gemm, Routine, Convolution>;

@@ -14,14 +14,6 @@
 namespace graphopt {
 namespace {
 
-Traffic TrafficOf(const Gemm& gemm) {
-  const auto bytes = [&](const Gemm::Operand& operand, int64_t elements) {
-    return (operand.batch_stride == 0 ? 1 : gemm.batch) * elements * SizeBytes(operand.dtype);
-  };
-  return {bytes(gemm.a, gemm.m * gemm.k) + bytes(gemm.b, gemm.k * gemm.n) + (gemm.scaled ? 8 : 0),
-          gemm.batch * gemm.m * gemm.n * SizeBytes(gemm.result)};
-}
-
 absl::StatusOr<std::vector<Cost>> CostsOf(const Work& work, Target& target) {
   if (const auto* gemm = std::get_if<Gemm>(&work)) return std::vector{Cost{TrafficOf(*gemm)}};
   if (const auto* kernel = std::get_if<Kernel>(&work)) return std::vector{target.CostOf(*kernel)};

@@ -26,6 +26,9 @@ class CudaBackend final : public Backend {
 
   // Any failure to prepare counts as a refusal: which status means "no kernel" is not documented.
   std::string Refusal(const Gemm& gemm) override {
+    if (gemm.alpha != 1 || gemm.bias || gemm.addend || gemm.scaling > Gemm::Scaling::kTensor ||
+        gemm.activation != Gemm::Activation::kNone)
+      return "cuBLASLt is asked only for a product with one scale for each operand";
     const LtProblem problem = DescribeForLt(gemm);
     const std::string rule = BrokenRule(problem, seam_->compute_capability());
     return !rule.empty() ? rule : Cat(seam_->PrepareMatmul(problem).status().message());
@@ -129,7 +132,7 @@ class CudaBackend final : public Backend {
       };
       // Swapped, as in DescribeForLt().
       LtOperands operands{start(gemm.b, Gemm::kB), start(gemm.a, Gemm::kA), buffers[Gemm::kResult]};
-      if (gemm.scaled) {
+      if (gemm.scaling != Gemm::Scaling::kNone) {
         operands.scale_a = static_cast<const float*>(buffers[Gemm::kScaleB]);
         operands.scale_b = static_cast<const float*>(buffers[Gemm::kScaleA]);
       }

@@ -57,7 +57,7 @@ LtProblem DescribeForLt(const Gemm& gemm) {
           Swapped(gemm.a, gemm.m, gemm.k, gemm.batch),
           Swapped({gemm.result, false, gemm.n, gemm.m * gemm.n}, gemm.m, gemm.n, gemm.batch),
           gemm.batch,
-          gemm.scaled,
+          gemm.scaling != Gemm::Scaling::kNone,
           gemm.fast_accum};
 }
 

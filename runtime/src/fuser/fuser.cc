@@ -9,6 +9,7 @@
 
 #include "ir/src/formats/formats.h"
 #include "runtime/src/fuser/kernel_builder.h"
+#include "runtime/src/gemms.h"
 
 namespace graphopt {
 namespace {
@@ -166,7 +167,12 @@ class Fuser {
       if (state < 0) continue;
       const int source = std::exchange(list_.results[i], state);
       Buffer& buffer = list_.buffers[source];
-      const auto is_late = [&](int writer) { return group_of_[writer] > last_read[state]; };
+      const auto is_late = [&, old = state](int writer) {
+        const Task& task = list_.tasks[writer];
+        const Gemm* gemm = task.work ? std::get_if<Gemm>(&*task.work) : nullptr;
+        const bool accumulates = gemm != nullptr && CanOverwrite(*gemm, task.work_buffers, old);
+        return group_of_[writer] + (accumulates ? 1 : 0) > last_read[old];
+      };
       if (buffer.kind == Buffer::Kind::kTemporary &&
           std::ranges::all_of(list_.writers[source], is_late)) {
         buffer.kind = Buffer::Kind::kInPlace;
@@ -190,15 +196,8 @@ class Fuser {
         labels.push_back(name);
       }
     }
-    if (const auto* gemm = std::get_if<Gemm>(&step.work)) {
-      const auto operand = [&](const Gemm::Operand& one, int64_t rows, int64_t columns) {
-        return Cat(TensorType{one.dtype, gemm->batch > 1 ? Ints{gemm->batch, rows, columns}
-                                                         : Ints{rows, columns}},
-                   one.column_major ? "'" : "");
-      };
-      return Cat(operand(gemm->a, gemm->m, gemm->k), " x ", operand(gemm->b, gemm->k, gemm->n),
-                 " -> ", Join(labels));
-    }
+    if (const auto* gemm = std::get_if<Gemm>(&step.work))
+      return Cat(ToString(*gemm), " -> ", Join(labels));
     if (const Task& task = list_.tasks[group.tasks[0]]; task.work) {
       const std::string& op = graph_.op_def(task.node).name;
       std::vector<TensorType> operands(graph_.num_operands(task.node));

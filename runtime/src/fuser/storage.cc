@@ -75,9 +75,11 @@ class Chooser {
     const Op op = OpOf(graph_, node);
     if (op == Op::kTake) stored_[graph_.operand(node, 0).index] = true;
     for (int i = 0; HasOwnStep(op) && i < graph_.num_operands(node); ++i) {
-      // A library reads a product's matrices through their views. All else is read densely.
+      // A library reads a product's matrices and block scales through their views. All else is read
+      // densely.
       ValueId base = graph_.operand(node, i);
-      while (op == Op::kGemm && i < 2 && !stored_[base.index] &&
+      const bool block_scales = i < 4 && graph_.type(base).dtype == DType::kE8M0;
+      while (op == Op::kGemm && (i < 2 || block_scales) && !stored_[base.index] &&
              IsView(OpOf(graph_, graph_.producer(base)))) {
         base = graph_.operand(graph_.producer(base), 0);
       }

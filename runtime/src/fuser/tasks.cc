@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "runtime/src/block_scales.h"
 #include "runtime/src/convolutions.h"
 #include "runtime/src/gemms.h"
 
@@ -316,6 +317,8 @@ class TaskMaker {
     Gemm gemm = PreferredGemm(graph_, node_);
     std::vector<int> operands = OperandBuffers();
     for (const int i : {0, 1}) operands[i] = PlaceOperand(i, gemm);
+    for (int i = 2; gemm.scaling == Gemm::Scaling::kBlock && i < 4; ++i)
+      operands[i] = list_.buffer_of[TilesOf(graph_, graph_.operand(node_, i)).index];
     AddWork(gemm, std::move(operands), Gemm::kResult);
   }
 

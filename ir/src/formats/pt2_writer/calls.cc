@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/src/dtypes.h"
+#include "ir/src/formats/pt2_writer/gemm_calls.h"
 #include "ir/src/formats/pt2_writer/layouts.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
@@ -125,36 +126,6 @@ TensorIds WriteBatchNorm(Program& program, const Graph& graph, NodeId node, Args
   for (int i = 0; i < std::ssize(results); ++i)
     results[i] = Cast(program, results[i], type(i).dtype);
   return results;
-}
-
-TensorId WriteGemm(Program& program, const Args& args, const TensorType& type) {
-  const DType given = program[args[0].value()].dtype;
-  if (IsFp8(given) && type.rank() == 2 && !IsFp8(type.dtype)) {
-    const TensorId b = args[1].value();
-    const auto scale = [&](const Arg& arg) {
-      return arg.is_value() ? Reshape(program, arg.value(), {})
-                            : Full(program, {DType::kF32, {}}, 1);
-    };
-    return program.Call(
-        "_scaled_mm.default",
-        {{"self", WithStrides(program, args[0].value(), {}, Trust::kCertain)},
-         {"mat2", WithStrides(program, b, {1, program[b].layout.shape[0]}, Trust::kCertain)},
-         {"scale_a", scale(args[3])},
-         {"scale_b", scale(args[4])},
-         {"out_dtype", type.dtype},
-         {"use_fast_accum", args[5]}},
-        Fresh(type, Trust::kCertain));
-  }
-  const DType dtype = given == type.dtype && !IsFp8(given) ? given : ComputeDType(given);
-  TensorId product = program.Call(type.rank() == 2 ? "mm.default" : "bmm.default",
-                                  {{"self", Cast(program, args[0].value(), dtype)},
-                                   {"mat2", Cast(program, args[1].value(), dtype)}},
-                                  Fresh({dtype, type.shape}, Trust::kCertain));
-  for (const Arg& scale : {args[3], args[4]}) {
-    if (scale.is_value())
-      product = Pointwise(program, "mul.Tensor", {{"self", product}, {"other", scale}});
-  }
-  return Cast(program, product, type.dtype);
 }
 
 void WriteCheck(Program& program, const Args& args) {
