@@ -18,9 +18,21 @@ GRAPH = """graph(x: f32[2], scale: f32[]) {
   return cast(mul(x, scale), e4m3fn), max(abs(x))
 }"""
 
+# It writes a buffer with data, a weight without, and a user input.
+STATEFUL = """graph(count: f32[] = buffer("count"), w: f32[3] = parameter("w"),
+    total: f32[3], x: f32[3]) {
+  next = add(count, 1.0)
+  write count = next
+  write w = sub(w, mul(x, next))
+  write total = add(total, w)
+  return next, mul(w, total)
+}
+data count "AAAAAA=="
+"""
 
-def tensors(**entries):
-    header, offset = {}, 0
+
+def tensors(metadata=None, /, **entries):
+    header, offset = {"__metadata__": metadata} if metadata else {}, 0
     for name, (dtype, shape, size) in entries.items():
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
@@ -150,9 +162,82 @@ class Command(unittest.TestCase):
             ("rules",),
             ("run", "a.graph", "--inputs", ""),
             ("run", "a.graph", "--device", "tpu"),
+            ("run", "a.graph", "--steps", "0"),
+            ("run", "a.graph", "--state-in", ""),
             ("explain", "a.graph"),
         ]:
             self.call(*args, status=2)
+
+    def read(self, name):
+        return (self.folder / name).read_bytes()
+
+    def expect_resuming_equals_not_stopping(self, graph, *flags):
+        def run(steps, *more):
+            return self.call("run", graph, "--steps", steps, *more).stdout
+
+        whole = run(5, *flags, "--state-out", "whole", "--outputs", "whole.out")
+        run(1, *flags, "--state-out", "part", "--device", "reference")
+        run(2, *flags, "--state-in", "part", "--state-out", "part", "--no-opt")
+        # The seed comes from the file.
+        rest = run(2, "--state-in", "part", "--state-out", "part", "--outputs", "part.out")
+        self.assertEqual(rest, whole)
+        self.assertEqual(self.read("part"), self.read("whole"))
+        self.assertEqual(self.read("part.out"), self.read("whole.out"))
+        self.assertNotEqual(run(4, *flags), whole)
+
+    def test_resuming_equals_not_stopping(self):
+        graph = self.write("s.graph", STATEFUL.encode())
+        self.expect_resuming_equals_not_stopping(graph, "--seed", 7)
+        self.assertIn(b'"input.total"', self.read("whole"))
+        self.assertIn(b'"state.w"', self.read("whole"))
+
+    def test_steps_are_printed_and_numbered_across_runs(self):
+        graph = self.write("s.graph", STATEFUL.encode())
+        self.call("run", graph, "--steps", 3, "--state-out", "s")
+        # The state stands in for the inputs that it holds.
+        inputs = self.write("x", tensors(x=("F32", [3], 12)))
+        done = self.call(
+            "run", graph, "--inputs", inputs, "--state-in", "s", "--steps", 2, "--print-steps"
+        )
+        self.assertEqual(
+            done.stdout.splitlines()[:2], ["step 4  output_0 = 4", "step 5  output_0 = 5"]
+        )
+
+    def test_bad_state_files(self):
+        graph = self.write("s.graph", STATEFUL.encode())
+        vector = ("F32", [3], 12)
+        good = {"state.count": ("F32", [], 4), "state.w": vector, "input.total": vector}
+        run = ("run", graph, "--inputs", "in", "--state-in", "s", "--state-out", "s")
+        self.write("in", tensors(w=vector, total=vector, x=vector))
+        for cause, data in {
+            "lacks 'state.w', 'input.total'": tensors(**{"state.count": good["state.count"]}),
+            "has 'state.more'": tensors(**good, **{"state.more": vector}),
+            "'state.w': expected f32[3], found i32[3]": tensors(
+                **{**good, "state.w": ("I32", [3], 12)}
+            ),
+            "version 2": tensors({"graphopt.state_version": "2"}, other=("F4", [2], 1)),
+            "recipe 'delayed'": tensors({"graphopt.recipe": "delayed"}, **good),
+            "graphopt.steps": tensors({"graphopt.steps": "-1"}, **good),
+            "truncated": tensors(**good)[:-1],
+            "not a safetensors file": b"",
+        }.items():
+            self.write("s", data)
+            self.fails(cause, *run)
+        self.write("s", tensors(**good))
+        self.fails("both", *run, "--outputs", "s")
+        self.fails("cannot write no/out", *run, "--outputs", "no/out")
+        self.fails("cannot read none", "run", graph, "--state-in", "none")
+        self.call(*run)
+
+    def test_a_failed_step_leaves_the_state_file(self):
+        checked = STATEFUL.replace("return next", 'return graphopt.check(next, lt(next, 4), "big")')
+        run = ("run", self.write("s.graph", checked.encode()), "--state-out", "s")
+        run += (
+            "--inputs",
+            self.write("in", tensors(**dict.fromkeys(["w", "total", "x"], ("F32", [3], 12)))),
+        )
+        self.call(*run, "--steps", 2)
+        self.fails("step 2: big", *run, "--state-in", "s", "--steps", 9, "--outputs", "out")
 
     def test_verify_and_check_fail_on_a_wrong_rule(self):
         self.write(

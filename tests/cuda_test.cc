@@ -50,8 +50,11 @@ std::vector<Tensor> RunOnSeam(const Graph& original, std::unique_ptr<cuda::Seam>
   std::vector<Tensor> inputs;
   for (const TensorMap named = RandomInputs(graph, 1); const Input& input : graph.inputs())
     inputs.push_back(named.at(input.name));
-  return Must(Must(MakeInterpreter(graph, std::move(plan), cuda::MakeBackend(std::move(seam))))
-                  ->Run(inputs));
+  const std::vector<bool> all(Interface(graph).results.size(), true);
+  const std::unique_ptr<Engine> engine =
+      Must(MakeInterpreter(graph, std::move(plan), cuda::MakeBackend(std::move(seam))));
+  Must(engine->SetInputs(inputs));
+  return Must(engine->Run(all));
 }
 
 void ExpectTheSameBitsInReverse(std::string_view text) {

@@ -12,6 +12,7 @@
 #include "runtime/src/cuda/cuda_backend.h"
 #include "runtime/src/reference/reference.h"
 #include "runtime/src/resizer.h"
+#include "runtime/src/session.h"
 
 namespace graphopt {
 namespace {
@@ -131,11 +132,13 @@ struct Draft {
 };
 
 absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
-                                const RunOptions& options, bool will_run) {
+                                const RunOptions& options, bool will_run,
+                                const TensorMap& carried = {}) {
   GO_ASSIGN_OR_RETURN(Choice choice, ChooseDevice(options, will_run));
   Draft draft;
   draft.backend = std::move(choice.backend);
   GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, choice.device));
+  GO_RETURN_IF_ERROR(MarkCarriedInputs(draft.graph, carried));
   if (draft.backend) {
     GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));
   }
@@ -146,22 +149,6 @@ absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
 }
 
 }  // namespace
-
-Interface::Interface(const Graph& graph) {
-  const std::vector<Output> outputs = graph.outputs();
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].arg.is_value()) results.push_back({Cat("output_", i), outputs[i].arg.value()});
-  }
-  std::vector<ValueId> written(graph.inputs().size());
-  for (const WriteBack& write : graph.write_backs()) written[write.input] = write.value;
-  for (int i = 0; i < std::ssize(written); ++i) {
-    const Input& input = graph.inputs()[i];
-    if (!written[i] && input.kind != Input::Kind::kBuffer) continue;
-    results.push_back(
-        {input.kind == Input::Kind::kUser ? "input." + input.name : "state." + input.target,
-         written[i] ? written[i] : input.value, written[i] && input.data ? i : -1});
-  }
-}
 
 std::string ToString(Device device) {
   return std::array{"auto", "cuda", "cuda-emu", "cpu", "reference"}[static_cast<size_t>(device)];
@@ -186,46 +173,36 @@ ConstantEvaluator FoldOnCpu(const Registry& registry) {
 }
 
 struct Executable::State {
-  struct Slot {
-    std::string name;
-    int position;
-    TensorType type;
-  };
-
-  std::vector<Slot> supplied;
-  size_t num_inputs = 0;
-  std::vector<Interface::Result> results;
-  PlanSummary summary;
-  std::unique_ptr<Engine> engine;
-  // With symbolic sizes, this alone is set.
+  // The second stands in for the first when sizes are symbolic.
+  std::unique_ptr<Session> session;
   std::unique_ptr<Resizer> resizer;
+  PlanSummary summary;
 };
 
 absl::StatusOr<Executable> Executable::Compile(const Graph& graph, const Registry& registry,
                                                const RunOptions& options) {
+  return CompileCarrying(graph, registry, {}, options);
+}
+
+absl::StatusOr<Executable> Executable::CompileCarrying(const Graph& graph, const Registry& registry,
+                                                       const TensorMap& carried,
+                                                       const RunOptions& options) {
   auto state = std::make_unique<State>();
   if (!graph.symbolic_sizes().empty()) {
-    state->resizer = std::make_unique<Resizer>(graph, registry, options);
+    state->resizer = std::make_unique<Resizer>(graph, registry, carried, options);
     SizeBindings examples;
     for (const Symbol& symbol : SymbolsOf(graph)) examples[symbol.name] = symbol.example;
     GO_RETURN_IF_ERROR(state->resizer->Select(examples));
     return Executable(std::move(state));
   }
-  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, true));
-  for (const Input& input : graph.inputs()) {
-    if (Interface::IsSupplied(input))
-      state->supplied.push_back(
-          {input.name, static_cast<int>(state->num_inputs), graph.type(input.value)});
-    ++state->num_inputs;
-  }
-  state->results = Interface(draft.graph).results;
+  GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, true, carried));
   state->summary = std::move(draft.summary);
-  if (draft.backend) {
-    GO_ASSIGN_OR_RETURN(state->engine, MakeInterpreter(draft.graph, std::move(draft.plan),
-                                                       std::move(draft.backend)));
-  } else {
-    state->engine = reference::MakeEngine(std::move(draft.graph));
-  }
+  state->session = std::make_unique<Session>(draft.graph);
+  GO_ASSIGN_OR_RETURN(
+      std::unique_ptr<Engine> engine,
+      draft.backend ? MakeInterpreter(draft.graph, std::move(draft.plan), std::move(draft.backend))
+                    : reference::MakeEngine(std::move(draft.graph)));
+  GO_RETURN_IF_ERROR(state->session->Start(std::move(engine), carried));
   return Executable(std::move(state));
 }
 
@@ -235,32 +212,25 @@ Executable& Executable::operator=(Executable&& other) noexcept = default;
 Executable::~Executable() = default;
 
 const PlanSummary& Executable::plan() const {
-  return state_->resizer ? state_->resizer->plan() : state_->summary;
+  return state_->resizer ? state_->resizer->current().plan() : state_->summary;
 }
 
-absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) {
-  if (state_->resizer) return state_->resizer->Run(inputs);
-  for (const auto& [name, tensor] : inputs) {
-    if (std::ranges::count(state_->supplied, name, &State::Slot::name) > 0) continue;
-    std::vector<std::string_view> names;
-    for (const State::Slot& slot : state_->supplied) names.push_back(slot.name);
-    return Invalid("the graph takes no input named '", name, "'; it takes ",
-                   names.empty() ? "none" : Join(names));
-  }
-  std::vector<Tensor> ordered(state_->num_inputs);
-  for (const auto& [name, position, type] : state_->supplied) {
-    const auto given = inputs.find(name);
-    if (given == inputs.end() || !given->second)
-      return Invalid("the input '", name, "' (", type, ") is missing");
-    if (given->second.type() != type)
-      return Invalid("input '", name, "': expected ", type, ", found ", given->second.type());
-    ordered[position] = given->second;
-  }
-  GO_ASSIGN_OR_RETURN(std::vector<Tensor> results, state_->engine->Run(ordered));
-  TensorMap named;
-  for (size_t i = 0; i < results.size(); ++i)
-    named[state_->results[i].name] = std::move(results[i]);
-  return named;
+absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) { return RunSteps(inputs, 1); }
+
+absl::StatusOr<TensorMap> Executable::RunSteps(const TensorMap& inputs, int64_t steps,
+                                               const StepCallback& after_step) {
+  if (!state_->resizer) return state_->session->Run(inputs, steps, after_step);
+  GO_RETURN_IF_ERROR(state_->resizer->SelectFor(inputs));
+  return state_->resizer->current().RunSteps(inputs, steps, after_step);
+}
+
+absl::StatusOr<TensorMap> Executable::GetState() {
+  return state_->resizer ? state_->resizer->current().GetState() : state_->session->GetState();
+}
+
+absl::Status Executable::SetState(const TensorMap& state) {
+  return state_->resizer ? state_->resizer->current().SetState(state)
+                         : state_->session->SetState(state);
 }
 
 }  // namespace graphopt

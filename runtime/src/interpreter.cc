@@ -26,36 +26,59 @@ class Interpreter final : public Engine {
     return backend_->Finish();
   }
 
-  absl::StatusOr<std::vector<Tensor>> Run(std::span<const Tensor> inputs) override {
+  absl::Status SetInputs(std::span<const Tensor> inputs) override {
     const bool direct = backend_->sees_host_memory();
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (plan_.buffers[i].kind != Buffer::Kind::kSupplied) continue;
       if (direct) addresses_[i] = const_cast<std::byte*>(inputs[i].data());
       if (!direct) GO_RETURN_IF_ERROR(backend_->Upload(addresses_[i], inputs[i]));
     }
-    for (const auto& [buffer, type] : plan_.results) {
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Tensor>> Run(const std::vector<bool>& wanted) override {
+    // The result beyond the interface's is that of the checks.
+    const auto is_wanted = [&](size_t i) { return i == wanted.size() || wanted[i]; };
+    std::vector<Tensor> results(plan_.results.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      const auto& [buffer, type] = plan_.results[i];
       if (plan_.buffers[buffer].kind == Buffer::Kind::kWeight) continue;
+      if (!is_wanted(i) && !IsWrittenDirectly(buffer)) continue;
       if (!held_[buffer] || held_[buffer].shared()) held_[buffer] = Tensor(type);
       if (IsWrittenDirectly(buffer)) addresses_[buffer] = held_[buffer].data();
     }
     GO_RETURN_IF_ERROR(Launch(plan_.setup.size(), steps_.size()));
-    std::vector<Tensor> results;
-    results.reserve(plan_.results.size());
-    for (const auto& [buffer, type] : plan_.results) {
+    bool waits = false;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!is_wanted(i)) continue;
+      waits = true;
+      const auto& [buffer, type] = plan_.results[i];
       if (plan_.buffers[buffer].kind == Buffer::Kind::kWeight) {
-        results.push_back(held_[buffer].Clone().As(type));
+        results[i] = held_[buffer].Clone().As(type);
         continue;
       }
       if (!IsWrittenDirectly(buffer))
         GO_RETURN_IF_ERROR(backend_->Download(held_[buffer], addresses_[buffer]));
-      results.push_back(held_[buffer].As(type));
+      results[i] = held_[buffer].As(type);
     }
-    GO_RETURN_IF_ERROR(backend_->Finish());
+    if (waits) GO_RETURN_IF_ERROR(backend_->Finish());
     if (plan_.checks.empty()) return results;
     const int64_t failed = results.back().GetInt(0);
     if (failed < std::ssize(plan_.checks)) return Invalid(plan_.checks[failed]);
     results.pop_back();
     return results;
+  }
+
+  absl::StatusOr<Tensor> ReadState(size_t result) override {
+    Tensor state(plan_.results[result].type);
+    GO_RETURN_IF_ERROR(backend_->Download(state, addresses_[plan_.results[result].buffer]));
+    GO_RETURN_IF_ERROR(backend_->Finish());
+    return state;
+  }
+
+  absl::Status WriteState(size_t result, const Tensor& state) override {
+    GO_RETURN_IF_ERROR(backend_->Upload(addresses_[plan_.results[result].buffer], state));
+    return backend_->Finish();
   }
 
  private:
@@ -82,7 +105,7 @@ class Interpreter final : public Engine {
       default: break;
     }
     GO_ASSIGN_OR_RETURN(std::byte* const address, backend_->Allocate(buffer.size_bytes));
-    if (buffer.kind == Buffer::Kind::kWeight || buffer.kind == Buffer::Kind::kState) {
+    if (index < graph.inputs().size() && graph.inputs()[index].data) {
       GO_RETURN_IF_ERROR(backend_->Upload(address, graph.inputs()[index].data));
     }
     return address;

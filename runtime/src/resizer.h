@@ -11,18 +11,18 @@ namespace graphopt {
 
 class Resizer {
  public:
-  Resizer(Graph graph, const Registry& registry, const RunOptions& options);
+  Resizer(Graph graph, const Registry& registry, TensorMap carried, const RunOptions& options);
 
   // Makes the executable for these sizes the current one.
   absl::Status Select(const SizeBindings& sizes);
-  absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
-  const PlanSummary& plan() const { return executables_.front().second.plan(); }
+  absl::Status SelectFor(const TensorMap& inputs);
+  // It holds the state, and hands it on to the next that is selected.
+  Executable& current() { return executables_.front().second; }
 
  private:
-  // Its written weights have no data. They are in `state_`, and go into each run as inputs.
   Graph graph_;
-  TensorMap state_;
   Registry registry_;
+  TensorMap carried_;
   RunOptions options_;
   std::list<std::pair<SizeBindings, Executable>> executables_;  // the latest first
 };

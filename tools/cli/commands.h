@@ -20,6 +20,7 @@ struct Flags {
   RunOptions run;
   std::string inputs;
   uint64_t seed = 0;
+  bool has_seed = false;
   bool no_opt = false;
 
   std::string output;
@@ -31,6 +32,11 @@ struct Flags {
   bool bisect = false;
   std::optional<double> tolerance;
   size_t misses = 5;
+
+  int64_t steps = 1;
+  std::string state_in;
+  std::string state_out;
+  bool print_steps = false;
 };
 
 struct Rewritten {

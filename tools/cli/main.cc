@@ -52,10 +52,16 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--disable", flags.optimize.disable, "Leave out these rules; may be repeated")
       ->allow_extra_args(false)
       ->type_name("GLOB");
-  CLI::Option* inputs = app.add_option("--inputs", flags.inputs, "A safetensors file of inputs")
-                            ->check(NonEmptyPath())
-                            ->type_name("FILE");
-  app.add_option("--seed", flags.seed, "The seed of random inputs")->excludes(inputs);
+  app.add_option("--inputs", flags.inputs, "A safetensors file of inputs")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
+  app.add_option_function<uint64_t>(
+      "--seed",
+      [&flags](uint64_t seed) {
+        flags.seed = flags.run.seed = seed;
+        flags.has_seed = true;
+      },
+      "The seed of random ops, and without --inputs of the inputs");
 }
 
 int Main(int argc, char** argv) {
@@ -91,6 +97,17 @@ int Main(int argc, char** argv) {
   run->add_option("--outputs", flags.output, "Where to write the results, as safetensors")
       ->check(NonEmptyPath())
       ->type_name("FILE");
+  run->add_option("--steps", flags.steps, "How often to run, each time from the last one's state")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 48))
+      ->capture_default_str();
+  run->add_option("--state-in", flags.state_in, "A state file to start from")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
+  run->add_option("--state-out", flags.state_out, "Where to write the state after the last step")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
+  run->add_flag("--print-steps", flags.print_steps,
+                "After each step, print the outputs that have one element");
 
   CLI::App* verify =
       add(app, "verify", VerifyCommand,

@@ -1,4 +1,6 @@
 // safetensors: an 8-byte length, a JSON header of that length, and the tensors' bytes.
+#include "ir/src/formats/safetensors.h"
+
 #include <algorithm>
 #include <cstring>
 
@@ -8,6 +10,16 @@
 
 namespace graphopt {
 namespace {
+
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+absl::Status DecodeMetadata(const Json& object, TensorFileMetadata& metadata) {
+  GO_ASSIGN_OR_RETURN(const std::vector<Json> items, object.Items());
+  for (const Json& item : items) {
+    GO_ASSIGN_OR_RETURN(metadata[std::string(item.key())], item.String());
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data) {
   GO_ASSIGN_OR_RETURN(const std::string_view name, entry["dtype"].String());
@@ -26,6 +38,10 @@ absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data) {
 }  // namespace
 
 absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file) {
+  return DecodeSafetensors(file, nullptr);
+}
+
+absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file, TensorFileMetadata* metadata) {
   std::string_view bytes = file.view();
   uint64_t length = 0;
   if (bytes.size() <= sizeof length || bytes[sizeof length] != '{') {
@@ -41,7 +57,10 @@ absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file) {
   const Bytes data = file.Part(sizeof length + length, bytes.size() - length);
   TensorMap tensors;
   for (const Json& entry : entries) {
-    if (entry.key() == "__metadata__") continue;
+    if (entry.key() == kMetadataKey) {
+      if (metadata != nullptr && entry) GO_RETURN_IF_ERROR(DecodeMetadata(entry, *metadata));
+      continue;
+    }
     GO_ASSIGN_OR_RETURN(Tensor tensor, At(DecodeEntry(entry, data), "tensor '", entry.key(), "'"));
     if (!tensors.emplace(entry.key(), std::move(tensor)).second) {
       return Invalid("two tensors are named '", entry.key(), "'");
@@ -50,7 +69,9 @@ absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file) {
   return tensors;
 }
 
-Pieces EncodeSafetensors(const TensorMap& tensors) {
+Pieces EncodeSafetensors(const TensorMap& tensors) { return EncodeSafetensors(tensors, {}); }
+
+Pieces EncodeSafetensors(const TensorMap& tensors, const TensorFileMetadata& metadata) {
   // Widest first, so that every tensor is aligned although the format allows no gaps.
   std::vector<const TensorMap::value_type*> entries;
   for (const auto& entry : tensors) entries.push_back(&entry);
@@ -59,6 +80,12 @@ Pieces EncodeSafetensors(const TensorMap& tensors) {
   JsonWriter json;
   int64_t offset = 0;
   json.Object([&] {
+    if (!metadata.empty()) {
+      json.Write(kMetadataKey);
+      json.Object([&] {
+        for (const auto& [key, text] : metadata) json.Field(key, text);
+      });
+    }
     for (const auto* entry : entries) {
       const TensorType& type = entry->second.type();
       json.Write(entry->first);

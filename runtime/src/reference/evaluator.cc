@@ -42,14 +42,21 @@ void EvaluateBuiltin(const Frame& frame) {
 
 class Evaluator final : public Engine {
  public:
-  explicit Evaluator(Graph graph) : graph_(std::move(graph)), interface_(graph_) {}
+  explicit Evaluator(Graph graph) : graph_(std::move(graph)), interface_(graph_) {
+    for (const Input& input : graph_.inputs()) kept_.push_back(input.data);
+  }
 
-  absl::StatusOr<std::vector<Tensor>> Run(std::span<const Tensor> inputs) override {
+  absl::Status SetInputs(std::span<const Tensor> inputs) override {
+    inputs_ = inputs;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Tensor>> Run(const std::vector<bool>& wanted) override {
     std::vector<Tensor> values(graph_.value_id_limit());
     std::vector<int> uses_left(values.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
       const Input& input = graph_.inputs()[i];
-      if (input.value) values[input.value.index] = input.data ? input.data : inputs[i];
+      if (input.value) values[input.value.index] = kept_[i] ? kept_[i] : inputs_[i];
     }
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
       GO_RETURN_IF_ERROR(Evaluate(node, values));
@@ -63,11 +70,19 @@ class Evaluator final : public Engine {
     }
     std::vector<Tensor> results;
     for (const Interface::Result& result : interface_.results) {
-      results.push_back(values[result.value.index].Clone());
-      if (result.carried_to >= 0)
-        GO_RETURN_IF_ERROR(graph_.SetData(result.carried_to, values[result.value.index].Clone()));
+      results.push_back(wanted[results.size()] ? values[result.value.index].Clone() : Tensor());
+      if (result.carried_to >= 0) kept_[result.carried_to] = values[result.value.index].Clone();
     }
     return results;
+  }
+
+  absl::StatusOr<Tensor> ReadState(size_t result) override {
+    return kept_[interface_.results[result].carried_to].Clone();
+  }
+
+  absl::Status WriteState(size_t result, const Tensor& state) override {
+    kept_[interface_.results[result].carried_to] = state.Clone();
+    return absl::OkStatus();
   }
 
  private:
@@ -102,6 +117,8 @@ class Evaluator final : public Engine {
 
   Graph graph_;
   Interface interface_;
+  std::span<const Tensor> inputs_;
+  std::vector<Tensor> kept_;  // by input: its weight or its state, if any
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -62,6 +63,11 @@ class Executable {
   // symbolic sizes, each new shape of the inputs is planned when it first comes.
   static absl::StatusOr<Executable> Compile(const Graph& graph, const Registry& registry,
                                             const RunOptions& options = {});
+  // The same, with first values, by name, for inputs that the graph writes. These inputs are then
+  // state, like written weights, and runs do not take them. Their sizes must not be symbolic.
+  static absl::StatusOr<Executable> CompileCarrying(const Graph& graph, const Registry& registry,
+                                                    const TensorMap& carried,
+                                                    const RunOptions& options = {});
 
   Executable(Executable&& other) noexcept;
   Executable& operator=(Executable&& other) noexcept;
@@ -73,9 +79,16 @@ class Executable {
   //   input.NAME    each user input that was written
   // The next run starts from that state. Results stay as they are while the caller holds them.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+  // Runs `steps` times on the same inputs, and gives the last results. The inputs are copied to the
+  // device once, and nothing else is copied back, except for `after_step`: it gets the number of
+  // each step, from 1, and the outputs that have one element. After a step that fails a check, the
+  // state is that of the step before.
+  using StepCallback = std::function<void(int64_t step, const TensorMap& scalars)>;
+  absl::StatusOr<TensorMap> RunSteps(const TensorMap& inputs, int64_t steps,
+                                     const StepCallback& after_step = nullptr);
 
-  // All that one run hands to the next: each weight that runs write, as state.TARGET, and the
-  // position of the random number generator if the graph draws from it.
+  // All that one run hands to the next: each weight that runs write, as state.TARGET, each
+  // carried input, under the name of its result, and random.generator if the graph draws numbers.
   absl::StatusOr<TensorMap> GetState();
   // Takes what GetState() gave, on this or another device. After an error the state is unchanged.
   absl::Status SetState(const TensorMap& state);
