@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 graphopt_library(patterns ${sources})
 target_link_libraries(graphopt_patterns
   PUBLIC graphopt::ir

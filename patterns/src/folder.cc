@@ -10,9 +10,6 @@
 namespace graphopt {
 namespace {
 
-// Keeps the question "is it constant?" cheap. Longer chains fold from their start, a node at a
-// time.
-constexpr size_t kMaxNodes = 24;
 // A result of this size is folded even if it is larger than its weights.
 constexpr int64_t kSmallBytes = 4096;
 // Folding reads weights and holds its results in memory. Beyond this it is left to the planner,
@@ -42,7 +39,7 @@ std::optional<Folder::Cone> Folder::ConeOf(ValueId value) const {
     const NodeId node = graph_.producer(reached);
     if (!node && std::ranges::count(cone.weights, reached) == 0) cone.weights.push_back(reached);
     if (node && std::ranges::count(cone.nodes, node) == 0) cone.nodes.push_back(node);
-    return node ? cone.nodes.size() <= kMaxNodes : IsFixedWeight(reached);
+    return node ? cone.nodes.size() <= max_nodes_ : IsFixedWeight(reached);
   };
   if (!reach(value)) return std::nullopt;
   // NOLINTNEXTLINE(modernize-loop-convert): the list grows.

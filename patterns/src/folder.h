@@ -15,10 +15,19 @@ inline constexpr std::string_view kFoldingRule = "fold.constants";
 
 class Folder {
  public:
-  Folder(Graph& graph, const ConstantEvaluator& evaluate) : graph_(graph), evaluate_(evaluate) {}
+  // Keeps the question "is it constant?" cheap. Longer chains fold from their start, a node at a
+  // time.
+  static constexpr size_t kMaxNodes = 24;
+
+  Folder(Graph& graph, const ConstantEvaluator& evaluate, size_t max_nodes = kMaxNodes)
+      : graph_(graph), evaluate_(evaluate), max_nodes_(max_nodes) {}
 
   // Whether a few nodes compute the value from nothing but weights that will never change.
   bool IsConstant(ValueId value) const { return ConeOf(value).has_value(); }
+  // Those weights, or none if it is no constant.
+  std::vector<ValueId> WeightsOf(ValueId value) const {
+    return ConeOf(value).value_or(Cone()).weights;
+  }
   // Whether the node that computes this constant had better be replaced by its results.
   bool IsWorthFolding(ValueId value) const;
   // Gives those results, as new inputs.
@@ -40,6 +49,7 @@ class Folder {
 
   Graph& graph_;
   const ConstantEvaluator& evaluate_;
+  size_t max_nodes_;
   mutable std::optional<bool> training_;
   int64_t bytes_spent_ = 0;
   int next_name_ = 0;

@@ -7,9 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "graphopt/patterns/fp8.h"
 #include "graphopt/patterns/optimize.h"
 #include "graphopt/runtime/executable.h"
 #include "ir/src/status.h"
+
+namespace graphopt {
+class JsonWriter;
+}  // namespace graphopt
 
 namespace graphopt::cli {
 
@@ -22,6 +27,11 @@ struct Flags {
   uint64_t seed = 0;
   bool has_seed = false;
   bool no_opt = false;
+  bool convert_to_fp8 = false;
+  Fp8Options fp8;
+  bool store_fp8_weights = false;
+  // Whether the subcommand lists the FP8 products itself.
+  bool lists_fp8 = false;
 
   std::string output;
   std::string report;
@@ -42,6 +52,7 @@ struct Flags {
 struct Rewritten {
   Registry registry;
   Graph graph;
+  Fp8Report fp8 = {};
   Report report = {};
   int64_t parameters_loaded = 0;
   double load_seconds = 0;
@@ -50,9 +61,8 @@ struct Rewritten {
 
 // loading.cc
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry);
-// The graph that the command line names, with the types that --inputs gives.
-absl::StatusOr<Graph> LoadInputGraph(const Flags& flags);
-
+// The graph that the command line names, with the types that --inputs gives, and after --fp8.
+absl::StatusOr<Rewritten> Load(const Flags& flags);
 absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags);
 // Those of --inputs, or else random ones.
 absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph);
@@ -62,6 +72,13 @@ int64_t CountParameters(const Graph& graph);
 void WarnOfRefusals(const Report& report);
 // Says what the user did not ask for: the device that `auto` took, and where a GPU falls back.
 void Announce(const Flags& flags, const PlanSummary& plan);
+
+// fp8.cc
+absl::StatusOr<Fp8Report> ApplyFp8(const Flags& flags, const Registry& registry, Graph& graph);
+// Without --fp8, these three write nothing. The first gives totals as messages.
+void AnnounceFp8(const Flags& flags, const Fp8Report& report);
+void PrintFp8(const Flags& flags, const Fp8Report& report);
+void WriteFp8Json(const Flags& flags, const Fp8Report& report, JsonWriter& json);
 
 // *_command.cc
 absl::Status Print(const Flags& flags);

@@ -33,12 +33,20 @@ OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
   return options;
 }
 
-absl::StatusOr<Graph> LoadInputGraph(const Flags& flags) {
+absl::StatusOr<Rewritten> Load(const Flags& flags) {
+  GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
+  Stopwatch stopwatch;
   LoadOptions options;
   if (!flags.inputs.empty()) {
     GO_ASSIGN_OR_RETURN(options.inputs, LoadTensors(flags.inputs));
   }
-  return LoadGraphWith(flags.input, options);
+  GO_ASSIGN_OR_RETURN(Graph graph, LoadGraphWith(flags.input, options));
+  Rewritten result{registry, std::move(graph)};
+  result.load_seconds = stopwatch.Lap();
+  GO_ASSIGN_OR_RETURN(result.fp8, ApplyFp8(flags, registry, result.graph));
+  result.rewrite_seconds = stopwatch.Lap();
+  if (!flags.lists_fp8) AnnounceFp8(flags, result.fp8);
+  return result;
 }
 
 void WarnOfRefusals(const Report& report) {
@@ -49,17 +57,13 @@ void WarnOfRefusals(const Report& report) {
 }
 
 absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
-  Stopwatch stopwatch;
-  GO_ASSIGN_OR_RETURN(Graph graph, LoadInputGraph(flags));
-  Rewritten result{registry, std::move(graph)};
+  GO_ASSIGN_OR_RETURN(Rewritten result, Load(flags));
   result.parameters_loaded = CountParameters(result.graph);
-  result.load_seconds = stopwatch.Lap();
-  if (!flags.no_opt) {
-    GO_ASSIGN_OR_RETURN(result.report,
-                        Optimize(result.graph, registry, WithFolding(flags, registry)));
-  }
-  result.rewrite_seconds = stopwatch.Lap();
+  if (flags.no_opt) return result;
+  Stopwatch stopwatch;
+  GO_ASSIGN_OR_RETURN(result.report,
+                      Optimize(result.graph, result.registry, WithFolding(flags, result.registry)));
+  result.rewrite_seconds += stopwatch.Lap();
   WarnOfRefusals(result.report);
   return result;
 }

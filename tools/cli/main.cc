@@ -14,14 +14,14 @@ using Command = absl::Status (*)(const Flags&);
 
 // An option whose words are the names of an enum's values.
 template <typename Enum>
-void AddChoice(CLI::App& app, const std::string& name, Enum& target, Enum last,
-               const std::string& help) {
+CLI::Option* AddChoice(CLI::App& app, const std::string& name, Enum& target, Enum last,
+                       const std::string& help) {
   std::vector<std::string> words;
   for (int i = 0; i <= static_cast<int>(last); ++i) words.push_back(ToString(static_cast<Enum>(i)));
   const auto set = [&target, words](const std::string& word) {
     target = static_cast<Enum>(std::ranges::find(words, word) - words.begin());
   };
-  app.add_option_function<std::string>(name, set, help)
+  return app.add_option_function<std::string>(name, set, help)
       ->check(CLI::IsMember(words))
       ->default_str(ToString(target));
 }
@@ -64,6 +64,54 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       "The seed of random ops, and without --inputs of the inputs");
 }
 
+void AddFp8Flags(CLI::App& app, Flags& flags) {
+  Fp8Options& fp8 = flags.fp8;
+  CLI::Option* recipe = AddChoice(app, "--fp8", fp8.recipe, Fp8Options::Recipe::kMxfp8,
+                                  "Turn linear layers into FP8 matmuls, by this recipe");
+  recipe->default_str("")->group("FP8")->each(
+      [&](const std::string&) { flags.convert_to_fp8 = true; });
+  const auto globs = [&](const char* name, std::vector<std::string>& target, const char* help) {
+    return app.add_option(name, target, Cat(help, "; may be repeated"))
+        ->allow_extra_args(false)
+        ->type_name("GLOB");
+  };
+  // An option of another recipe must not pass for one that had an effect.
+  const auto only_for = [recipe](Fp8Options::Recipe wanted) {
+    return [=](const std::string&) -> std::string {
+      const bool fits = recipe->empty() || recipe->results().back() == ToString(wanted);
+      return fits ? "" : Cat("only for --fp8 ", wanted);
+    };
+  };
+  const auto delayed = only_for(Fp8Options::Recipe::kDelayed);
+  for (CLI::Option* option : {
+           AddChoice(app, "--fp8-format", fp8.format, Fp8Options::Format::kHybrid,
+                     "hybrid gives gradients e5m2, as auto does for delayed and current"),
+           globs("--fp8-only", fp8.only, "Convert only these layers"),
+           globs("--fp8-skip", fp8.skip, "Leave these layers as they are"),
+           globs("--fp8-gradient", fp8.gradient_inputs,
+                 "What depends on these inputs is a gradient, as with tangent*"),
+           app.add_option("--fp8-margin", fp8.margin, "delayed: powers of two of headroom")
+               ->check(CLI::Range(0, Fp8Options::kMaxMargin))
+               ->check(delayed)
+               ->capture_default_str(),
+           app.add_option("--fp8-history", fp8.history_length, "delayed: how many amaxes to keep")
+               ->check(CLI::Range(1, Fp8Options::kMaxHistoryLength))
+               ->check(delayed)
+               ->capture_default_str(),
+           AddChoice(app, "--fp8-amax", fp8.amax_algorithm, Fp8Options::AmaxAlgorithm::kMostRecent,
+                     "delayed: which of them sets the scale")
+               ->check(delayed),
+           AddChoice(app, "--fp8-mx-rounding", fp8.mx_rounding, Fp8Options::MxRounding::kFloor,
+                     "mxfp8: how a block's scale is rounded")
+               ->check(only_for(Fp8Options::Recipe::kMxfp8)),
+       }) {
+    option->needs(recipe)->group("FP8");
+  }
+  app.add_flag("--fp8-store-weights", flags.store_fp8_weights,
+               "Replace fixed weights by their FP8 data and scales")
+      ->group("FP8");
+}
+
 int Main(int argc, char** argv) {
   Flags flags;
   std::map<const CLI::App*, Command> commands;
@@ -76,15 +124,18 @@ int Main(int argc, char** argv) {
                        const char* example) {
     CLI::App* sub =
         parent.add_subcommand(name, help)->footer(Cat("Example:\n  graphopt ", example));
-    if (&parent == &app)
-      sub->add_option("IN", flags.input, "A .pt2, .pb, .graph or .trace file")->required();
     AddSharedFlags(*sub, flags);
+    if (&parent == &app) {
+      sub->add_option("IN", flags.input, "A .pt2, .pb, .graph or .trace file")->required();
+      AddFp8Flags(*sub, flags);
+    }
     commands[sub] = command;
     return sub;
   };
 
   CLI::App* opt =
       add(app, "opt", Opt, "Rewrite a graph", "opt model.pt2 -o model.pb --report report.json");
+  opt->callback([&] { flags.lists_fp8 = true; });
   opt->add_option("-o,--output", flags.output, "Where to write it: a .pb, .graph or .pt2 file")
       ->check(NonEmptyPath())
       ->type_name("FILE");

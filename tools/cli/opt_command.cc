@@ -11,7 +11,7 @@
 namespace graphopt::cli {
 namespace {
 
-std::string ReportJson(const Rewritten& rewritten) {
+std::string ReportJson(const Flags& flags, const Rewritten& rewritten) {
   const Report& report = rewritten.report;
   JsonWriter json;
   const auto counts = [&](std::string_view key, const auto& entries, const auto& count_of) {
@@ -26,6 +26,7 @@ std::string ReportJson(const Rewritten& rewritten) {
     counts("rules", report.rules, std::identity());
     counts("ops", report.ops, std::identity());
     counts("refused", report.refusals, &Report::Refusals::count);
+    WriteFp8Json(flags, rewritten.fp8, json);
     json.Write("seconds");
     json.Object([&] {
       json.Field("load", rewritten.load_seconds);
@@ -38,8 +39,8 @@ std::string ReportJson(const Rewritten& rewritten) {
 }  // namespace
 
 absl::Status Print(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
-  std::string text = PrintGraph(graph, {.stored = flags.weights});
+  GO_ASSIGN_OR_RETURN(const Rewritten loaded, Load(flags));
+  std::string text = PrintGraph(loaded.graph, {.stored = flags.weights});
   text.pop_back();
   WriteResult(text);
   return absl::OkStatus();
@@ -47,7 +48,7 @@ absl::Status Print(const Flags& flags) {
 
 absl::Status Opt(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
-  const std::string report = ReportJson(rewritten);
+  const std::string report = ReportJson(flags, rewritten);
   if (IsPt2Path(flags.output)) {
     GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
     WarnOfRefusals(lowered);
@@ -63,6 +64,7 @@ absl::Status Opt(const Flags& flags) {
     WriteMessage(
         Cat(folded,
             " of the parameters became constants; to train or load them, pass --disable 'fold.*'"));
+  PrintFp8(flags, rewritten.fp8);
   for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
   Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);
   return absl::OkStatus();

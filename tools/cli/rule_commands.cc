@@ -72,8 +72,9 @@ absl::Status CheckRulesCommand(const Flags& flags) {
 }
 
 absl::Status ExplainCommand(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
+  GO_ASSIGN_OR_RETURN(const Rewritten loaded, Load(flags));
+  const Registry& registry = loaded.registry;
+  const Graph& graph = loaded.graph;
   GO_ASSIGN_OR_RETURN(const Explanation explanation,
                       Explain(graph, registry, flags.rule, WithFolding(flags, registry)));
   if (!explanation.disabled.empty()) {

@@ -20,8 +20,9 @@ void PrintCulprit(const std::optional<Verification::Culprit>& culprit) {
 }  // namespace
 
 absl::Status VerifyCommand(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
-  GO_ASSIGN_OR_RETURN(const Graph graph, LoadInputGraph(flags));
+  GO_ASSIGN_OR_RETURN(const Rewritten loaded, Load(flags));
+  const Registry& registry = loaded.registry;
+  const Graph& graph = loaded.graph;
   GO_ASSIGN_OR_RETURN(const TensorMap inputs, LoadInputs(flags, graph));
   GO_ASSIGN_OR_RETURN(
       const Verification verification,

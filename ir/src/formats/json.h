@@ -118,6 +118,10 @@ class JsonWriter {
     Write(key);
     Write(value);
   }
+  void FlagField(std::string_view key, bool flag) {
+    Write(key);
+    writer_.Bool(flag);
+  }
   template <typename Range>
   void ListField(std::string_view key, const Range& items) {
     Write(key);

@@ -1,0 +1,188 @@
+// Replaces the products of the chosen layers by FP8 ones.
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "graphopt/patterns/fp8.h"
+#include "ir/src/size_expr.h"
+#include "patterns/src/driver.h"
+#include "patterns/src/fp8/layers.h"
+#include "patterns/src/fp8/recipes.h"
+
+namespace graphopt {
+namespace fp8 {
+namespace {
+
+bool Names(const std::string& glob, const Site& site) {
+  const auto matches = [&](const std::string& name) {
+    return name == glob || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+  };
+  return !site.layer.empty() && (matches(site.layer) || matches(site.layer + ".weight"));
+}
+
+absl::Status CheckOptions(const Fp8Options& options, const std::vector<Site>& sites) {
+  if (options.margin < 0 || options.margin > Fp8Options::kMaxMargin)
+    return Invalid("expected a margin from 0 to ", Fp8Options::kMaxMargin, ", found ",
+                   options.margin);
+  if (options.history_length < 1 || options.history_length > Fp8Options::kMaxHistoryLength) {
+    return Invalid("expected a history length from 1 to ", Fp8Options::kMaxHistoryLength,
+                   ", found ", options.history_length);
+  }
+  std::set<std::string_view> layers;
+  for (const Site& site : sites) layers.insert(site.layer);
+  layers.erase("");
+  for (const auto* globs : {&options.only, &options.skip}) {
+    for (const std::string& glob : *globs) {
+      if (std::ranges::none_of(sites, [&](const Site& site) { return Names(glob, site); })) {
+        return Invalid("no layer matches '", glob, "'; the graph has ",
+                       layers.empty() ? "none" : Join(layers));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+int64_t RoundedUp(int64_t size, int64_t multiple) {
+  const int64_t groups =
+      Combine(SizeOp::kFloorDiv, Combine(SizeOp::kAdd, size, multiple - 1), multiple);
+  return Combine(SizeOp::kMul, groups, multiple);
+}
+
+class Converter {
+ public:
+  Converter(Graph& graph, const Fp8Options& options, const std::vector<Provenance>& provenance)
+      : graph_(graph),
+        options_(options),
+        provenance_(provenance),
+        quantizer_(options),
+        rule_(Cat("fp8.", options.recipe)) {}
+
+  absl::StatusOr<Fp8Report> Run(const std::vector<Site>& sites) {
+    Fp8Report report;
+    for (const Site& site : sites) {
+      const NodeId node = site.product.node;
+      Fp8Report::Product entry{std::string(graph_.name(graph_.result(node))),
+                               std::string(graph_.origin(node).source), site.layer, site.role};
+      entry.reason = WhySkipped(site);
+      if (entry.reason.empty()) GO_RETURN_IF_ERROR(At(Convert(site, entry), site.layer));
+      (entry.reason.empty() ? report.converted : report.skipped).push_back(std::move(entry));
+    }
+    // Only now, since a site may name the result of an earlier one as its operand.
+    for (const auto& [node, value] : replacements_) {
+      graph_.SetName(value, std::string(graph_.name(graph_.result(node))));
+      graph_.ReplaceUses(graph_.result(node), value);
+      graph_.Erase(node);
+    }
+    return report;
+  }
+
+ private:
+  DType FormatOf(const Matrix& matrix) const {
+    using enum Fp8Options::Recipe;
+    const bool hybrid = options_.format == Fp8Options::Format::kAuto
+                            ? options_.recipe == kDelayed || options_.recipe == kCurrent
+                            : options_.format == Fp8Options::Format::kHybrid;
+    return hybrid && provenance_[matrix.root.index].gradient ? DType::kE5M2 : DType::kE4M3FN;
+  }
+
+  std::string WhySkipped(const Site& site) const {
+    if (!site.product.obstacle.empty()) return site.product.obstacle;
+    const auto names = [&](const std::string& glob) { return Names(glob, site); };
+    if (const auto glob = std::ranges::find_if(options_.skip, names); glob != options_.skip.end())
+      return Cat("it matches '", *glob, "', which is to be skipped");
+    if (!options_.only.empty() && std::ranges::none_of(options_.only, names))
+      return "it is not among the chosen layers";
+    if (FormatOf(site.product.a) == DType::kE5M2 && FormatOf(site.product.b) == DType::kE5M2)
+      return "both operands are gradients, and no GPU multiplies e5m2 by e5m2";
+    return "";
+  }
+
+  absl::Status Convert(const Site& site, Fp8Report::Product& entry) {
+    const MatrixProduct& product = site.product;
+    Builder add(graph_, product.node, rule_);
+    const Ints shape = {product.a.shape()[0], product.b.shape()[1]};
+    const int64_t terms = RoundedUp(product.a.shape()[1], quantizer_.SumMultiple());
+    entry.a = {FormatOf(product.a), {shape[0], terms}};
+    entry.b = {FormatOf(product.b), {terms, RoundedUp(shape[1], kFp8Multiple)}};
+    entry.padded = entry.b.shape != product.b.shape();
+    const auto cast = [&](const Matrix& matrix, const TensorType& type, int summed_dim,
+                          const std::string& part) {
+      const bool varies = provenance_[matrix.root.index].varies;
+      return quantizer_.Cast(add, {matrix, type.dtype, type.shape, summed_dim,
+                                   varies ? Cat("fp8.", site.layer, ".", part) : ""});
+    };
+    const Quantized a = cast(product.a, entry.a, 1, site.a_is);
+    const Quantized b = cast(product.b, entry.b, 0, site.b_is);
+
+    // addmm's bias may be any tensor that broadcasts, of which the epilogue takes only a row.
+    const TensorType& type = graph_.type(graph_.result(product.node));
+    const bool row_bias =
+        product.bias && product.beta == 1 && graph_.type(product.bias).shape == Ints{shape[1]};
+    const bool late_bias = product.bias && !row_bias;
+    const Ints padded = {shape[0], entry.b.shape[1]};
+    const Arg bias = row_bias ? add.Pad(product.bias, {padded[1]}) : Arg();
+    const Arg addend = product.addend ? add.Pad(add.Reshape(product.addend, shape), padded) : Arg();
+    ValueId result = add(Op::kGemm, {a.data, b.data, late_bias ? DType::kF32 : type.dtype, a.scale,
+                                     b.scale, site.role == Fp8Report::Role::kForward,
+                                     product.alpha == 1 ? Arg(1) : Arg(product.alpha), bias, addend,
+                                     product.activation});
+    result = add.Reshape(add.Crop(result, shape), type.shape);
+    if (late_bias) {
+      const ValueId wide = add.Cast(product.bias, DType::kF32);
+      result = add.Cast(add(Op::kAdd, {result, wide, product.beta}), type.dtype);
+    }
+    replacements_.emplace_back(product.node, result);
+    return add.status();
+  }
+
+  Graph& graph_;
+  const Fp8Options& options_;
+  const std::vector<Provenance>& provenance_;
+  Quantizer quantizer_;
+  std::string rule_;
+  std::vector<std::pair<NodeId, ValueId>> replacements_;
+};
+
+// Running no rules still removes dead and repeated nodes.
+absl::Status Tidy(Graph& graph) { return RunRules(graph, {}, {}).status(); }
+
+}  // namespace
+}  // namespace fp8
+
+std::string ToString(Fp8Options::Recipe recipe) {
+  return std::array{"delayed", "current", "rowwise", "mxfp8"}[static_cast<size_t>(recipe)];
+}
+
+std::string ToString(Fp8Options::Format format) {
+  return std::array{"auto", "e4m3", "hybrid"}[static_cast<size_t>(format)];
+}
+
+std::string ToString(Fp8Options::AmaxAlgorithm algorithm) {
+  return std::array{"max", "most_recent"}[static_cast<size_t>(algorithm)];
+}
+
+std::string ToString(Fp8Options::MxRounding rounding) {
+  return std::array{"rceil", "floor"}[static_cast<size_t>(rounding)];
+}
+
+std::string ToString(Fp8Report::Role role) {
+  return std::array{"forward", "input_gradient", "weight_gradient"}[static_cast<size_t>(role)];
+}
+
+absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) {
+  Graph converted = graph;
+  GO_RETURN_IF_ERROR(fp8::Tidy(converted));
+  GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
+                      fp8::TraceProvenance(converted, options.gradient_inputs));
+  const std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance);
+  GO_RETURN_IF_ERROR(fp8::CheckOptions(options, sites));
+  GO_ASSIGN_OR_RETURN(Fp8Report report, fp8::Converter(converted, options, provenance).Run(sites));
+  GO_RETURN_IF_ERROR(fp8::Tidy(converted));
+  graph = std::move(converted);
+  return report;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,158 @@
+#include "patterns/src/fp8/layers.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ir/src/ops.h"
+
+namespace graphopt::fp8 {
+namespace {
+
+using Role = Fp8Report::Role;
+
+Matrix Transposed(Matrix matrix) {
+  matrix.transposed = !matrix.transposed;
+  return matrix;
+}
+
+// The operands, each with the dim that is summed as its second.
+std::pair<Matrix, Matrix> AlongSum(const MatrixProduct& product) {
+  return {product.a, Transposed(product.b)};
+}
+
+class Finder {
+ public:
+  Finder(const Graph& graph, const std::vector<Provenance>& provenance)
+      : graph_(graph), provenance_(provenance) {}
+
+  std::vector<Site> Run() {
+    std::vector<size_t> weight_gradients;
+    for (const NodeId node : graph_.nodes()) {
+      std::optional<MatrixProduct> product = ReadProduct(graph_, node);
+      if (!product) continue;
+      Site& site = sites_.emplace_back(Site{*std::move(product)});
+      if (!site.product.obstacle.empty()) continue;
+      const auto [a, b] = AlongSum(site.product);
+      // A graph may take its weights as plain inputs, and then its data looks the same. So what
+      // can be the gradient of a weight is taken for one, unless an operand is a declared weight.
+      if (IsModuleWeight(b) ||
+          (site.product.is_linear && !IsGradient(b) && OwnerOf(site) == nullptr)) {
+        Claim(site, true);
+      } else if (IsModuleWeight(a)) {
+        Claim(site, false);
+      } else if (OwnerOf(site) == nullptr && (IsPlainInput(b) || IsPlainInput(a))) {
+        Claim(site, IsPlainInput(b));
+      } else {
+        weight_gradients.push_back(sites_.size() - 1);
+      }
+    }
+    // These come last, when the gradient of every layer's result is known.
+    for (const size_t index : weight_gradients) ClaimWeightGradient(sites_[index]);
+    return std::move(sites_);
+  }
+
+ private:
+  // A product of a weight with the layer's input, or with the gradient of its result.
+  struct Use {
+    std::string layer;
+    Ints weight_shape;  // with the summed dim second
+    bool backward = false;
+    bool has_weight_gradient = false;
+  };
+
+  bool IsGradient(const Matrix& matrix) const { return provenance_[matrix.root.index].gradient; }
+
+  bool IsModuleWeight(const Matrix& matrix) const {
+    const Provenance& from = provenance_[matrix.root.index];
+    return from.weight && !from.from_user && !from.gradient;
+  }
+
+  // The value behind casts and views, which autocast and packed projections put on a weight.
+  ValueId Uncovered(ValueId value) const {
+    for (NodeId node; (node = graph_.producer(value)); value = graph_.operand(node, 0)) {
+      if (OpOf(graph_, node) != Op::kCast && !IsView(OpOf(graph_, node))) break;
+    }
+    return value;
+  }
+
+  bool IsPlainInput(const Matrix& matrix) const {
+    const ValueId value = Uncovered(matrix.root);
+    return graph_.input(value) != nullptr && graph_.type(value).rank() == 2 && !IsGradient(matrix);
+  }
+
+  std::string NameOf(const Matrix& weight) const {
+    constexpr std::string_view kSuffix = ".weight";
+    const ValueId value =
+        IsModuleWeight(weight) ? provenance_[weight.root.index].weight : Uncovered(weight.root);
+    const Input* input = graph_.input(value);
+    std::string name(input != nullptr && !input->target.empty() ? input->target
+                                                                : graph_.name(value));
+    if (name.ends_with(kSuffix)) name.resize(name.size() - kSuffix.size());
+    return name.empty() ? Cat("layer_", value.index) : name;
+  }
+
+  void Claim(Site& site, bool weight_on_right) {
+    auto [data, weight] = AlongSum(site.product);
+    if (!weight_on_right) std::swap(data, weight);
+    const bool backward = IsGradient(data);
+    site.layer = NameOf(weight);
+    site.role = backward ? Role::kInputGradient : Role::kForward;
+    site.a_is = backward ? "grad" : "input";
+    site.b_is = "weight";
+    if (!weight_on_right) std::swap(site.a_is, site.b_is);
+    uses_[data].push_back({site.layer, weight.shape(), backward});
+  }
+
+  // A weight's gradient sums the layer's input and the gradient of its result over their rows.
+  // Layers may share either. Then the one with both wins, or else the last that has no gradient
+  // yet, since a backward pass goes through the layers in reverse.
+  struct Owner {
+    Use* use = nullptr;
+    bool input_on_right = true;
+    int evidence = 0;
+  };
+  Owner FindOwner(const Site& site) {
+    const auto [a, b] = AlongSum(site.product);
+    Owner best;
+    for (const bool on_right : {false, true}) {
+      const Matrix& known = on_right ? b : a;
+      const Matrix& other = on_right ? a : b;
+      for (Use& use : uses_[Transposed(known)]) {
+        if (use.weight_shape[0] != other.shape()[0]) continue;
+        const bool both = std::ranges::count(uses_[Transposed(other)], use.layer, &Use::layer) > 0;
+        const int evidence =
+            1 + (both ? 4 : 0) + (use.backward ? 0 : 2) + (use.has_weight_gradient ? 0 : 1);
+        if (evidence >= best.evidence) best = {&use, on_right != use.backward, evidence};
+      }
+    }
+    return best;
+  }
+  const Use* OwnerOf(const Site& site) { return FindOwner(site).use; }
+
+  void ClaimWeightGradient(Site& site) {
+    const Owner owner = FindOwner(site);
+    if (owner.use == nullptr) {
+      site.product.obstacle = "neither operand is a weight, and it is no weight's gradient";
+      return;
+    }
+    owner.use->has_weight_gradient = true;
+    site.layer = owner.use->layer;
+    site.role = Role::kWeightGradient;
+    site.a_is = owner.input_on_right ? "grad" : "input";
+    site.b_is = owner.input_on_right ? "input" : "grad";
+  }
+
+  const Graph& graph_;
+  const std::vector<Provenance>& provenance_;
+  std::vector<Site> sites_;
+  std::map<Matrix, std::vector<Use>> uses_;  // by the operand that is no weight
+};
+
+}  // namespace
+
+std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance) {
+  return Finder(graph, provenance).Run();
+}
+
+}  // namespace graphopt::fp8
