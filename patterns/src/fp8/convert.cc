@@ -1,9 +1,5 @@
 // Replaces the products of the chosen layers by FP8 ones.
-#include <fnmatch.h>
-
-#include <algorithm>
 #include <array>
-#include <set>
 #include <utility>
 
 #include "graphopt/patterns/fp8.h"
@@ -16,31 +12,13 @@ namespace graphopt {
 namespace fp8 {
 namespace {
 
-bool Names(const std::string& glob, const Site& site) {
-  const auto matches = [&](const std::string& name) {
-    return name == glob || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
-  };
-  return !site.layer.empty() && (matches(site.layer) || matches(site.layer + ".weight"));
-}
-
-absl::Status CheckOptions(const Fp8Options& options, const std::vector<Site>& sites) {
+absl::Status CheckRanges(const Fp8Options& options) {
   if (options.margin < 0 || options.margin > Fp8Options::kMaxMargin)
     return Invalid("expected a margin from 0 to ", Fp8Options::kMaxMargin, ", found ",
                    options.margin);
   if (options.history_length < 1 || options.history_length > Fp8Options::kMaxHistoryLength) {
     return Invalid("expected a history length from 1 to ", Fp8Options::kMaxHistoryLength,
                    ", found ", options.history_length);
-  }
-  std::set<std::string_view> layers;
-  for (const Site& site : sites) layers.insert(site.layer);
-  layers.erase("");
-  for (const auto* globs : {&options.only, &options.skip}) {
-    for (const std::string& glob : *globs) {
-      if (std::ranges::none_of(sites, [&](const Site& site) { return Names(glob, site); })) {
-        return Invalid("no layer matches '", glob, "'; the graph has ",
-                       layers.empty() ? "none" : Join(layers));
-      }
-    }
   }
   return absl::OkStatus();
 }
@@ -90,11 +68,6 @@ class Converter {
 
   std::string WhySkipped(const Site& site) const {
     if (!site.product.obstacle.empty()) return site.product.obstacle;
-    const auto names = [&](const std::string& glob) { return Names(glob, site); };
-    if (const auto glob = std::ranges::find_if(options_.skip, names); glob != options_.skip.end())
-      return Cat("it matches '", *glob, "', which is to be skipped");
-    if (!options_.only.empty() && std::ranges::none_of(options_.only, names))
-      return "it is not among the chosen layers";
     if (FormatOf(site.product.a) == DType::kE5M2 && FormatOf(site.product.b) == DType::kE5M2)
       return "both operands are gradients, and no GPU multiplies e5m2 by e5m2";
     return "";
@@ -173,14 +146,17 @@ std::string ToString(Fp8Report::Role role) {
 }
 
 absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) {
+  GO_RETURN_IF_ERROR(fp8::CheckRanges(options));
   Graph converted = graph;
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
   GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
                       fp8::TraceProvenance(converted, options.gradient_inputs));
-  const std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance);
-  GO_RETURN_IF_ERROR(fp8::CheckOptions(options, sites));
+  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance);
+  GO_RETURN_IF_ERROR(fp8::FilterLayers(converted, options, sites));
   GO_ASSIGN_OR_RETURN(Fp8Report report, fp8::Converter(converted, options, provenance).Run(sites));
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
+  // State files record it, and refuse to go on under another.
+  if (!report.converted.empty()) converted.metadata()["fp8.recipe"] = ToString(options.recipe);
   graph = std::move(converted);
   return report;
 }

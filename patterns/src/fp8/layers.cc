@@ -33,16 +33,8 @@ class Finder {
       if (!product) continue;
       Site& site = sites_.emplace_back(Site{*std::move(product)});
       if (!site.product.obstacle.empty()) continue;
-      const auto [a, b] = AlongSum(site.product);
-      // A graph may take its weights as plain inputs, and then its data looks the same. So what
-      // can be the gradient of a weight is taken for one, unless an operand is a declared weight.
-      if (IsModuleWeight(b) ||
-          (site.product.is_linear && !IsGradient(b) && OwnerOf(site) == nullptr)) {
-        Claim(site, true);
-      } else if (IsModuleWeight(a)) {
-        Claim(site, false);
-      } else if (OwnerOf(site) == nullptr && (IsPlainInput(b) || IsPlainInput(a))) {
-        Claim(site, IsPlainInput(b));
+      if (const std::optional<bool> on_right = SideOfWeight(site)) {
+        Claim(site, *on_right);
       } else {
         weight_gradients.push_back(sites_.size() - 1);
       }
@@ -81,15 +73,28 @@ class Finder {
     return graph_.input(value) != nullptr && graph_.type(value).rank() == 2 && !IsGradient(matrix);
   }
 
+  // True for the right. A graph may compute its weights or take them as plain inputs, and then its
+  // data looks the same. So what can be a weight's gradient is taken for one, unless an operand is
+  // one of the module's weights itself.
+  std::optional<bool> SideOfWeight(const Site& site) {
+    const auto [a, b] = AlongSum(site.product);
+    const auto is_declared = [&](const Matrix& matrix) {
+      return IsModuleWeight(matrix) && graph_.input(Uncovered(matrix.root)) != nullptr;
+    };
+    if (is_declared(a) || is_declared(b)) return is_declared(b);
+    if (FindOwner(site).use != nullptr) return std::nullopt;
+    if (site.product.is_linear && !IsGradient(b)) return true;
+    if (IsModuleWeight(a) || IsModuleWeight(b)) return IsModuleWeight(b);
+    if (IsPlainInput(a) || IsPlainInput(b)) return IsPlainInput(b);
+    return std::nullopt;
+  }
+
   std::string NameOf(const Matrix& weight) const {
-    constexpr std::string_view kSuffix = ".weight";
     const ValueId value =
         IsModuleWeight(weight) ? provenance_[weight.root.index].weight : Uncovered(weight.root);
     const Input* input = graph_.input(value);
-    std::string name(input != nullptr && !input->target.empty() ? input->target
-                                                                : graph_.name(value));
-    if (name.ends_with(kSuffix)) name.resize(name.size() - kSuffix.size());
-    return name.empty() ? Cat("layer_", value.index) : name;
+    if (input != nullptr) return LayerName(*input);
+    return graph_.name(value).empty() ? Cat("layer_", value.index) : Cat(graph_.name(value));
   }
 
   void Claim(Site& site, bool weight_on_right) {
@@ -128,7 +133,6 @@ class Finder {
     }
     return best;
   }
-  const Use* OwnerOf(const Site& site) { return FindOwner(site).use; }
 
   void ClaimWeightGradient(Site& site) {
     const Owner owner = FindOwner(site);
@@ -150,6 +154,13 @@ class Finder {
 };
 
 }  // namespace
+
+std::string LayerName(const Input& weight) {
+  constexpr std::string_view kSuffix = ".weight";
+  const std::string& name = weight.target.empty() ? weight.name : weight.target;
+  const bool suffixed = name.size() > kSuffix.size() && name.ends_with(kSuffix);
+  return name.substr(0, name.size() - (suffixed ? kSuffix.size() : 0));
+}
 
 std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance) {
   return Finder(graph, provenance).Run();

@@ -20,7 +20,15 @@ struct Site {
   std::string b_is = {};
 };
 
+// The weight's qualified name without ".weight", or the name of a plain input.
+std::string LayerName(const Input& weight);
+
 // Every product, in the graph's order. The graph has no repeated nodes.
 std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance);
+
+// filter.cc
+
+// Gives an obstacle to the products of the layers that the options leave out.
+absl::Status FilterLayers(const Graph& graph, const Fp8Options& options, std::vector<Site>& sites);
 
 }  // namespace graphopt::fp8

@@ -45,14 +45,19 @@ absl::Status MarkGradientInputs(const Graph& graph, const std::string& glob,
   for (const Input& input : graph.inputs()) {
     if (!input.value) continue;
     if (input.kind == Input::Kind::kUser) names.push_back(input.name);
-    if (input.name == glob || fnmatch(glob.c_str(), input.name.c_str(), 0) == 0)
+    if (MatchesName(glob, input.name) || MatchesName(glob, input.target))
       found = values[input.value.index].gradient = true;
   }
   if (found) return absl::OkStatus();
-  return Invalid("no input matches '", glob, "'; the graph takes ", Join(names));
+  return Invalid("no input matches '", glob, "'; the graph takes ",
+                 names.empty() ? "none" : Join(names));
 }
 
 }  // namespace
+
+bool MatchesName(const std::string& glob, const std::string& name) {
+  return !name.empty() && (name == glob || fnmatch(glob.c_str(), name.c_str(), 0) == 0);
+}
 
 absl::StatusOr<std::vector<Provenance>> TraceProvenance(
     const Graph& graph, const std::vector<std::string>& gradient_inputs) {

@@ -17,6 +17,9 @@ struct Provenance {
   bool gradient = false;
 };
 
+// A name may hold characters that are special in a glob, so it also matches itself.
+bool MatchesName(const std::string& glob, const std::string& name);
+
 // By value id. `gradient_inputs` are globs, each of which must match an input.
 absl::StatusOr<std::vector<Provenance>> TraceProvenance(
     const Graph& graph, const std::vector<std::string>& gradient_inputs);
