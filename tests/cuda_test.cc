@@ -156,7 +156,7 @@ TEST(CublasLt, SeesARowMajorProductWithItsOperandsSwapped) {
                                                        .a = {DType::kE5M2, false, 16},
                                                        .b = {DType::kE4M3FN, true, 16},
                                                        .result = DType::kBF16,
-                                                       .scaled = true});
+                                                       .scaling = Gemm::Scaling::kTensor});
   using Matrix = cuda::LtProblem::Matrix;
   EXPECT_EQ(problem.a, (Matrix{DType::kE4M3FN, 16, 32, 16, 0, true}));
   EXPECT_EQ(problem.b, (Matrix{DType::kE5M2, 16, 3, 16, 0, false}));
