@@ -8,6 +8,7 @@ target_link_libraries(graphopt_patterns
 set(rule_files common views casts clamps amax transposes fp8 batch_norm folding
   pointwise data reductions matmuls norms
   arithmetic activations scans distances attention losses products recurrences
-  indexing assembling convolution pooling resampling)
+  indexing assembling convolution pooling resampling
+  dequantize scaled_mm)
 list(TRANSFORM rule_files REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/rules/\\0.rules")
 graphopt_embed(graphopt_patterns builtin_rules.inc ${rule_files})

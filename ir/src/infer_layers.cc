@@ -158,22 +158,6 @@ Result Addmm(Op /*op*/, const Call& call) {
   return One(call.type(0).dtype, std::move(shape));
 }
 
-Result ScaledMm(Op op, const Call& call) {
-  const TensorType& a = call.type(0);
-  const TensorType& b = call.type(1);
-  if (!IsFp8(a.dtype) || !IsFp8(b.dtype)) return Invalid("expected FP8, found ", a, " and ", b);
-  GO_ASSIGN_OR_RETURN(Ints shape, StrictProductShape(a, b, 2));
-  GO_RETURN_IF_ERROR(CheckScale(call.type(2), {shape[0], 1}));
-  GO_RETURN_IF_ERROR(CheckScale(call.type(3), {1, shape[1]}));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {4}, {shape[1]}));
-  const DType dtype = call[6].is_none() ? a.dtype : call[6].dtype();
-  GO_RETURN_IF_ERROR(CheckFloat(dtype));
-  if (dtype == DType::kF64) return Invalid("an FP8 product is summed in f32, and cannot give f64");
-  // PyTorch applies it on CUDA and ignores it on the CPU, so no result would be right for both.
-  if (call[5].is_value() && IsFp8(dtype)) return Unimplemented("'scale_result' is not supported");
-  return One(dtype, std::move(shape));
-}
-
 Result Gemm(Op op, const Call& call) {
   const TensorType& a = call.type(0);
   const TensorType& b = call.type(1);

@@ -24,6 +24,12 @@ bool IsForTraining(const Graph& graph) {
          });
 }
 
+bool WidensFp8(const Graph& graph, NodeId node) {
+  if (OpOf(graph, node) != Op::kCast) return OpOf(graph, node) == Op::kDequantize;
+  const DType from = graph.type(graph.operand(node, 0)).dtype;
+  return IsFloat(from) && SizeBytes(from) == 1;
+}
+
 }  // namespace
 
 bool Folder::IsFixedWeight(ValueId value) const {
@@ -80,6 +86,8 @@ bool Folder::IsWorthFolding(ValueId value) const {
   for (const NodeId node : cone->nodes) {
     // The FP8 casts stay for the rules and reports that count them.
     const Op inner = OpOf(graph_, node);
+    // Widening FP8 would only make the weight larger, and hide it from a matmul.
+    if (WidensFp8(graph_, node)) return false;
     if (inner == Op::kCustom || inner == Op::kQuantize || inner == Op::kQuantizeAmax ||
         bytes_spent_ + std::max(ResultBytes(node), WeightBytes(*cone)) > kBudgetBytes)
       return false;

@@ -29,23 +29,6 @@ Result SameType(const Match& /*match*/, const TensorType& a, const TensorType& b
   return SameSizes(a.shape, b.shape) == false ? Result(Arg(false)) : NeedsNumbers();
 }
 
-// The number that every element of `arg` is, or None.
-Arg Splat(const Match& match, const Arg& arg) {
-  const Graph& graph = match.graph();
-  if (!arg.is_value()) return arg.is_number() && !IsSymbolicArg(arg) ? arg : Arg();
-  const TensorType& type = graph.type(arg.value());
-  if (type.dtype == DType::kU64) return {};
-  if (const NodeId node = graph.producer(arg.value())) {
-    return OpOf(graph, node) == Op::kFull && !IsSymbolicArg(graph.arg(node, 1))
-               ? CastNumber(graph.arg(node, 1), type.dtype)
-               : Arg();
-  }
-  const Input& input = *graph.input(arg.value());
-  if (input.kind != Input::Kind::kConstant || !input.data || type.numel() != 1) return {};
-  if (graph.IsWritten(arg.value())) return {};
-  return IsFloat(type.dtype) ? Arg(input.data.GetFloat(0)) : Arg(input.data.GetInt(0));
-}
-
 Result Rounded(const Match& /*match*/, const Arg& number, DType dtype) {
   if (number.is_none()) return number;
   if (!number.is_number()) return Invalid("expected a number or None");
@@ -166,6 +149,22 @@ Result Total(Match& match, const Arg& list) {
 
 }  // namespace
 
+Arg Splat(const Match& match, const Arg& arg) {
+  const Graph& graph = match.graph();
+  if (!arg.is_value()) return arg.is_number() && !IsSymbolicArg(arg) ? arg : Arg();
+  const TensorType& type = graph.type(arg.value());
+  if (type.dtype == DType::kU64) return {};
+  if (const NodeId node = graph.producer(arg.value())) {
+    return OpOf(graph, node) == Op::kFull && !IsSymbolicArg(graph.arg(node, 1))
+               ? CastNumber(graph.arg(node, 1), type.dtype)
+               : Arg();
+  }
+  const Input& input = *graph.input(arg.value());
+  if (input.kind != Input::Kind::kConstant || !input.data || type.numel() != 1) return {};
+  if (graph.IsWritten(arg.value())) return {};
+  return IsFloat(type.dtype) ? Arg(input.data.GetFloat(0)) : Arg(input.data.GetInt(0));
+}
+
 void AddBuiltinFunctions(Registry::Contents& contents) {
   const auto add = [&](const char* name, auto function, bool local = true) {
     DefineFunction(contents, name, function, local, true);
@@ -221,6 +220,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
       "worth_folding",
       [](M match, ValueId value) -> Arg { return FolderOf(match).IsWorthFolding(value); }, false);
   add("folded", [](Match& match, ValueId value) { return FolderOf(match).Fold(value); });
+  AddDequantizeFunctions(contents);
   AddMathFunctions(contents);
   AddRecurrenceFunctions(contents);
 }

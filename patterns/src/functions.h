@@ -6,11 +6,17 @@
 namespace graphopt {
 
 void AddBuiltinFunctions(Registry::Contents& contents);
+// The number that every element of `arg` is, or None.
+Arg Splat(const Match& match, const Arg& arg);
+
 // index_functions.cc
 void AddIndexFunctions(Registry::Contents& contents);
 
 // math_functions.cc
 void AddMathFunctions(Registry::Contents& contents);
+
+// dequantized.cc
+void AddDequantizeFunctions(Registry::Contents& contents);
 
 // recurrences.cc
 void AddRecurrenceFunctions(Registry::Contents& contents);

@@ -21,6 +21,8 @@ const Arg* FullPermute(const Graph& graph, ValueId operand, const Ints& shape) {
 const Arg* SharedPermute(const Graph& graph, ValueId value) {
   const NodeId node = graph.producer(value);
   if (!node || !graph.op_def(node).pointwise) return nullptr;
+  // Permutes go the other way through this op, so that they move FP8.
+  if (OpOf(graph, node) == Op::kDequantize) return nullptr;
   const Arg* shared = nullptr;
   for (int i = 0; i < graph.num_operands(node); ++i) {
     const ValueId operand = graph.operand(node, i);

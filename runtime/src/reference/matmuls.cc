@@ -74,15 +74,51 @@ Tensor ScaledByBlock(const Tensor& data, const Tensor& scales) {
   return scaled;
 }
 
+// The scale that _scaled_mm keeps for one term of a row of its first operand, on side 0, or of a
+// column of its second.
+double BlockScale(const Tensor& scales, int side, const Ints& sizes, int64_t line, int64_t term) {
+  constexpr int64_t kTile = 128;
+  if (scales.dtype() == DType::kE8M0) {
+    const int64_t block = term / kMxBlockSize;
+    const int64_t tile = line / kTile * ((sizes[1 - side] + kTile - 1) / kTile) + block / 4;
+    return scales.GetFloat(tile * 512 + line % 32 * 16 + line % kTile / 32 * 4 + block % 4);
+  }
+  const int64_t outer = scales.shape()[side] == sizes[side] ? line : line / kTile;
+  return scales.GetFloat(side == 0 ? outer * scales.shape()[1] + term / kTile
+                                   : term / kTile * scales.shape()[1] + outer);
+}
+
+// That operand of a gemm or a _scaled_mm in f64, with its block scales applied.
+Tensor ScaledOperand(const Frame& frame, int side) {
+  const Tensor& data = frame.tensor(side);
+  if (frame.op == Op::kGemm) return ScaledByBlock(data, frame.tensor(gemm_arg::kScaleA + side));
+  Tensor scaled({DType::kF64, data.shape()});
+  for (int64_t i = 0; i < data.numel(); ++i) {
+    const Ints at = {i / data.shape()[1], i % data.shape()[1]};
+    scaled.SetFloat(i, data.GetFloat(i) * BlockScale(frame.tensor(2 + side), side, data.shape(),
+                                                     at[side], at[1 - side]));
+  }
+  return scaled;
+}
+
+bool HasBlockScales(const Frame& frame) {
+  const Call& call = frame.call;
+  if (frame.op == Op::kGemm)
+    return call[gemm_arg::kScaleA].is_value() && call.type(gemm_arg::kScaleA).dtype == DType::kE8M0;
+  if (frame.op != Op::kScaledMm) return false;
+  const Ints& shape = frame.results[0].shape();
+  return call.type(2).dtype == DType::kE8M0 ||
+         (call.type(2).numel() != 1 && call.type(2).shape != Ints{shape[0], 1}) ||
+         (call.type(3).numel() != 1 && call.type(3).shape != Ints{1, shape[1]});
+}
+
 template <typename T>
 void Evaluate(const Frame& frame) {
   const Call& call = frame.call;
   const int first = frame.op == Op::kAddmm ? 1 : 0;
-  const bool blocks = frame.op == Op::kGemm && call[gemm_arg::kScaleA].is_value() &&
-                      call.type(gemm_arg::kScaleA).dtype == DType::kE8M0;
+  const bool blocks = HasBlockScales(frame);
   std::vector<T> values =
-      blocks ? Multiply<T>(ScaledByBlock(frame.tensor(0), frame.tensor(gemm_arg::kScaleA)),
-                           ScaledByBlock(frame.tensor(1), frame.tensor(gemm_arg::kScaleB)), false)
+      blocks ? Multiply<T>(ScaledOperand(frame, 0), ScaledOperand(frame, 1), false)
              : Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear);
   Tensor& result = frame.results[0];
   // Combines each value with an optional argument, broadcast.
@@ -101,12 +137,12 @@ void Evaluate(const Frame& frame) {
       return beta == 0 ? alpha * product : alpha * product + beta * bias;
     });
   }
-  if (frame.op == Op::kScaledMm || (frame.op == Op::kGemm && !blocks)) {
+  if ((frame.op == Op::kScaledMm || frame.op == Op::kGemm) && !blocks) {
     const int scales = frame.op == Op::kGemm ? 3 : 2;
     apply(scales, std::multiplies<T>());
     apply(scales + 1, std::multiplies<T>());
-    if (frame.op == Op::kScaledMm) apply(4, std::plus<T>());
   }
+  if (frame.op == Op::kScaledMm) apply(4, std::plus<T>());
   if constexpr (std::is_floating_point_v<T>) {
     if (frame.op == Op::kGemm) {
       for (T& value : values) value *= call[gemm_arg::kAlpha].number();

@@ -118,13 +118,27 @@ class AtenCall {
     return std::ranges::count(dtypes, DType::kF64) > 0 ? DType::kF64 : DType::kF32;
   }
 
+  // Whether it is a matrix of f32 block scales that PyTorch wants column-major. The first version
+  // of the op does for blocks of one row on the left, and for square blocks on the right.
+  bool IsColumnMajorScale(std::string_view param, TensorId tensor) const {
+    const Ints& shape = program_[tensor].layout.shape;
+    if (!def_.name.starts_with("aten._scaled_mm") || !param.starts_with("scale_") ||
+        program_[tensor].dtype != DType::kF32 || shape.size() != 2 || shape[0] == 1 ||
+        shape[1] == 1) {
+      return false;
+    }
+    const Ints& product = ResultType(0).shape;
+    return op_ != Op::kScaledMm ||
+           (param == "scale_a" ? shape[0] == product[0] : shape[1] != product[1]);
+  }
+
   TensorId Prepare(std::string_view param, TensorId tensor) {
     if (Has(form_.no_grad, param)) tensor = Detach(program_, tensor);
+    if (Has(form_.column_major, param) || IsColumnMajorScale(param, tensor))
+      return ForReading(program_, tensor, {1, program_[tensor].layout.shape[0]});
     if (Has(form_.row_major, param) || op_ == Op::kCustom ||
         (Has(form_.dense, param) && !DenseOrder(program_[tensor].layout)))
       return ForReading(program_, tensor, {});
-    if (Has(form_.column_major, param))
-      return ForReading(program_, tensor, {1, program_[tensor].layout.shape[0]});
     return Has(form_.dense_rows, param) ? WithDenseRows(program_, tensor) : tensor;
   }
 

@@ -53,8 +53,9 @@ void AddOverloads(Forms& forms) {
 }
 
 void AddLayouts(Forms& forms) {
-  Set(forms, &AtenForm::row_major, {"self", "scale_a", "scale_b", "bias"}, "_scaled_mm");
-  Set(forms, &AtenForm::column_major, {"mat2"}, "_scaled_mm");
+  Set(forms, &AtenForm::row_major, {"self", "scale_a", "scale_b", "bias"},
+      "_scaled_mm _scaled_mm_v2");
+  Set(forms, &AtenForm::column_major, {"mat2"}, "_scaled_mm _scaled_mm_v2");
   Set(forms, &AtenForm::row_major, {"input", "grad_out", "weight", "bias", "mean", "rstd"},
       "native_group_norm native_group_norm_backward");
   // These read their saved statistics and indices through plain pointers.
@@ -73,8 +74,8 @@ void AddLayouts(Forms& forms) {
   Set(forms, &AtenForm::dense, {"self"}, "slice_scatter select_scatter diagonal_scatter");
 
   Set(forms, &AtenForm::gives_row_major, true,
-      "mm bmm addmm _scaled_mm embedding index_select softmax.int log_softmax.int _log_softmax "
-      "native_layer_norm");
+      "mm bmm addmm _scaled_mm _scaled_mm_v2 embedding index_select softmax.int log_softmax.int "
+      "_log_softmax native_layer_norm");
   Set(forms, &AtenForm::keeps_row_major, true,
       "linear matmul rms_norm sum.dim_IntList mean.dim amax amin argmax argmin max.dim min.dim "
       "var.correction var_mean.correction stack");

@@ -27,7 +27,7 @@ absl::Status CheckOps(const Graph& graph) {
   for (NodeId node = graph.first(); node; node = graph.next(node)) {
     if (CanWrite(graph, node)) continue;
     const Op op = OpOf(graph, node);
-    (op == Op::kQuantize || op == Op::kQuantizeAmax ? fused : executed)
+    (op == Op::kQuantize || op == Op::kQuantizeAmax || op == Op::kDequantize ? fused : executed)
         .insert(TargetOf(graph, node));
   }
   if (!executed.empty()) {
