@@ -171,7 +171,7 @@ TEST(Dequantize, SinksThroughWritesWithOneScale) {
     ExpectStaysInFp8(With(R"(graph(p: e5m2[4, 8], q: e5m2[2, 4], s: f32[]) {
       x = mul(cast(p, $T), s)
       y = mul(cast(q, $T), s)
-      return as_strided_scatter(x, y, [2, 4], [1, 7], 3),
+      return stack([x, x], -1), as_strided_scatter(x, y, [2, 4], [1, 7], 3),
              index_put(x, [arange(0, 2)], t(y), positions=[1]) })",
                           wide));
   }
@@ -235,6 +235,9 @@ TEST(Dequantize, StopsAtWritesThatWouldChangeValues) {
   EXPECT_EQ(refusal(write, "index_put(mul(w, rows), [i], mul(w, rows), positions=[1])"), mixed);
   EXPECT_EQ(refusal(write, "select_scatter(x, full([4], 0.0), 0, 1)"), no_code);
   EXPECT_EQ(refusal(write, "select_scatter(mul(w, 0.5), full([4], 0.3), 0, 1)"), no_code);
+  EXPECT_EQ(refusal(cat, "stack([mul(w, rows), mul(w, rows)])"), mixed);
+  EXPECT_THAT(refusal(write, "index_put(mul(w, 2), [lt(i, 2)], full([], 1.0))"),
+              HasSubstr("false"));
   EXPECT_THAT(refusal(write, "index_put(x, [i], x, True)"), HasSubstr("False"));
 }
 

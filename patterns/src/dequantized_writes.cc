@@ -31,6 +31,7 @@ std::optional<Layout> LayoutOf(const Graph& graph, NodeId node) {
   };
   switch (OpOf(graph, node)) {
     case Op::kCat: return along({0}, 1);
+    case Op::kStack: return Layout{{0}, 0, rank, false};
     case Op::kSliceScatter:
     case Op::kSelectScatter: return along({0, 1}, 2);
     case Op::kAsStridedScatter: return Layout{{0, 1}, 0, rank, false};
@@ -40,6 +41,11 @@ std::optional<Layout> LayoutOf(const Graph& graph, NodeId node) {
     return std::nullopt;
   const Arg positions = graph.arg(node, 4);
   const std::vector<ValueId> indices = ValuesIn(graph.arg(node, 1));
+  // PyTorch does this with masked_fill, which has no FP8.
+  if (indices.size() == 1 && SizeBytes(graph.type(indices[0]).dtype) == 1 &&
+      graph.type(graph.value_arg(node, 2)).numel() == 1) {
+    return std::nullopt;
+  }
   // The values line up with the result from the right, so only leading indices leave dims whole.
   if (indices.empty() || (!positions.is_none() && positions.ints().back() >= std::ssize(indices)))
     return Layout{{0, 2}, 0, rank, false};
