@@ -6,7 +6,7 @@ target_link_libraries(graphopt_patterns
 
 # In this order: a file may call what an earlier one defines, and earlier rules are tried first.
 set(rule_files common views casts clamps amax transposes fp8 batch_norm folding
-  pointwise data reductions matmuls norms
+  pointwise data reductions matmuls gemm norms
   arithmetic activations scans distances attention losses products recurrences
   indexing assembling convolution pooling resampling
   dequantize scaled_mm)

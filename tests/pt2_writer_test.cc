@@ -191,6 +191,27 @@ TEST(Pt2Writer, SpellsGemmAsAMatmul) {
   })");
 }
 
+TEST(Pt2Writer, SpellsAGemmsScalesAndEpilogue) {
+  ExpectSameResults(R"(graph(a: e4m3fn[3, 64], b: e5m2[64, 16], s: f32[], v: f32[1, 16], c: f32[16],
+                             e: u8[3, 2], f: u8[2, 16], x: f32[2, 3, 4], y: f32[2, 4, 16], z: f32[2, 3, 16]) {
+    return graphopt.gemm(a, b, f32, s, v, alpha=0.5, bias=c, activation='relu'),
+           graphopt.gemm(a, b, f32, bitcast(add(bitwise_and(e, 3), 125), e8m0),
+                         bitcast(add(bitwise_and(f, 3), 125), e8m0), bias=c),
+           graphopt.gemm(x, y, f32, alpha=-2, bias=c, addend=z, activation='gelu_tanh'),
+           graphopt.gemm(x, y, f32, alpha=3)
+  })");
+}
+
+TEST(Pt2Writer, CallsScaledMmOnlyAsCudaTakesIt) {
+  const auto calls = [](std::string_view b, std::string_view result) {
+    return Calls(Cat("graph(a: e5m2[3, 16], b: ", b, ", s: f32[], c: bf16[16]) {",
+                     "return graphopt.gemm(a, b, ", result, ", s, s, bias=c) }"));
+  };
+  EXPECT_THAT(calls("e4m3fn[16, 16]", "bf16"), ::testing::Not(HasSubstr("add.")));
+  EXPECT_THAT(calls("e4m3fn[16, 16]", "f32"), ::testing::ContainsRegex("_scaled_mm.*add[.]"));
+  EXPECT_THAT(calls("e5m2[16, 16]", "bf16"), ::testing::Not(HasSubstr("_scaled_mm")));
+}
+
 TEST(Pt2Writer, KeepsTheTraitsOfWeights) {
   const Graph graph = Reloaded(Parse(R"(graph(
       a: bf16[2, 2] strides [1, 2] = parameter("a"), b: bf16[2, 2] strides [1, 2] = parameter("b"),

@@ -68,6 +68,12 @@ TEST(Sizes, AreInferredAndStored) {
               HasSubstr("do not broadcast"));
 }
 
+TEST(Sizes, LetAProductTakeItsEpilogue) {
+  EXPECT_THAT(Rewritten(WithSymbols(R"(graph(x: f32[b, n, 4], w: f32[4, 4], c: f32[4], z: f32[b, n, 4]) {
+    return relu(add(linear(x, w, c), z)) })")),
+              ::testing::ContainsRegex("gemm.*bias=c, addend=.*relu"));
+}
+
 TEST(Sizes, LetARuleFireOnlyIfItIsRightForAll) {
   // At the example, both of these keep their shapes.
   EXPECT_THAT(Rewritten(WithSymbols("graph(x: f32[b, n]) { return reshape(x, [n, b]) }")),

@@ -223,6 +223,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
   AddDequantizeFunctions(contents);
   AddMathFunctions(contents);
   AddRecurrenceFunctions(contents);
+  AddStorageFunctions(contents);
 }
 
 }  // namespace graphopt

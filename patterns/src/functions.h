@@ -18,6 +18,9 @@ void AddMathFunctions(Registry::Contents& contents);
 // dequantized.cc
 void AddDequantizeFunctions(Registry::Contents& contents);
 
+// storage_functions.cc
+void AddStorageFunctions(Registry::Contents& contents);
+
 // recurrences.cc
 void AddRecurrenceFunctions(Registry::Contents& contents);
 

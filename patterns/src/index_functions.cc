@@ -122,7 +122,7 @@ Result Bisect(Match& match, ValueId sorted, const Arg& values, ValueId first, co
 }  // namespace
 
 void AddIndexFunctions(Registry::Contents& contents) {
-  DefineFunction(contents, "argument", Argument);
+  DefineFunction(contents, "argument", Argument, true, true);
   DefineFunction(contents, "spatial_dims", SpatialDims);
   DefineFunction(contents, "strides", Strides);
   DefineFunction(contents, "without", Without);

@@ -74,7 +74,7 @@ class Gpu final : public Seam {
 
   absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    return matmuls_.Prepare(problem);
+    return matmuls_.Prepare(problem, stream_.get());
   }
 
   absl::Status Matmul(int matmul, const LtOperands& operands) override {

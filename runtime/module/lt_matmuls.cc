@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
+#include "graphopt/ir/tensor.h"
 #include "runtime/module/module.h"
 
 namespace graphopt::cuda {
@@ -47,9 +49,50 @@ cudaDataType_t TypeOf(DType dtype) {
   }
 }
 
-absl::Status SetScales(cublasLtMatmulDesc_t description, const void* a, const void* b) {
-  GO_RETURN_IF_ERROR(Set(description, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a));
-  return Set(description, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, b);
+cublasLtEpilogue_t EpilogueOf(const LtProblem& problem) {
+  switch (problem.activation) {
+    case LtProblem::Activation::kRelu:
+      return problem.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+    case LtProblem::Activation::kGelu:
+      return problem.bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+    default: return problem.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+}
+
+// Setters accept any number, so a mode is set only if the library that was loaded knows it.
+absl::Status SetScaleMode(cublasLtMatmulDesc_t description, LtProblem::ScaleMode mode) {
+  const auto set_both = [&](cublasLtMatmulMatrixScale_t scale) -> absl::Status {
+    GO_RETURN_IF_ERROR(Set<int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale));
+    return Set<int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale);
+  };
+  if (mode == LtProblem::ScaleMode::kBlocks) {
+    return cublasLtGetVersion() >= 120800 ? set_both(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0)
+                                          : Unimplemented("block scales need cuBLAS 12.8");
+  }
+  if (mode != LtProblem::ScaleMode::kOuterVector) return absl::OkStatus();
+#if CUBLAS_VER_MAJOR * 100 + CUBLAS_VER_MINOR >= 1209
+  if (cublasLtGetVersion() >= 120900) return set_both(CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+#endif
+  return Unimplemented("rowwise scales need cuBLAS 12.9");
+}
+
+// The addresses that are part of a description.
+absl::Status SetAddresses(cublasLtMatmulDesc_t description, const LtProblem& problem,
+                          const LtOperands& operands) {
+  if (problem.bias)
+    GO_RETURN_IF_ERROR(Set(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias));
+  if (problem.scale_mode == LtProblem::ScaleMode::kNone) return absl::OkStatus();
+  GO_RETURN_IF_ERROR(Set(description, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.scale_a));
+  return Set(description, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.scale_b);
+}
+
+LtOperands AllFrom(const void* source, void* d) {
+  return {source, source, d, source, source, source, source};
+}
+
+int64_t SpanBytes(const LtProblem::Matrix& matrix, int64_t batch) {
+  return ((batch - 1) * matrix.batch_stride + matrix.columns * matrix.leading) *
+         SizeBytes(matrix.dtype);
 }
 
 }  // namespace
@@ -69,9 +112,15 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
                                   problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
   if (problem.fast_accum)
     GO_RETURN_IF_ERROR(Set<int8_t>(description, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1));
-  // The heuristic should see that there will be scales. Their addresses come with each call.
-  if (problem.scaled)
-    GO_RETURN_IF_ERROR(SetScales(description, workspace_.get(), workspace_.get()));
+  GO_RETURN_IF_ERROR(SetScaleMode(description, problem.scale_mode));
+  GO_RETURN_IF_ERROR(
+      Set<uint32_t>(description, CUBLASLT_MATMUL_DESC_EPILOGUE, EpilogueOf(problem)));
+  if (problem.bias) {
+    GO_RETURN_IF_ERROR(
+        Set<int32_t>(description, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, TypeOf(*problem.bias)));
+  }
+  // The heuristic looks at these, and at their alignment. The real ones come with each call.
+  GO_RETURN_IF_ERROR(SetAddresses(description, problem, AllFrom(workspace_.get(), nullptr)));
 
   for (const auto& [layout, matrix] :
        {std::pair(&prepared.a, problem.a), std::pair(&prepared.b, problem.b),
@@ -117,7 +166,33 @@ absl::Status LtMatmuls::ChooseAlgorithm(Prepared& prepared) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> LtMatmuls::Prepare(const LtProblem& problem) {
+// The manual says only max(x, 0), which on a GPU often turns NaN into 0. So the chosen kernel is
+// tried once, on operands that are all NaN.
+absl::Status LtMatmuls::CheckThatReluKeepsNan(const Prepared& prepared, cudaStream_t stream) const {
+  const LtProblem& problem = prepared.problem;
+  const int64_t result_bytes = SpanBytes(problem.d, problem.batch);
+  const int64_t largest = std::max(
+      {SpanBytes(problem.a, problem.batch), SpanBytes(problem.b, problem.batch), result_bytes});
+  // With room for block scales, which are padded by up to 127 lines.
+  const int64_t source_bytes = largest + 128 * (problem.a.rows + 4);
+  Owned<void*, cudaFree> source;
+  Owned<void*, cudaFree> result;
+  GO_RETURN_IF_ERROR(cuda::Check(CreateInto(source, cudaMalloc, source_bytes), "cudaMalloc"));
+  GO_RETURN_IF_ERROR(cuda::Check(CreateInto(result, cudaMalloc, result_bytes), "cudaMalloc"));
+  // All ones is a NaN in each type that cuBLASLt takes.
+  GO_RETURN_IF_ERROR(
+      cuda::Check(cudaMemsetAsync(source.get(), 0xFF, source_bytes, stream), "cudaMemsetAsync"));
+  GO_RETURN_IF_ERROR(Call(prepared, AllFrom(source.get(), result.get()), stream));
+  Tensor first({problem.d.dtype, {}});
+  GO_RETURN_IF_ERROR(cuda::Check(cudaMemcpyAsync(first.data(), result.get(), first.bytes().size(),
+                                                 cudaMemcpyDeviceToHost, stream),
+                                 "cudaMemcpyAsync"));
+  GO_RETURN_IF_ERROR(cuda::Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize"));
+  return std::isnan(first.GetFloat(0)) ? absl::OkStatus()
+                                       : Unimplemented("cuBLASLt's relu drops NaN");
+}
+
+absl::StatusOr<int> LtMatmuls::Prepare(const LtProblem& problem, cudaStream_t stream) {
   const auto known = std::ranges::find(prepared_, problem, &Prepared::problem);
   if (known != prepared_.end()) return static_cast<int>(known - prepared_.begin());
   if (!handle_) GO_RETURN_IF_ERROR(Check(CreateInto(handle_, cublasLtCreate), "cublasLtCreate"));
@@ -128,23 +203,29 @@ absl::StatusOr<int> LtMatmuls::Prepare(const LtProblem& problem) {
   prepared.problem = problem;
   GO_RETURN_IF_ERROR(Describe(prepared));
   GO_RETURN_IF_ERROR(ChooseAlgorithm(prepared));
+  if (problem.activation == LtProblem::Activation::kRelu)
+    GO_RETURN_IF_ERROR(CheckThatReluKeepsNan(prepared, stream));
   prepared_.push_back(std::move(prepared));
   return static_cast<int>(prepared_.size()) - 1;
 }
 
 absl::Status LtMatmuls::Run(int matmul, const LtOperands& operands, cudaStream_t stream) {
-  const Prepared& prepared = prepared_[matmul];
-  if (prepared.problem.scaled)
-    GO_RETURN_IF_ERROR(SetScales(prepared.description.get(), operands.scale_a, operands.scale_b));
-  const float one = 1;
-  const double wide_one = 1;
-  const double zero = 0;  // in either width
-  const void* alpha =
-      prepared.problem.d.dtype == DType::kF64 ? static_cast<const void*>(&wide_one) : &one;
-  return Check(cublasLtMatmul(handle_.get(), prepared.description.get(), alpha, operands.a,
-                              prepared.a.get(), operands.b, prepared.b.get(), &zero, operands.d,
-                              prepared.d.get(), operands.d, prepared.d.get(), &prepared.algorithm,
-                              workspace_.get(), kWorkspaceBytes, stream),
+  return Call(prepared_[matmul], operands, stream);
+}
+
+absl::Status LtMatmuls::Call(const Prepared& prepared, const LtOperands& operands,
+                             cudaStream_t stream) const {
+  const LtProblem& problem = prepared.problem;
+  GO_RETURN_IF_ERROR(SetAddresses(prepared.description.get(), problem, operands));
+  const auto call = [&](auto alpha) {
+    const decltype(alpha) beta = problem.c ? 1 : 0;
+    return cublasLtMatmul(
+        handle_.get(), prepared.description.get(), &alpha, operands.a, prepared.a.get(), operands.b,
+        prepared.b.get(), &beta, problem.c ? operands.c : operands.d, prepared.d.get(), operands.d,
+        prepared.d.get(), &prepared.algorithm, workspace_.get(), kWorkspaceBytes, stream);
+  };
+  return Check(problem.d.dtype == DType::kF64 ? call(problem.alpha)
+                                              : call(static_cast<float>(problem.alpha)),
                "cublasLtMatmul");
 }
 

@@ -40,7 +40,7 @@ absl::StatusOr<Module::Binary> CompileWithNvrtc(const std::string& source, int c
 // Matmuls for one stream.
 class LtMatmuls {
  public:
-  absl::StatusOr<int> Prepare(const LtProblem& problem);
+  absl::StatusOr<int> Prepare(const LtProblem& problem, cudaStream_t stream);
   absl::Status Run(int matmul, const LtOperands& operands, cudaStream_t stream);
 
  private:
@@ -56,6 +56,9 @@ class LtMatmuls {
 
   absl::Status Describe(Prepared& prepared) const;
   absl::Status ChooseAlgorithm(Prepared& prepared) const;
+  absl::Status CheckThatReluKeepsNan(const Prepared& prepared, cudaStream_t stream) const;
+  absl::Status Call(const Prepared& prepared, const LtOperands& operands,
+                    cudaStream_t stream) const;
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Owned<void*, cudaFree> workspace_;

@@ -1,6 +1,5 @@
 // The CPU: block programs for kernels, and oneDNN for products and convolutions.
 #include <omp.h>
-#include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>
 #include <array>
@@ -11,28 +10,11 @@
 #include "kernels/src/cpu/routines.h"
 #include "runtime/src/backend.h"
 #include "runtime/src/cpu_convolution.h"
+#include "runtime/src/cpu_gemm.h"
 #include "runtime/src/host_memory.h"
 
 namespace graphopt {
 namespace {
-
-absl::Status RunGemm(const Gemm& gemm, std::span<void* const> buffers, int threads) {
-  const LibraryThreads scope(threads);
-  for (int64_t item = 0; item < gemm.batch; ++item) {
-    const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-      return static_cast<const float*>(buffers[buffer]) + operand.offset +
-             item * operand.batch_stride;
-    };
-    const dnnl_status_t status =
-        dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
-                   gemm.k, 1, start(gemm.a, Gemm::kA), gemm.a.leading_stride,
-                   start(gemm.b, Gemm::kB), gemm.b.leading_stride, 0,
-                   static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n, gemm.n);
-    if (status != dnnl_success)
-      return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
-  }
-  return absl::OkStatus();
-}
 
 class CpuBackend final : public Backend {
  public:
@@ -44,17 +26,13 @@ class CpuBackend final : public Backend {
                kNames[static_cast<size_t>(cpu::BestIsa())]);
   }
 
-  std::string Refusal(const Gemm& gemm) override {
-    if (gemm.a.dtype != DType::kF32 || gemm.result != DType::kF32)
-      return "the CPU's library multiplies only f32";
-    return gemm.alpha != 1 || gemm.bias || gemm.addend || gemm.activation != Gemm::Activation::kNone
-               ? "the CPU's library has no epilogue"
-               : "";
-  }
+  std::string Refusal(const Gemm& gemm) override { return CpuRefusal(gemm); }
 
   std::string Refusal(const Convolution& convolution) override {
     return Cat(CpuConvolution::Choose(convolution, threads_).status().message());
   }
+
+  Cost CostOf(const Gemm& gemm) const override { return {CpuTraffic(gemm)}; }
 
   // Its scratch memory is small, stays in the cache, and is not part of the plan.
   Cost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }
@@ -93,7 +71,7 @@ class CpuBackend final : public Backend {
     for (const Step* step : steps) {
       if (const auto* gemm = std::get_if<Gemm>(&step->work)) {
         launchers.emplace_back([this, gemm](std::span<void* const> buffers) {
-          return RunGemm(*gemm, buffers, threads_);
+          return RunOnCpu(*gemm, buffers, threads_);
         });
         continue;
       }

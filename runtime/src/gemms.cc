@@ -73,7 +73,7 @@ std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout) {
   return std::nullopt;
 }
 
-Traffic TrafficOf(const Gemm& gemm) {
+Traffic LeastTraffic(const Gemm& gemm) {
   const auto bytes = [&](const Gemm::Operand& operand, int64_t lines) {
     return (operand.batch_stride == 0 ? 1 : gemm.batch) * lines * gemm.k *
                SizeBytes(operand.dtype) +

@@ -17,7 +17,11 @@ StridedView PreferredLayout(const Ints& shape, int operand);
 // How a library would see a matrix, or batch of them, that is stored as `layout`, if it can.
 std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout);
 
-Traffic TrafficOf(const Gemm& gemm);
+// Libraries do not read the operands if alpha is zero, as it may be once it is an f32.
+inline bool IsUsableAlpha(double alpha) { return static_cast<float>(alpha) != 0; }
+
+// If each buffer is gone through once.
+Traffic LeastTraffic(const Gemm& gemm);
 // As in "bf16[8, 4] x bf16[4, 2]' + bias, relu", where the mark is on a column-major operand.
 std::string ToString(const Gemm& gemm);
 // Whether the step gives the same result if it writes that straight over `buffer`.

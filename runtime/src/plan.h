@@ -118,6 +118,7 @@ class Target {
   // Why the device's library cannot do this product, or an empty string.
   virtual std::string Refusal(const Gemm& gemm) = 0;
   virtual std::string Refusal(const Convolution& convolution) = 0;
+  virtual Cost CostOf(const Gemm& gemm) const = 0;
   virtual Cost CostOf(const Kernel& kernel) const = 0;
   // One for each stage, of which the last writes the result. All ask for the same scratch memory.
   virtual std::vector<Cost> CostOf(const Routine& routine) const = 0;

@@ -15,7 +15,7 @@ namespace graphopt {
 namespace {
 
 absl::StatusOr<std::vector<Cost>> CostsOf(const Work& work, Target& target) {
-  if (const auto* gemm = std::get_if<Gemm>(&work)) return std::vector{Cost{TrafficOf(*gemm)}};
+  if (const auto* gemm = std::get_if<Gemm>(&work)) return std::vector{target.CostOf(*gemm)};
   if (const auto* kernel = std::get_if<Kernel>(&work)) return std::vector{target.CostOf(*kernel)};
   if (const auto* routine = std::get_if<Routine>(&work)) return target.CostOf(*routine);
   GO_ASSIGN_OR_RETURN(const Cost cost, target.CostOf(std::get<Convolution>(work)));

@@ -6,6 +6,7 @@
 
 #include "kernels/src/cuda/generator.h"
 #include "kernels/src/cuda/stages.h"
+#include "runtime/src/gemms.h"
 
 namespace graphopt::cuda {
 namespace {
@@ -26,9 +27,6 @@ class CudaBackend final : public Backend {
 
   // Any failure to prepare counts as a refusal: which status means "no kernel" is not documented.
   std::string Refusal(const Gemm& gemm) override {
-    if (gemm.alpha != 1 || gemm.bias || gemm.addend || gemm.scaling > Gemm::Scaling::kTensor ||
-        gemm.activation != Gemm::Activation::kNone)
-      return "cuBLASLt is asked only for a product with one scale for each operand";
     const LtProblem problem = DescribeForLt(gemm);
     const std::string rule = BrokenRule(problem, seam_->compute_capability());
     return !rule.empty() ? rule : Cat(seam_->PrepareMatmul(problem).status().message());
@@ -39,6 +37,8 @@ class CudaBackend final : public Backend {
     const std::string rule = BrokenRule(problem, seam_->compute_capability());
     return !rule.empty() ? rule : Cat(seam_->PrepareConvolution(problem).status().message());
   }
+
+  Cost CostOf(const Gemm& gemm) const override { return {LeastTraffic(gemm)}; }
 
   Cost CostOf(const Kernel& kernel) const override {
     const Geometry geometry = ChooseGeometry(kernel);
@@ -127,16 +127,7 @@ class CudaBackend final : public Backend {
   absl::StatusOr<Launcher> PrepareGemm(const Gemm& gemm) {
     GO_ASSIGN_OR_RETURN(const int matmul, seam_->PrepareMatmul(DescribeForLt(gemm)));
     return Launcher([this, matmul, &gemm](std::span<void* const> buffers) {
-      const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-        return static_cast<std::byte*>(buffers[buffer]) + operand.offset * SizeBytes(operand.dtype);
-      };
-      // Swapped, as in DescribeForLt().
-      LtOperands operands{start(gemm.b, Gemm::kB), start(gemm.a, Gemm::kA), buffers[Gemm::kResult]};
-      if (gemm.scaling != Gemm::Scaling::kNone) {
-        operands.scale_a = static_cast<const float*>(buffers[Gemm::kScaleB]);
-        operands.scale_b = static_cast<const float*>(buffers[Gemm::kScaleA]);
-      }
-      return seam_->Matmul(matmul, operands);
+      return seam_->Matmul(matmul, OperandsForLt(gemm, buffers));
     });
   }
 

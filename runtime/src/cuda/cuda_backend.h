@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,9 +25,19 @@ Source GenerateSource(std::span<const Step* const> steps);
 // lt_problem.cc
 
 LtProblem DescribeForLt(const Gemm& gemm);
+LtOperands OperandsForLt(const Gemm& gemm, std::span<void* const> buffers);
 // Which of cuBLASLt's documented rules the problem breaks, or an empty string. Its setters check
 // none of them, and there is no heuristic to ask without a GPU.
 std::string BrokenRule(const LtProblem& problem, int compute_capability);
+
+// emu_matmul.cc
+
+// Says whether the emulator lets an access happen. Each buffer of a call is a `site` of its own.
+using AccessCheck =
+    std::function<bool(const void* address, size_t size, unsigned alignment, int site, bool write)>;
+// Computes D in f64, by the problem's definition.
+absl::Status EvaluateByDefinition(const LtProblem& problem, const LtOperands& operands,
+                                  const AccessCheck& may_access);
 
 // dnn_problem.cc
 
@@ -52,6 +63,8 @@ struct EmulatorOptions {
   // If set, gets an entry for each launch and library call: the different bytes that each of its
   // loads and stores touched, added up.
   std::vector<Traffic>* traffic = nullptr;
+  // If set, says which valid problems to refuse, as cuBLASLt's heuristic may.
+  std::function<bool(const LtProblem&)> lacks_kernel = {};
 };
 std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options);
 

@@ -93,39 +93,15 @@ class Emulator final : public Seam, private EmuHost {
   absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
     const std::string rule = BrokenRule(problem, options_.compute_capability);
     if (!rule.empty()) return Unimplemented(rule);
+    if (options_.lacks_kernel && options_.lacks_kernel(problem))
+      return Unimplemented("cuBLASLt has no kernel for it");
     matmuls_.push_back(problem);
     return static_cast<int>(matmuls_.size()) - 1;
   }
 
   absl::Status Matmul(int matmul, const LtOperands& operands) override {
-    const LtProblem& problem = matmuls_[matmul];
-    const auto& [a, b, d, batch, scaled, fast_accum] = problem;
-    const auto scale_at = [&](const float* address, int site) {
-      return scaled && Touch(address, 4, 16, site, false) ? *address : 1.0;
-    };
-    const double scale = scale_at(operands.scale_a, 3) * scale_at(operands.scale_b, 4);
-    for (const auto& [start, matrix] : {std::pair(operands.a, a), std::pair(operands.b, b),
-                                        std::pair<const void*, LtProblem::Matrix>(operands.d, d)}) {
-      if (reinterpret_cast<uintptr_t>(start) % matrix.alignment != 0)
-        return Internal("a matrix is less aligned than declared");
-    }
-    const int64_t inner = a.transposed ? a.rows : a.columns;
-    Tensor element({d.dtype, {}});
-    for (int64_t item = 0; item < batch && fault_.ok(); ++item) {
-      const std::vector<double> left = ReadLines(a, operands.a, item, !a.transposed, 0);
-      const std::vector<double> right = ReadLines(b, operands.b, item, b.transposed, 1);
-      for (int64_t column = 0; column < d.columns; ++column) {
-        for (int64_t row = 0; row < d.rows; ++row) {
-          double total = 0;
-          for (int64_t k = 0; k < inner; ++k)
-            total += left[row * inner + k] * right[column * inner + k];
-          element.SetFloat(0, scale * total);
-          std::byte* address = static_cast<std::byte*>(operands.d) + Offset(d, item, row, column);
-          if (Touch(address, SizeBytes(d.dtype), 1, 2, true))
-            std::memcpy(address, element.data(), SizeBytes(d.dtype));
-        }
-      }
-    }
+    fault_.Update(
+        EvaluateByDefinition(matmuls_[matmul], operands, std::bind_front(&Emulator::Touch, this)));
     return EndStep();
   }
 
@@ -197,29 +173,6 @@ class Emulator final : public Seam, private EmuHost {
       touched_.clear();
     }
     return fault_;
-  }
-
-  static int64_t Offset(const LtProblem::Matrix& matrix, int64_t item, int64_t row,
-                        int64_t column) {
-    return (item * matrix.batch_stride + column * matrix.leading + row) * SizeBytes(matrix.dtype);
-  }
-
-  // One matrix of the batch, row after row or else column after column.
-  std::vector<double> ReadLines(const LtProblem::Matrix& matrix, const void* start, int64_t item,
-                                bool by_rows, int site) {
-    std::vector<double> values(matrix.rows * matrix.columns);
-    Tensor element({matrix.dtype, {}});
-    for (int64_t column = 0; column < matrix.columns; ++column) {
-      for (int64_t row = 0; row < matrix.rows; ++row) {
-        const std::byte* address =
-            static_cast<const std::byte*>(start) + Offset(matrix, item, row, column);
-        if (Touch(address, SizeBytes(matrix.dtype), 1, site, false))
-          std::memcpy(element.data(), address, SizeBytes(matrix.dtype));
-        values[by_rows ? row * matrix.columns + column : column * matrix.rows + row] =
-            element.GetFloat(0);
-      }
-    }
-    return values;
   }
 
   const EmulatorOptions options_;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,8 +15,14 @@
 
 namespace graphopt::cuda {
 
-// One cuBLASLt call, in cuBLASLt's own terms: D = scale_a * scale_b * op(A) op(B), column-major.
+// One cuBLASLt call, in cuBLASLt's own terms, which are column-major:
+// D = activation(alpha * op(scale_a A) op(scale_b B) + C + bias), with a bias for each row of D.
 struct LtProblem {
+  // No scales, or SCALAR_32F, OUTER_VEC_32F or VEC32_UE8M0 for both A and B.
+  enum class ScaleMode : uint8_t { kNone, kScalar, kOuterVector, kBlocks };
+  // The relu keeps a NaN. The GELU is the approximation by tanh.
+  enum class Activation : uint8_t { kNone, kRelu, kGelu };
+
   struct Matrix {
     DType dtype = DType::kF32;
     int64_t rows = 0;
@@ -33,8 +40,13 @@ struct LtProblem {
   Matrix b;
   Matrix d;
   int64_t batch = 1;
-  bool scaled = false;
+  ScaleMode scale_mode = ScaleMode::kNone;
   bool fast_accum = false;
+  double alpha = 1;
+  std::optional<DType> bias = {};
+  // Otherwise beta is 0. C has the layout of D, and may be the same memory.
+  std::optional<DType> c = {};
+  Activation activation = Activation::kNone;
 
   bool operator==(const LtProblem&) const = default;
 };
@@ -43,8 +55,10 @@ struct LtOperands {
   const void* a = nullptr;
   const void* b = nullptr;
   void* d = nullptr;
-  const float* scale_a = nullptr;
-  const float* scale_b = nullptr;
+  const void* scale_a = nullptr;
+  const void* scale_b = nullptr;
+  const void* bias = nullptr;
+  const void* c = nullptr;
 };
 
 struct PreparedConvolution {
@@ -109,6 +123,6 @@ class Module {
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
 // whenever this file or convolution.h does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_2
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_3
 
 }  // namespace graphopt::cuda
