@@ -176,7 +176,8 @@ INSTANTIATE_TEST_SUITE_P(, GemmFusion,
                          ::testing::PrintToStringParamName());
 
 TEST(GemmRules, TakeTheBiasOfEachSpelling) {
-  const Graph graph = Parse(R"(graph(x: bf16[2, 3, 16], y: bf16[5, 16], w: bf16[8, 16], v: bf16[8, 16], b: bf16[8],
+  const Graph graph =
+      Parse(R"(graph(x: bf16[2, 3, 16], y: bf16[5, 16], w: bf16[8, 16], v: bf16[8, 16], b: bf16[8],
       q: e4m3fn[16, 16], s: f32[], c: bf16[16], l: f32[2, 3, 4], r: f32[2, 4, 5], d: f32[2, 3, 5]) {
     return linear(x, w, b), addmm(b, y, t(w), alpha=2), add(matmul(x, t(v)), b),
            _scaled_mm(q, t(q), s, s, c, out_dtype=bf16), baddbmm(d, l, r) })");
@@ -191,8 +192,10 @@ TEST(GemmRules, LeaveAnF32BiasAfterFp8) {
 }
 
 TEST(GemmRules, LeaveScalesForBlocksOf128) {
-  EXPECT_THAT(Fusions(Parse(R"(graph(a: e4m3fn[2, 256], b: e4m3fn[256, 16], s: f32[2, 2], t: f32[2, 16]) {
-    return relu(_scaled_mm(a, b, s, t, out_dtype=bf16)) })")), IsEmpty());
+  EXPECT_THAT(
+      Fusions(Parse(R"(graph(a: e4m3fn[2, 256], b: e4m3fn[256, 16], s: f32[2, 2], t: f32[2, 16]) {
+    return relu(_scaled_mm(a, b, s, t, out_dtype=bf16)) })")),
+      IsEmpty());
 }
 
 TEST(GemmRules, MoveAGradientsScaleIntoBothProducts) {
@@ -222,10 +225,11 @@ TEST_P(GemmOnDevice, AccumulatesInPlace) {
   for (const bool in_place : {true, false}) {
     Graph graph =
         Parse(Cat(R"(graph(total: f32[16, 16] = buffer("total"), dy: f32[5, 16], x: f32[5, 16]) {
+      before = mm(total, total)
       next = add(total, t(mm(t(x), dy)))
       write total = next
       return )",
-                  in_place ? "mm(dy, total)" : "mm(total, next)", " }"));
+                  in_place ? "before" : "mm(total, next)", " }"));
     Must(graph.SetData(0, Tensor({DType::kF32, {16, 16}})));
     Executable fused =
         Must(Executable::Compile(Optimized(graph), BuiltinRules(), {.device = GetParam()}));
