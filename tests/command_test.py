@@ -78,6 +78,24 @@ class Command(unittest.TestCase):
                 out.writestr(name, data.replace(old, new) if name.endswith("model.json") else data)
         return "e.pt2"
 
+    def test_fp8_reports_what_it_converts_and_skips(self):
+        model = EXAMPLE.with_name("layernorm_mlp.pt2")
+        flags = ["--fp8", "delayed", "--fp8-skip", "teacher", "--fp8-gradient", "tangent"]
+        done = self.call("opt", model, *flags, "-o", "1.pt2", "--report", "1.json")
+        self.assertIn("6 of 7 matrix products converted to FP8 (delayed)", done.stdout)
+        report = json.loads((self.folder / "1.json").read_text())
+        self.assertEqual(report["rules"]["fp8.delayed_amax"], 6)
+        converted, (skipped,) = report["fp8"]["converted"], report["fp8"]["skipped"]
+        self.assertEqual([product["a"][:4] for product in converted], 2 * ["e4m3"] + 4 * ["e5m2"])
+        self.assertEqual(skipped["layer"], "teacher")
+        self.assertIn(skipped["reason"], self.call("plan", model, *flags).stderr)
+        self.assertIn("state.fp8.model.up.grad_scale", self.call("run", "1.pt2").stdout)
+
+    def test_fp8_options_need_their_recipe(self):
+        for flags in (["--fp8-margin", 1], ["--fp8", "current", "--fp8-history", 4], ["--fp8", 8]):
+            self.assertIn("--fp8", self.call("opt", "a.graph", *flags, status=2).stderr)
+        self.fails("no layer matches 'fc'", "opt", "a.graph", "--fp8=mxfp8", "--fp8-only=fc")
+
     def test_opt_reports_and_then_has_nothing_left_to_do(self):
         self.call("opt", EXAMPLE, "-o", "1.pb", "--report", "1.json")
         self.call("opt", "1.pb", "-o", "2.graph", "--report", "2.json")
