@@ -22,3 +22,5 @@ add_test(NAME Tutorial COMMAND Python3::Interpreter
   ${PROJECT_SOURCE_DIR}/docs/tutorial.md)
 add_test(NAME Fp8Training COMMAND
   ${PROJECT_SOURCE_DIR}/examples/train_fp8.sh $<TARGET_FILE:graphopt_cli> --device cpu)
+add_test(NAME Pictures COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/pictures_test.py $<TARGET_FILE:graphopt_cli>)

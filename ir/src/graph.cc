@@ -7,6 +7,7 @@
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
+#include "ir/src/suggestions.h"
 
 namespace graphopt {
 namespace {
@@ -96,7 +97,7 @@ NodeId Graph::Insert(OpId op, const Args& args, const ResultTypes& types, NodeId
 
 absl::StatusOr<ValueId> Graph::Add(std::string_view op, Args args) {
   const OpId id = ops_->Find(op);
-  if (!id) return Invalid("unknown op '", op, "'");
+  if (!id) return Invalid("unknown op '", op, "'", DidYouMean(op, NamesOf(*ops_)));
   GO_ASSIGN_OR_RETURN(const NodeId node, AddNode(id, std::move(args)));
   return num_results(node) > 0 ? result(node) : ValueId{};
 }

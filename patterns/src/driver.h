@@ -9,6 +9,8 @@
 
 namespace graphopt {
 
+// The end of a message about a name or glob that no rule has.
+std::string SuggestRule(const Registry& registry, std::string_view name);
 // Refuses a glob that matches no rule.
 absl::Status CheckGlobs(const OptimizeOptions& options, const Registry& registry);
 // Why `options` keep a rule from running, or an empty string.

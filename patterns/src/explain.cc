@@ -1,4 +1,6 @@
 // Says why a rule did not fire, by running the same matcher again on the graph at its fixpoint.
+#include "patterns/src/explain.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -25,13 +27,14 @@ Explanation::Site FiredAt(const Graph& graph, NodeId node) {
           std::string(graph.origin(node).source), ""};
 }
 
-std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int root,
-                                          const OptimizeOptions& options) {
+std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::string>& names,
+                                          const Rule& rule, int root,
+                                          const OptimizeOptions& options, int least_progress) {
   std::vector<bool> wanted(graph.ops().size());
   ForEachTopCall(rule.roots[root].pattern, [&](const Pattern& call) {
     ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
   });
-  const std::vector<std::string> names = UniqueNames(graph);
+
   Deaf listener;
   Rewriter rewriter(graph, listener, options.evaluate_constants);
   std::vector<std::pair<int, Explanation::Site>> misses;
@@ -41,7 +44,7 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int ro
     rewriter.set_miss(&miss);
     // At a fixpoint nothing fires. If something does, `names` is out of date.
     if (rewriter.TryRule(rule, root, node)) break;
-    if (miss.reason.empty()) continue;
+    if (miss.reason.empty() || miss.progress < least_progress) continue;
     misses.push_back(
         {miss.progress,
          {PrintNode(graph, node, names), std::string(graph.origin(node).source), miss.reason}});
@@ -55,11 +58,30 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const Rule& rule, int ro
 
 }  // namespace
 
+std::vector<NearMisses> FindNearMisses(Graph graph, const Registry& registry,
+                                       const OptimizeOptions& options) {
+  std::vector<NearMisses> all;
+  std::vector<std::string> names = UniqueNames(graph);
+  for (const bool built_in : {false, true}) {
+    for (const auto& rule : registry.contents().rules) {
+      if (rule->built_in != built_in || std::ranges::min(rule->info.phases) == Phase::kLower ||
+          !WhyDisabled(rule->info, options).empty())
+        continue;
+      // A user's rule is of interest wherever its root is.
+      const int least = built_in ? 2 * NearestMiss::kProgressOfNode : 0;
+      NearMisses misses{&rule->info, FindMisses(graph, names, *rule, 0, options, least)};
+      if (!misses.sites.empty()) all.push_back(std::move(misses));
+      if (names.size() != graph.value_id_limit()) names = UniqueNames(graph);
+    }
+  }
+  return all;
+}
+
 absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry,
                                     std::string_view rule, const OptimizeOptions& options) {
   const auto found = registry.contents().rules_by_name.find(rule);
   if (found == registry.contents().rules_by_name.end())
-    return Invalid("there is no rule named '", rule, "'");
+    return Invalid("there is no rule named '", rule, "'", SuggestRule(registry, rule));
   const Rule& wanted = *found->second;
   const bool lowering = std::ranges::min(wanted.info.phases) == Phase::kLower;
 
@@ -80,9 +102,10 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
         RunPhases(copy, registry, Phase::kLower, Phase::kLower, {.on_rewrite = watched.on_rewrite})
             .status());
   }
+  const std::vector<std::string> names = UniqueNames(copy);
   // The other roots have something to say only where the first is nowhere to be seen.
   for (int root = 0; root < std::ssize(wanted.roots) && explanation.misses.empty(); ++root) {
-    explanation.misses = FindMisses(copy, wanted, root, options);
+    explanation.misses = FindMisses(copy, names, wanted, root, options, 0);
   }
   return explanation;
 }

@@ -13,6 +13,9 @@ namespace graphopt {
 
 // While explaining: the failure that came furthest.
 struct NearestMiss {
+  // What each matched node adds to `progress`. Steps within a node add less.
+  static constexpr int kProgressOfNode = 1000;
+
   const std::vector<std::string>& names;  // UniqueNames() of the graph
   int progress = -1;
   std::string reason = {};
@@ -63,7 +66,9 @@ class Matcher {
     int position;
   };
 
-  int progress() const { return static_cast<int>(nodes_.size()) * 1000 + steps_; }
+  int progress() const {
+    return static_cast<int>(nodes_.size()) * NearestMiss::kProgressOfNode + steps_;
+  }
   bool Solve(const Goal* goal);
   bool Dispatch(const Goal& goal);
   bool SolveWith(const Goal& goal, const Pattern& pattern, Subject subject);

@@ -5,6 +5,8 @@
 #include <array>
 #include <utility>
 
+#include "ir/src/suggestions.h"
+
 namespace graphopt {
 namespace {
 
@@ -292,7 +294,15 @@ absl::Status RuleParser::UnknownCall(const Token& name) const {
   if (contents_.functions.contains(name.text) || contents_.definitions.contains(name.text)) {
     return lexer_.Error(name, "'", name.text, "' is a function, which 'match' cannot use");
   }
-  return lexer_.Error(name, "unknown op or function '", name.text, "'");
+  std::vector<std::string_view> known = NamesOf(*contents_.ops);
+  const auto add_keys = [&](const auto& table) {
+    for (const auto& entry : table) known.push_back(entry.first);
+  };
+  add_keys(contents_.functions);
+  add_keys(contents_.definitions);
+  add_keys(contents_.patterns);
+  return lexer_.Error(name, "unknown op or function '", name.text, "'",
+                      DidYouMean(name.text, known));
 }
 
 }  // namespace graphopt

@@ -35,6 +35,7 @@ struct Flags {
 
   std::string output;
   std::string report;
+  std::string html;
   std::string rule;
   bool json = false;
   bool weights = false;
@@ -63,6 +64,7 @@ struct Rewritten {
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry);
 // The graph that the command line names, with the types that --inputs gives, and after --fp8.
 absl::StatusOr<Rewritten> Load(const Flags& flags);
+absl::Status RewriteLoaded(const Flags& flags, Rewritten& loaded);
 absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags);
 // Those of --inputs, or else random ones.
 absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph);
@@ -84,6 +86,7 @@ void WriteFp8Json(const Flags& flags, const Fp8Report& report, JsonWriter& json)
 absl::Status Print(const Flags& flags);
 absl::Status Opt(const Flags& flags);
 absl::Status Plan(const Flags& flags);
+void WritePlanJson(const PlanSummary& plan, JsonWriter& json);
 absl::Status Run(const Flags& flags);
 absl::Status VerifyCommand(const Flags& flags);
 
@@ -95,9 +98,12 @@ absl::Status ExplainCommand(const Flags& flags);
 // The built-in rules, and those of --rules.
 absl::StatusOr<Registry> LoadRegistry(const Flags& flags);
 
+// console.cc
 // Each writes one line.
 void WriteResult(const std::string& line);
 void WriteMessage(const std::string& line);
+// Names the work in hand, which a terminal shows if it takes long.
+void ShowProgress(std::string stage);
 
 template <typename... Parts>
 void Say(const Parts&... parts) {

@@ -36,6 +36,7 @@ OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
 absl::StatusOr<Rewritten> Load(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));
   Stopwatch stopwatch;
+  ShowProgress("loading");
   LoadOptions options;
   if (!flags.inputs.empty()) {
     GO_ASSIGN_OR_RETURN(options.inputs, LoadTensors(flags.inputs));
@@ -56,15 +57,20 @@ void WarnOfRefusals(const Report& report) {
   }
 }
 
+absl::Status RewriteLoaded(const Flags& flags, Rewritten& loaded) {
+  ShowProgress(Cat("rewriting ", loaded.graph.num_nodes(), " nodes"));
+  loaded.parameters_loaded = CountParameters(loaded.graph);
+  Stopwatch stopwatch;
+  GO_ASSIGN_OR_RETURN(loaded.report,
+                      Optimize(loaded.graph, loaded.registry, WithFolding(flags, loaded.registry)));
+  loaded.rewrite_seconds += stopwatch.Lap();
+  WarnOfRefusals(loaded.report);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(Rewritten result, Load(flags));
-  result.parameters_loaded = CountParameters(result.graph);
-  if (flags.no_opt) return result;
-  Stopwatch stopwatch;
-  GO_ASSIGN_OR_RETURN(result.report,
-                      Optimize(result.graph, result.registry, WithFolding(flags, result.registry)));
-  result.rewrite_seconds += stopwatch.Lap();
-  WarnOfRefusals(result.report);
+  if (!flags.no_opt) GO_RETURN_IF_ERROR(RewriteLoaded(flags, result));
   return result;
 }
 

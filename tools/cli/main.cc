@@ -117,6 +117,7 @@ int Main(int argc, char** argv) {
   std::map<const CLI::App*, Command> commands;
   CLI::App app("Rewrites PyTorch graphs by checked rules, and runs them on fused kernels.",
                "graphopt");
+  app.footer("Example:\n  graphopt opt model.pt2 -o model.pb --html report.html");
   app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
   // Not required here, so that a word that is no subcommand is named in the error.
   app.require_subcommand(0, 1);
@@ -136,7 +137,11 @@ int Main(int argc, char** argv) {
   CLI::App* opt =
       add(app, "opt", Opt, "Rewrite a graph", "opt model.pt2 -o model.pb --report report.json");
   opt->callback([&] { flags.lists_fp8 = true; });
-  opt->add_option("-o,--output", flags.output, "Where to write it: a .pb, .graph or .pt2 file")
+  opt->add_option("-o,--output", flags.output,
+                  "Where to write it: .pb, .graph or .pt2, or a picture as .dot or .svg")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
+  opt->add_option("--html", flags.html, "Where to write a page that shows each rewrite")
       ->check(NonEmptyPath())
       ->type_name("FILE");
   opt->add_option("--report", flags.report, "Where to write a JSON report")
@@ -185,7 +190,9 @@ int Main(int argc, char** argv) {
   explain->add_option("--rule", flags.rule, "The rule's name")->required();
   explain->add_option("--misses", flags.misses, "How many misses to show")->capture_default_str();
 
-  CLI::App* rules = app.add_subcommand("rules", "List or check rules")->require_subcommand(1);
+  CLI::App* rules = app.add_subcommand("rules", "List or check rules")
+                        ->require_subcommand(1)
+                        ->footer("Example:\n  graphopt rules list");
   add(*rules, "list", ListRules, "List the rules", "rules list --only 'fp8.*' --text")
       ->add_flag("--text", flags.text, "With each rule's text");
   add(*rules, "check", CheckRulesCommand,
@@ -215,16 +222,6 @@ int Main(int argc, char** argv) {
 }
 
 }  // namespace
-
-void WriteResult(const std::string& line) {
-  std::fwrite(line.data(), 1, line.size(), stdout);
-  std::fputc('\n', stdout);
-}
-
-void WriteMessage(const std::string& line) {
-  std::fflush(stdout);
-  std::fprintf(stderr, "graphopt: %s\n", line.c_str());
-}
 
 }  // namespace graphopt::cli
 

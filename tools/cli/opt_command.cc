@@ -1,12 +1,15 @@
 // The subcommands that show or store a graph: print and opt.
 #include <functional>
 
+#include "absl/strings/ascii.h"
 #include "graphopt/ir/io.h"
 #include "graphopt/patterns/fused_ops.h"
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/json.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/pictures/drawing.h"
+#include "tools/cli/pictures/page.h"
 
 namespace graphopt::cli {
 namespace {
@@ -36,6 +39,27 @@ std::string ReportJson(const Flags& flags, const Rewritten& rewritten) {
   return json.text() + "\n";
 }
 
+absl::StatusOr<std::string> RewriteForPage(Flags flags, Rewritten& loaded) {
+  const Graph original = loaded.graph;
+  History history(original);
+  flags.optimize.on_rewrite = std::bind_front(&History::Record, &history);
+  GO_RETURN_IF_ERROR(RewriteLoaded(flags, loaded));
+  history.Finish(loaded.graph);
+  return MakePage(flags, original, loaded, history);
+}
+
+absl::StatusOr<std::vector<FileContents>> EncodeOutput(const Graph& graph,
+                                                       const std::filesystem::path& path) {
+  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  if (extension != ".dot" && extension != ".svg") return EncodeGraph(graph, path);
+  std::vector drawing = {DrawGraph(graph, UniqueNames(graph))};
+  if (extension == ".svg") {
+    ShowProgress("drawing");
+    GO_ASSIGN_OR_RETURN(drawing, LayOut(drawing));
+  }
+  return std::vector<FileContents>{{path, {std::move(drawing[0])}}};
+}
+
 }  // namespace
 
 absl::Status Print(const Flags& flags) {
@@ -47,17 +71,25 @@ absl::Status Print(const Flags& flags) {
 }
 
 absl::Status Opt(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, Load(flags));
+  std::string page;
+  if (flags.html.empty()) {
+    GO_RETURN_IF_ERROR(RewriteLoaded(flags, rewritten));
+  } else {
+    GO_ASSIGN_OR_RETURN(page, RewriteForPage(flags, rewritten));
+  }
   const std::string report = ReportJson(flags, rewritten);
+  ShowProgress("writing");
   if (IsPt2Path(flags.output)) {
     GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
     WarnOfRefusals(lowered);
   }
   std::vector<FileContents> files;
   if (!flags.output.empty()) {
-    GO_ASSIGN_OR_RETURN(files, EncodeGraph(rewritten.graph, flags.output));
+    GO_ASSIGN_OR_RETURN(files, EncodeOutput(rewritten.graph, flags.output));
   }
   if (!flags.report.empty()) files.push_back({flags.report, {report}});
+  if (!flags.html.empty()) files.push_back({flags.html, {std::move(page)}});
   GO_RETURN_IF_ERROR(WriteFiles(files));
   if (const int64_t folded = rewritten.parameters_loaded - CountParameters(rewritten.graph);
       folded > 0 && !flags.output.empty())

@@ -7,8 +7,22 @@
 namespace graphopt::cli {
 namespace {
 
-std::string PlanJson(const PlanSummary& plan) {
-  JsonWriter json;
+// Gives the bytes that the steps move.
+int64_t PrintSteps(const std::vector<PlanSummary::Step>& steps, std::string_view prefix) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const PlanSummary::Step& step = steps[i];
+    Say(Padded(Cat(prefix, i + 1), 9), Padded(step.kind, 8), Padded(Cat(step.bytes_read), 12),
+        Padded(Cat(step.bytes_written), 12), step.description);
+    if (!step.fallback.empty()) Say(Padded("", 41), step.fallback);
+    bytes += step.bytes_read + step.bytes_written;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void WritePlanJson(const PlanSummary& plan, JsonWriter& json) {
   const auto steps = [&](std::string_view key, const std::vector<PlanSummary::Step>& list) {
     json.Write(key);
     json.Array([&] {
@@ -30,33 +44,20 @@ std::string PlanJson(const PlanSummary& plan) {
     steps("steps", plan.steps);
     json.Field("peak_bytes", plan.peak_bytes);
   });
-  return json.text();
 }
-
-// Gives the bytes that the steps move.
-int64_t PrintSteps(const std::vector<PlanSummary::Step>& steps, std::string_view prefix) {
-  int64_t bytes = 0;
-  for (size_t i = 0; i < steps.size(); ++i) {
-    const PlanSummary::Step& step = steps[i];
-    Say(Padded(Cat(prefix, i + 1), 9), Padded(step.kind, 8), Padded(Cat(step.bytes_read), 12),
-        Padded(Cat(step.bytes_written), 12), step.description);
-    if (!step.fallback.empty()) Say(Padded("", 41), step.fallback);
-    bytes += step.bytes_read + step.bytes_written;
-  }
-  return bytes;
-}
-
-}  // namespace
 
 absl::Status Plan(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
   GO_ASSIGN_OR_RETURN(const TensorMap inputs,
                       flags.inputs.empty() ? TensorMap() : LoadTensors(flags.inputs));
   GO_RETURN_IF_ERROR(FitSizes(rewritten.graph, inputs));
+  ShowProgress("planning");
   GO_ASSIGN_OR_RETURN(const PlanSummary plan,
                       DescribePlan(rewritten.graph, rewritten.registry, flags.run));
   if (flags.json) {
-    Say(PlanJson(plan));
+    JsonWriter json;
+    WritePlanJson(plan, json);
+    Say(json.text());
     return absl::OkStatus();
   }
   Say("device: ", plan.device, " (", plan.device_name, ")");

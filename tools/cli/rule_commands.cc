@@ -58,6 +58,7 @@ absl::Status CheckRulesCommand(const Flags& flags) {
   if (rules.empty()) return Invalid("there are no rules to check");
   int failed = 0;
   for (const RuleInfo& rule : rules) {
+    ShowProgress(Cat("checking rule ", &rule - rules.data() + 1, " of ", rules.size()));
     GO_ASSIGN_OR_RETURN(const RuleCheck check, CheckRule(registry, rule.name, flags.seed));
     failed += check.ok() ? 0 : 1;
     Say(Padded(check.ok() ? "ok" : "FAILED", 8), Padded(rule.name, 32), check.summary);

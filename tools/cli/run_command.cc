@@ -97,6 +97,7 @@ absl::Status Run(const Flags& flags) {
   all.insert(carried.begin(), carried.end());
   GO_RETURN_IF_ERROR(FitSizes(graph, all));
 
+  ShowProgress("compiling");
   GO_ASSIGN_OR_RETURN(Executable executable,
                       Executable::CompileCarrying(graph, rewritten.registry, carried, seeded.run));
   if (!flags.state_in.empty())
@@ -107,6 +108,7 @@ absl::Status Run(const Flags& flags) {
       PrintStep(state.steps + step, scalars);
     };
   }
+  ShowProgress(flags.steps == 1 ? "running" : Cat("running ", flags.steps, " steps"));
   GO_ASSIGN_OR_RETURN(const TensorMap results,
                       executable.RunSteps(inputs, flags.steps, after_step));
 

@@ -24,6 +24,7 @@ absl::Status VerifyCommand(const Flags& flags) {
   const Registry& registry = loaded.registry;
   const Graph& graph = loaded.graph;
   GO_ASSIGN_OR_RETURN(const TensorMap inputs, LoadInputs(flags, graph));
+  ShowProgress("running beside the reference");
   GO_ASSIGN_OR_RETURN(
       const Verification verification,
       VerifyRewrites(graph, registry, inputs,

@@ -9,6 +9,7 @@
 #include "ir/src/lexer.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
+#include "ir/src/suggestions.h"
 
 namespace graphopt {
 namespace {
@@ -123,7 +124,10 @@ class Parser {
   absl::StatusOr<NodeId> ParseCall(const ResultTypes& declared = {}) {
     GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("an op"));
     const OpId op = graph_.ops().Find(name.text);
-    if (!op) return At(Unimplemented("unknown op '", name.text, "'"), lexer_.Place(name));
+    if (!op) {
+      const std::string hint = DidYouMean(name.text, NamesOf(graph_.ops()));
+      return At(Unimplemented("unknown op '", name.text, "'", hint), lexer_.Place(name));
+    }
     ArgBinder<Arg> binder(graph_.ops()[op]);
     GO_RETURN_IF_ERROR(lexer_.Expect("("));
     GO_RETURN_IF_ERROR(lexer_.List(")", [&]() -> absl::Status {

@@ -1,0 +1,79 @@
+// Results, messages, and the line of progress that a terminal shows between them.
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "tools/cli/commands.h"
+
+namespace graphopt::cli {
+namespace {
+
+class Console {
+ public:
+  static Console& Get() {
+    static Console console;
+    return console;
+  }
+
+  ~Console() {
+    painter_ = {};
+    Erase();
+  }
+
+  void Write(std::FILE* stream, const std::string& line) {
+    const std::scoped_lock lock(mutex_);
+    Erase();
+    if (stream == stderr) std::fflush(stdout);
+    std::fwrite(line.data(), 1, line.size(), stream);
+    std::fputc('\n', stream);
+  }
+
+  void SetStage(std::string stage) {
+    if (!is_terminal_) return;
+    const std::scoped_lock lock(mutex_);
+    stage_ = std::move(stage);
+    if (!painter_.joinable())
+      painter_ = std::jthread([this](const std::stop_token& stop) { Paint(stop); });
+  }
+
+ private:
+  // Quick work ends before the first tick, and shows nothing.
+  void Paint(const std::stop_token& stop) {
+    constexpr std::chrono::milliseconds kTick(500);
+    const auto start = std::chrono::steady_clock::now();
+    std::condition_variable_any sleeper;
+    std::unique_lock lock(mutex_);
+    while (!sleeper.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); })) {
+      const auto seconds = (std::chrono::steady_clock::now() - start) / std::chrono::seconds(1);
+      Erase();
+      const std::string line = Cat("graphopt: ", stage_, " (", seconds, " s)");
+      std::fputs(line.c_str(), stderr);
+      painted_ = line.size();
+    }
+  }
+
+  // With spaces, which every terminal knows.
+  void Erase() {
+    if (painted_ > 0)
+      std::fputs(Cat('\r', std::string(std::exchange(painted_, 0), ' '), '\r').c_str(), stderr);
+  }
+
+  const bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  std::mutex mutex_;
+  std::string stage_;
+  size_t painted_ = 0;
+  std::jthread painter_;
+};
+
+}  // namespace
+
+void WriteResult(const std::string& line) { Console::Get().Write(stdout, line); }
+void WriteMessage(const std::string& line) { Console::Get().Write(stderr, "graphopt: " + line); }
+void ShowProgress(std::string stage) { Console::Get().SetStage(std::move(stage)); }
+
+}  // namespace graphopt::cli

@@ -1,0 +1,150 @@
+// The page is a fixed template. All that comes from a file enters it as JSON, which its script
+// shows as text.
+#include "tools/cli/pictures/page.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/str_replace.h"
+#include "ir/src/formats/formats.h"
+#include "ir/src/formats/json.h"
+#include "patterns/src/explain.h"
+#include "tools/cli/pictures/drawing.h"
+
+namespace graphopt::cli {
+namespace {
+
+// Above these sizes a whole graph is listed and not drawn, and then listed only in part.
+constexpr int64_t kMaxDrawnNodes = 400;
+constexpr size_t kMaxListedNodes = 20000;
+constexpr size_t kMaxMisses = 5;
+
+void WriteLines(JsonWriter& json, std::string_view key, const std::vector<History::Line>& lines) {
+  json.Write(key);
+  json.Array([&] {
+    for (const History::Line& line : lines) {
+      json.Array([&] {
+        json.Write(int64_t{line.node.index});
+        json.Write(line.text);
+      });
+    }
+  });
+}
+
+void WriteWhole(JsonWriter& json, std::string_view key, const Graph& graph, const History& history,
+                std::vector<std::string>& drawings) {
+  json.Write(key);
+  json.Object([&] {
+    json.Field("nodes", graph.num_nodes());
+    if (graph.num_nodes() + std::ssize(graph.inputs()) <= kMaxDrawnNodes) {
+      json.Field("picture", int64_t{std::ssize(drawings)});
+      drawings.push_back(DrawGraph(graph, history.names()));
+    }
+    std::vector<History::Line> lines;
+    for (NodeId node = graph.first(); node && lines.size() < kMaxListedNodes;
+         node = graph.next(node))
+      lines.push_back({node, PrintNode(graph, node, history.names())});
+    WriteLines(json, "lines", lines);
+  });
+}
+
+void WriteRewrites(JsonWriter& json, const History& history) {
+  json.Write("rewrites");
+  json.Array([&] {
+    for (const History::Entry& entry : history.entries()) {
+      json.Object([&] {
+        json.Field("rule", entry.rule);
+        json.Field("source", entry.source);
+        json.Field("before", int64_t{entry.before});
+        json.Field("after", int64_t{entry.after});
+        WriteLines(json, "matched", entry.matched);
+        WriteLines(json, "added", entry.added);
+      });
+    }
+  });
+}
+
+void WriteMisses(JsonWriter& json, const std::vector<NearMisses>& all) {
+  json.Write("misses");
+  json.Array([&] {
+    for (const NearMisses& misses : all) {
+      json.Object([&] {
+        json.Field("rule", misses.rule->name);
+        json.Field("count", int64_t{std::ssize(misses.sites)});
+        json.Write("sites");
+        json.Array([&] {
+          for (size_t i = 0; i < std::min(misses.sites.size(), kMaxMisses); ++i) {
+            json.Object([&] {
+              json.Field("node", misses.sites[i].node);
+              json.Field("source", misses.sites[i].source);
+              json.Field("reason", misses.sites[i].reason);
+            });
+          }
+        });
+      });
+    }
+  });
+}
+
+void WriteRules(JsonWriter& json, const Rewritten& rewritten,
+                const std::vector<NearMisses>& misses) {
+  std::set<std::string> missed;
+  for (const NearMisses& one : misses) missed.insert(one.rule->name);
+  json.Write("rules");
+  json.Array([&] {
+    for (const RuleInfo& rule : rewritten.registry.rules()) {
+      const auto fired = rewritten.report.rules.find(rule.name);
+      const int64_t count = fired == rewritten.report.rules.end() ? 0 : fired->second;
+      if (count == 0 && !missed.contains(rule.name)) continue;
+      json.Object([&] {
+        json.Field("name", rule.name);
+        json.Field("count", count);
+        json.Field("place", rule.place);
+        json.Field("text", rule.text);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
+                                     const Rewritten& rewritten, const History& history) {
+  ShowProgress("looking for near misses");
+  const std::vector<NearMisses> misses =
+      FindNearMisses(rewritten.graph, rewritten.registry, WithFolding(flags, rewritten.registry));
+  ShowProgress("planning");
+  // A graph with ops that do not run can still be rewritten, and has a page.
+  const absl::StatusOr<PlanSummary> plan =
+      DescribePlan(rewritten.graph, rewritten.registry, flags.run);
+  std::vector<std::string> drawings = history.drawings();
+  absl::StatusOr<std::vector<std::string>> pictures;
+  JsonWriter json;
+  json.Object([&] {
+    json.Field("file", std::filesystem::path(flags.input).filename().string());
+    WriteWhole(json, "before", original, history, drawings);
+    WriteWhole(json, "after", rewritten.graph, history, drawings);
+    WriteRewrites(json, history);
+    WriteMisses(json, misses);
+    WriteRules(json, rewritten, misses);
+    WriteFp8Json(flags, rewritten.fp8, json);
+    json.Write("plan");
+    plan.ok() ? WritePlanJson(*plan, json) : json.Write(Cat(plan.status().message()));
+    ShowProgress("drawing");
+    pictures = LayOut(drawings);
+    if (pictures.ok()) json.ListField("pictures", *pictures);
+  });
+  GO_RETURN_IF_ERROR(pictures.status());
+
+  const std::map<std::string_view, const char*> parts = {
+#include "page.inc"
+  };
+  // Without a '<', nothing in the data can end its script element.
+  const std::string data = absl::StrReplaceAll(json.text(), {{"<", "\\u003c"}});
+  return absl::StrReplaceAll(parts.at("page.html"), {{"/*STYLE*/", parts.at("page.css")},
+                                                     {"/*SCRIPT*/", parts.at("page.js")},
+                                                     {"/*DATA*/", data}});
+}
+
+}  // namespace graphopt::cli
