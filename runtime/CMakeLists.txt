@@ -17,14 +17,14 @@ add_library(graphopt_cuda MODULE ${module_sources})
 graphopt_configure(graphopt_cuda)
 set_target_properties(graphopt_cuda PROPERTIES
   CXX_VISIBILITY_PRESET hidden BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
-target_link_libraries(graphopt_cuda PRIVATE graphopt::ir absl::cleanup CUDA::cudart CUDA::nvrtc CUDA::cublasLt)
+target_link_libraries(graphopt_cuda PRIVATE graphopt::ir absl::cleanup CUDA::cudart CUDA::nvrtc CUDA::cublasLt
+  ${CMAKE_DL_LIBS})
 
 # cuDNN is loaded by the first convolution, so the build needs only its headers.
 find_path(GRAPHOPT_CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(GRAPHOPT_CUDNN_INCLUDE_DIR)
   target_include_directories(graphopt_cuda SYSTEM PRIVATE ${GRAPHOPT_CUDNN_INCLUDE_DIR})
   target_compile_definitions(graphopt_cuda PRIVATE GRAPHOPT_HAVE_CUDNN)
-  target_link_libraries(graphopt_cuda PRIVATE ${CMAKE_DL_LIBS})
 else()
   message(STATUS "graphopt: building without cuDNN 9; convolutions on a GPU will be matmuls")
 endif()

@@ -43,6 +43,7 @@ def tensors(metadata=None, /, **entries):
 class Command(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.cache = Path(self.enterContext(tempfile.TemporaryDirectory())) / "cache"
         self.write("a.graph", GRAPH.encode())
 
     def write(self, name, data):
@@ -50,7 +51,7 @@ class Command(unittest.TestCase):
         return name
 
     def call(self, *args, status=0, **options):
-        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GRAPHOPT_CACHE_DIR": str(self.cache)}
         done = subprocess.run(
             [GRAPHOPT, *map(str, args)],
             cwd=self.folder,
@@ -116,6 +117,28 @@ class Command(unittest.TestCase):
         plan = json.loads(self.call("plan", "a.graph", "--device", "cuda", "--json").stdout)
         self.assertEqual([step["kind"] for step in plan["steps"]], ["kernel"])
         self.fails("cannot run on cuda", "run", "a.graph", "--device", "cuda")
+
+    def test_bench_times_a_run_and_its_steps(self):
+        report = json.loads(self.call("bench", "a.graph", "--json", "--runs", 4).stdout)
+        self.assertEqual((report["device"], report["runs"]), ("cpu", 4))
+        self.assertTrue(0 < report["min_ms"] <= report["median_ms"])
+        flags = ["a.graph", "--device", "cuda-emu", "--no-opt"]
+        plan = json.loads(self.call("plan", *flags, "--json").stdout)
+        report = json.loads(self.call("bench", *flags, "--json", "--per-step", "--runs", 1).stdout)
+        self.assertEqual(
+            [step["bytes"] for step in report["steps"]],
+            [step["bytes_read"] + step["bytes_written"] for step in plan["steps"]],
+        )
+        self.assertGreater(report["copy"]["gb_per_s"], 0)
+        self.assertIn("no GPU result", report["note"])
+        self.assertIn("no GPU result", self.call("bench", *flags, "--runs", 1).stdout)
+        self.call("bench", "a.graph", "--runs", 0, status=2)
+
+    def test_a_cache_that_cannot_be_written_is_reported(self):
+        self.cache.write_text("a file")
+        done = self.call("run", "a.graph", "--device", "cuda-emu")
+        self.assertIn("compiled kernels are not cached", done.stderr)
+        self.assertIn("output_1", done.stdout)
 
     def test_bad_graph_files(self):
         self.write("out.pb", b"old")

@@ -101,7 +101,7 @@ absl::StatusOr<Tensor> Launch(const std::string& source, cuda::LaunchShape shape
   const std::vector<void*> pointers = {Must(seam->Allocate(input.type().size_bytes())),
                                        Must(seam->Allocate(type.size_bytes())), nullptr, nullptr};
   Must(seam->Upload(pointers[0], input.data(), input.bytes().size()));
-  Must(seam->Load(cuda::EmuPlatform() + source, {"kernel_0"}));
+  Must(seam->Load(Must(seam->Compile(cuda::EmuPlatform() + source)), {"kernel_0"}));
   GO_RETURN_IF_ERROR(seam->Launch(0, shape, pointers));
   Must(seam->Download(result.data(), pointers[1], result.bytes().size()));
   return result;

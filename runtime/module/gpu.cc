@@ -1,6 +1,7 @@
 // The seam on a real GPU.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kernels/src/cuda/geometry.h"
 #include "runtime/module/module.h"
@@ -39,19 +40,80 @@ class Gpu final : public Seam {
   }
 
   absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
-    return Copy(to, from, size_bytes, cudaMemcpyHostToDevice);
+    return Transfer(to, from, size_bytes, cudaMemcpyHostToDevice);
   }
   absl::Status Download(void* to, const void* from, size_t size_bytes) override {
-    return Copy(to, from, size_bytes, cudaMemcpyDeviceToHost);
+    return Transfer(to, from, size_bytes, cudaMemcpyDeviceToHost);
+  }
+  absl::Status Copy(void* to, const void* from, size_t size_bytes) override {
+    return Transfer(to, from, size_bytes, cudaMemcpyDeviceToDevice);
   }
   absl::Status Synchronize() override {
     return Check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
   }
 
-  absl::Status Load(const std::string& source, const std::vector<std::string>& names) override {
+  absl::Status Mark() override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    GO_ASSIGN_OR_RETURN(binary_, CompileWithNvrtc(source, compute_capability()));
-    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary_.cubin.data(),
+    if (num_marks_ == events_.size()) {
+      Event event;
+      GO_RETURN_IF_ERROR(Check(CreateInto(event, cudaEventCreateWithFlags, cudaEventDefault),
+                               "cudaEventCreateWithFlags"));
+      events_.push_back(std::move(event));
+    }
+    return Check(cudaEventRecord(events_[num_marks_++].get(), stream_.get()), "cudaEventRecord");
+  }
+
+  absl::StatusOr<std::vector<double>> TakeIntervalsMs() override {
+    const size_t count = std::exchange(num_marks_, 0);
+    GO_RETURN_IF_ERROR(Synchronize());
+    std::vector<double> intervals(count == 0 ? 0 : count - 1);
+    for (size_t i = 0; i < intervals.size(); ++i) {
+      float elapsed_ms = 0;
+      GO_RETURN_IF_ERROR(
+          Check(cudaEventElapsedTime(&elapsed_ms, events_[i].get(), events_[i + 1].get()),
+                "cudaEventElapsedTime"));
+      intervals[i] = elapsed_ms;
+    }
+    return intervals;
+  }
+
+  // In the global mode, another thread's allocation would spoil the capture.
+  absl::Status BeginCapture() override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
+                 "cudaStreamBeginCapture");
+  }
+
+  absl::StatusOr<int> EndCapture() override {
+    cudaGraph_t handle = nullptr;
+    const cudaError_t ended = cudaStreamEndCapture(stream_.get(), &handle);
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph(handle);
+    GO_RETURN_IF_ERROR(Check(ended, "cudaStreamEndCapture"));
+    GO_RETURN_IF_ERROR(
+        Check(CreateInto(graphs_.emplace_back(), cudaGraphInstantiateWithFlags, graph.get(), 0ULL),
+              "cudaGraphInstantiateWithFlags"));
+    return static_cast<int>(graphs_.size()) - 1;
+  }
+
+  absl::Status Replay(int graph) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return Check(cudaGraphLaunch(graphs_[graph].get(), stream_.get()), "cudaGraphLaunch");
+  }
+
+  std::string toolchain() const override {
+    return Cat(NvrtcToolchain(compute_capability()), "\n", name());
+  }
+
+  absl::StatusOr<std::string> Compile(const std::string& source) override {
+    GO_ASSIGN_OR_RETURN(Module::Binary binary, CompileWithNvrtc(source, compute_capability()));
+    return std::move(binary.cubin);
+  }
+
+  absl::Status Load(const std::string& binary, const std::vector<std::string>& names) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    kernels_.clear();
+    // The driver copies the image.
+    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary.data(),
                                         nullptr, nullptr, 0U, nullptr, nullptr, 0U),
                              "cudaLibraryLoadData"));
     for (const std::string& name : names) {
@@ -96,9 +158,11 @@ class Gpu final : public Seam {
   }
 
  private:
+  using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
   absl::Status MakeCurrent() const { return Check(cudaSetDevice(device_), "cudaSetDevice"); }
 
-  absl::Status Copy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
+  absl::Status Transfer(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
     GO_RETURN_IF_ERROR(MakeCurrent());
     return size_bytes == 0 ? absl::OkStatus()
                            : Check(cudaMemcpyAsync(to, from, size_bytes, kind, stream_.get()),
@@ -108,11 +172,13 @@ class Gpu final : public Seam {
   int device_ = 0;
   cudaDeviceProp properties_{};
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
-  Module::Binary binary_;
   Owned<cudaLibrary_t, cudaLibraryUnload> library_;
   std::vector<cudaKernel_t> kernels_;
   LtMatmuls matmuls_;
   std::unique_ptr<DnnConvolutions> convolutions_;
+  std::vector<Event> events_;
+  size_t num_marks_ = 0;
+  std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
   // Last, so freed first: cudaFree waits for the work that is still queued.
   std::vector<Owned<void*, cudaFree>> memory_;
 };
@@ -137,6 +203,8 @@ class NvidiaModule final : public Module {
 
 absl::Status Check(cudaError_t error, std::string_view call) {
   if (error == cudaSuccess) return absl::OkStatus();
+  // The runtime also keeps the error, and a library that looks there would take it for its own.
+  cudaGetLastError();
   const std::string message = Cat(call, ": ", cudaGetErrorString(error));
   return error == cudaErrorMemoryAllocation ? absl::ResourceExhaustedError(message)
                                             : absl::InternalError(message);

@@ -35,6 +35,8 @@ auto CreateInto(Owner& owner, Create create, Args... args) {
 
 absl::Status Check(cudaError_t error, std::string_view call);
 
+// NVRTC's version and options.
+std::string NvrtcToolchain(int compute_capability);
 absl::StatusOr<Module::Binary> CompileWithNvrtc(const std::string& source, int compute_capability);
 
 // Matmuls for one stream.

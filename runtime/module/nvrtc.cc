@@ -1,6 +1,8 @@
+#include <dlfcn.h>
 #include <nvrtc.h>
 
-#include <array>
+#include <algorithm>
+#include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
 #include "runtime/module/module.h"
@@ -22,7 +24,29 @@ absl::StatusOr<std::string> Fetch(nvrtcProgram program, GetSize get_size, Get ge
   return bytes;
 }
 
+// Without --fmad=false, a * b + c would round once where the graph rounds twice. Warning 177 is for
+// a lambda's unused parameter.
+std::vector<std::string> Options(int compute_capability) {
+  return {Cat("-arch=sm_", compute_capability), "--std=c++17", "--fmad=false", "-default-device",
+          "--ptxas-options=-v", "-diag-suppress=177"};
+}
+
 }  // namespace
+
+std::string NvrtcToolchain(int compute_capability) {
+  int major = 0;
+  int minor = 0;
+  nvrtcVersion(&major, &minor);
+  // Only the library's file tells its patch releases apart.
+  Dl_info library{};
+  std::error_code ignored;
+  const std::filesystem::path file = dladdr(reinterpret_cast<void*>(nvrtcVersion), &library) != 0
+                                         ? std::filesystem::canonical(library.dli_fname, ignored)
+                                         : "";
+  return Cat("NVRTC ", major, ".", minor, " ", file.filename().string(), " ",
+             std::filesystem::file_size(file, ignored), " ",
+             Join(Options(compute_capability), " "));
+}
 
 absl::StatusOr<Module::Binary> CompileWithNvrtc(const std::string& source, int compute_capability) {
   nvrtcProgram program = nullptr;
@@ -30,11 +54,9 @@ absl::StatusOr<Module::Binary> CompileWithNvrtc(const std::string& source, int c
       Check(nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr),
             "nvrtcCreateProgram"));
   const absl::Cleanup destroy = [&] { nvrtcDestroyProgram(&program); };
-  const std::string architecture = Cat("-arch=sm_", compute_capability);
-  // Without --fmad=false, a * b + c would round once where the graph rounds twice. Warning 177
-  // is for a lambda's unused parameter.
-  const std::array options = {architecture.c_str(), "--std=c++17",        "--fmad=false",
-                              "-default-device",    "--ptxas-options=-v", "-diag-suppress=177"};
+  const std::vector<std::string> words = Options(compute_capability);
+  std::vector<const char*> options(words.size());
+  std::ranges::transform(words, options.begin(), [](const auto& word) { return word.c_str(); });
   const nvrtcResult compiled = nvrtcCompileProgram(program, options.size(), options.data());
   Module::Binary binary;
   GO_ASSIGN_OR_RETURN(binary.log, Fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));

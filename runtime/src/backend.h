@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/src/engine.h"
+#include "runtime/src/host_timer.h"
 #include "runtime/src/plan.h"
 
 namespace graphopt {
@@ -25,11 +26,39 @@ class Backend : public Target {
   virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
   virtual absl::Status Upload(void* to, const Tensor& from) = 0;
   virtual absl::Status Download(Tensor& to, const void* from) = 0;
+  // Within the device, as fast as it can.
+  virtual absl::Status Copy(void* to, const void* from, int64_t size_bytes) = 0;
   // Waits for all steps and copies, and reports any that failed.
   virtual absl::Status Finish() = 0;
 
   // Called once. Launchers are valid while the back end is.
   virtual absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) = 0;
+  // Called once a run. Unless the device sees host memory, `launch_all` always starts the same
+  // launchers on the same addresses, so that it can be recorded.
+  virtual absl::Status TakeSteps(const std::function<absl::Status()>& launch_all) {
+    return launch_all();
+  }
+
+  // Notes the time at which the device gets this far.
+  virtual absl::Status Mark() {
+    timer_.Mark();
+    return absl::OkStatus();
+  }
+  // Waits for the marks, gives the time from each to the next, and forgets them.
+  virtual absl::StatusOr<std::vector<double>> TakeIntervalsMs() { return timer_.TakeIntervalsMs(); }
+
+  // For PlanSummary::warnings.
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+ protected:
+  // Keeps the message of an error.
+  void Warn(const absl::Status& status) {
+    if (!status.ok()) warnings_.emplace_back(status.message());
+  }
+
+ private:
+  HostTimer timer_;
+  std::vector<std::string> warnings_;
 };
 
 std::unique_ptr<Backend> MakeCpuBackend(int threads);

@@ -63,6 +63,16 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  absl::Status Copy(void* to, const void* from, int64_t size_bytes) override {
+#pragma omp parallel for num_threads(threads_)
+    for (int part = 0; part < threads_; ++part) {
+      const int64_t start = size_bytes * part / threads_;
+      std::memcpy(static_cast<std::byte*>(to) + start, static_cast<const std::byte*>(from) + start,
+                  size_bytes * (part + 1) / threads_ - start);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Finish() override { return absl::OkStatus(); }
 
   absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) override {

@@ -1,6 +1,7 @@
 // What Executable runs a graph with: the reference evaluator or the interpreter.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,9 @@
 #include "ir/src/status.h"
 
 namespace graphopt {
+
+class Backend;
+class Executable;
 
 // The name, as an input and in the state, of the random number generator's seed and step. Only
 // compiled graphs have it, and it is no result of Executable::Run().
@@ -52,6 +56,21 @@ class Engine {
   // `result` is the position of one that is carried. A new state has its type.
   virtual absl::StatusOr<Tensor> ReadState(size_t result) = 0;
   virtual absl::Status WriteState(size_t result, const Tensor& state) = 0;
+
+  // For timing, after a run. Takes the steps again, and neither transfers anything nor waits. Calls
+  // `after_step`, if it is set, after starting each.
+  using StepHook = std::function<absl::Status()>;
+  virtual absl::Status Repeat(const StepHook& after_step) = 0;
+  // Null for the reference device.
+  virtual Backend* backend() const { return nullptr; }
+};
+
+// An executable's engine with its inputs set, which stay so while this lives.
+struct BoundEngine {
+  static absl::StatusOr<BoundEngine> Of(Executable& executable, const TensorMap& inputs);
+
+  Engine* engine;
+  std::vector<Tensor> inputs;
 };
 
 }  // namespace graphopt

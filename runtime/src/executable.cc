@@ -212,7 +212,9 @@ Executable& Executable::operator=(Executable&& other) noexcept = default;
 Executable::~Executable() = default;
 
 const PlanSummary& Executable::plan() const {
-  return state_->resizer ? state_->resizer->current().plan() : state_->summary;
+  if (state_->resizer) return state_->resizer->current().plan();
+  state_->summary.warnings = state_->session->warnings();
+  return state_->summary;
 }
 
 absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) { return RunSteps(inputs, 1); }
@@ -222,6 +224,13 @@ absl::StatusOr<TensorMap> Executable::RunSteps(const TensorMap& inputs, int64_t 
   if (!state_->resizer) return state_->session->Run(inputs, steps, after_step);
   GO_RETURN_IF_ERROR(state_->resizer->SelectFor(inputs));
   return state_->resizer->current().RunSteps(inputs, steps, after_step);
+}
+
+absl::StatusOr<BoundEngine> BoundEngine::Of(Executable& executable, const TensorMap& inputs) {
+  const Executable::State& state = *executable.state_;
+  if (!state.resizer) return state.session->Bind(inputs);
+  GO_RETURN_IF_ERROR(state.resizer->SelectFor(inputs));
+  return Of(state.resizer->current(), inputs);
 }
 
 absl::StatusOr<TensorMap> Executable::GetState() {

@@ -47,7 +47,7 @@ class Interpreter final : public Engine {
       if (!held_[buffer] || held_[buffer].shared()) held_[buffer] = Tensor(type);
       if (IsWrittenDirectly(buffer)) addresses_[buffer] = held_[buffer].data();
     }
-    GO_RETURN_IF_ERROR(Launch(plan_.setup.size(), steps_.size()));
+    GO_RETURN_IF_ERROR(Repeat({}));
     bool waits = false;
     for (size_t i = 0; i < results.size(); ++i) {
       if (!is_wanted(i)) continue;
@@ -80,6 +80,19 @@ class Interpreter final : public Engine {
     GO_RETURN_IF_ERROR(backend_->Upload(addresses_[plan_.results[result].buffer], state));
     return backend_->Finish();
   }
+
+  absl::Status Repeat(const StepHook& after_step) override {
+    if (plan_.steps.empty()) return absl::OkStatus();
+    if (!after_step)
+      return backend_->TakeSteps([this] { return Launch(plan_.setup.size(), steps_.size()); });
+    for (size_t i = plan_.setup.size(); i < steps_.size(); ++i) {
+      GO_RETURN_IF_ERROR(Launch(i, i + 1));
+      GO_RETURN_IF_ERROR(after_step());
+    }
+    return absl::OkStatus();
+  }
+
+  Backend* backend() const override { return backend_.get(); }
 
  private:
   bool IsWrittenDirectly(size_t buffer) const {

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "runtime/src/backend.h"
+
 namespace graphopt {
 namespace {
 
@@ -106,15 +108,26 @@ absl::StatusOr<std::vector<Tensor>> Session::InOrder(const TensorMap& inputs) co
   return ordered;
 }
 
+absl::StatusOr<BoundEngine> Session::Bind(const TensorMap& inputs) {
+  GO_ASSIGN_OR_RETURN(std::vector<Tensor> ordered, InOrder(inputs));
+  GO_RETURN_IF_ERROR(engine_->SetInputs(ordered));
+  // Moving a vector leaves its elements where they are.
+  return BoundEngine{engine_.get(), std::move(ordered)};
+}
+
+std::vector<std::string> Session::warnings() const {
+  return engine_->backend() != nullptr ? engine_->backend()->warnings()
+                                       : std::vector<std::string>();
+}
+
 absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, int64_t steps,
                                        const Executable::StepCallback& after_step) {
   if (steps < 1) return Invalid("expected at least 1 step, found ", steps);
-  GO_ASSIGN_OR_RETURN(const std::vector<Tensor> ordered, InOrder(inputs));
-  GO_RETURN_IF_ERROR(engine_->SetInputs(ordered));
+  GO_ASSIGN_OR_RETURN(const BoundEngine bound, Bind(inputs));
   const std::vector<bool> between = after_step ? scalar_outputs_ : std::vector<bool>(names_.size());
   for (int64_t step = 1;; ++step) {
     const absl::StatusOr<std::vector<Tensor>> results =
-        engine_->Run(step == steps ? visible_ : between);
+        bound.engine->Run(step == steps ? visible_ : between);
     if (!results.ok()) return steps == 1 ? results.status() : At(results.status(), "step ", step);
     const auto named = [&](const std::vector<bool>& chosen) {
       TensorMap tensors;

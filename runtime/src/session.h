@@ -26,6 +26,9 @@ class Session {
   absl::StatusOr<TensorMap> GetState();
   absl::Status SetState(const TensorMap& state);
 
+  absl::StatusOr<BoundEngine> Bind(const TensorMap& inputs);
+  std::vector<std::string> warnings() const;
+
  private:
   struct Slot {
     std::string name;

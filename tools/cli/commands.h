@@ -9,6 +9,7 @@
 
 #include "graphopt/patterns/fp8.h"
 #include "graphopt/patterns/optimize.h"
+#include "graphopt/runtime/benchmark.h"
 #include "graphopt/runtime/executable.h"
 #include "ir/src/status.h"
 
@@ -23,6 +24,7 @@ struct Flags {
   std::vector<std::string> rule_files;
   OptimizeOptions optimize;
   RunOptions run;
+  BenchmarkOptions bench;
   std::string inputs;
   uint64_t seed = 0;
   bool has_seed = false;
@@ -88,6 +90,7 @@ absl::Status Opt(const Flags& flags);
 absl::Status Plan(const Flags& flags);
 void WritePlanJson(const PlanSummary& plan, JsonWriter& json);
 absl::Status Run(const Flags& flags);
+absl::Status Bench(const Flags& flags);
 absl::Status VerifyCommand(const Flags& flags);
 
 // rule_commands.cc

@@ -94,6 +94,7 @@ absl::Status FitSizes(Graph& graph, const TensorMap& inputs) {
 void Announce(const Flags& flags, const PlanSummary& plan) {
   if (flags.run.device == Device::kAuto)
     WriteMessage(Cat("running on ", plan.device, " (", plan.device_name, ")"));
+  for (const std::string& warning : plan.warnings) WriteMessage(warning);
   if (plan.device == Device::kCpu) return;
   for (const auto* steps : {&plan.setup, &plan.steps}) {
     for (const PlanSummary::Step& step : *steps) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "kernels/src/cuda/generator.h"
 #include "kernels/src/cuda/stages.h"
+#include "runtime/src/cuda/kernel_cache.h"
 #include "runtime/src/gemms.h"
 
 namespace graphopt::cuda {
@@ -70,14 +72,29 @@ class CudaBackend final : public Backend {
   absl::Status Download(Tensor& to, const void* from) override {
     return seam_->Download(to.data(), from, to.bytes().size());
   }
+  absl::Status Copy(void* to, const void* from, int64_t size_bytes) override {
+    return seam_->Copy(to, from, size_bytes);
+  }
   absl::Status Finish() override { return seam_->Synchronize(); }
+  absl::Status Mark() override { return seam_->Mark(); }
+  absl::StatusOr<std::vector<double>> TakeIntervalsMs() override {
+    return seam_->TakeIntervalsMs();
+  }
+
+  // The first run is the warm-up that the libraries want before a capture, and a graph that runs
+  // only once never pays for one.
+  absl::Status TakeSteps(const std::function<absl::Status()>& launch_all) override {
+    if (runs_++ == 1) {
+      const absl::StatusOr<int> graph = Capture(launch_all);
+      if (graph.ok()) graph_ = *graph;
+      if (!graph.ok()) Warn(At(graph.status(), "steps are launched one by one"));
+    }
+    return graph_ ? seam_->Replay(*graph_) : launch_all();
+  }
 
   absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) override {
     const Source source = GenerateSource(steps);
-    if (!source.names.empty()) {
-      GO_RETURN_IF_ERROR(seam_->Load(
-          (seam_->is_gpu() ? GpuPlatform() : EmuPlatform()) + source.text, source.names));
-    }
+    if (!source.names.empty()) GO_RETURN_IF_ERROR(Load(source));
     std::vector<Launcher> launchers;
     int64_t num_counters = 0;
     for (size_t i = 0; i < steps.size(); ++i) {
@@ -107,6 +124,40 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  absl::StatusOr<int> Capture(const std::function<absl::Status()>& launch_all) {
+    GO_RETURN_IF_ERROR(seam_->BeginCapture());
+    const absl::Status launched = launch_all();
+    absl::StatusOr<int> graph = seam_->EndCapture();
+    GO_RETURN_IF_ERROR(launched);
+    return graph;
+  }
+
+  void WarnOfCache(const absl::Status& status) {
+    Warn(At(status, "compiled kernels are not cached (GRAPHOPT_CACHE_DIR names another folder)"));
+  }
+
+  std::optional<KernelCache> OpenCache() {
+    const absl::StatusOr<std::filesystem::path> folder = KernelCache::DefaultFolder();
+    if (folder.ok() && folder->empty()) return std::nullopt;
+    absl::StatusOr<KernelCache> cache = folder.ok() ? KernelCache::Open(*folder) : folder.status();
+    WarnOfCache(cache.status());
+    return cache.ok() ? std::optional(*std::move(cache)) : std::nullopt;
+  }
+
+  absl::Status Load(const Source& source) {
+    const std::string text = (seam_->is_gpu() ? GpuPlatform() : EmuPlatform()) + source.text;
+    const std::string key = Cat(seam_->toolchain(), "\n", text);
+    const std::optional<KernelCache> cache = OpenCache();
+    // An entry that is whole may still not load, as after a change of the system's libraries.
+    if (const std::optional<std::string> cached = cache ? cache->Find(key) : std::nullopt;
+        cached && seam_->Load(*cached, source.names).ok())
+      return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(const std::string binary, seam_->Compile(text));
+    GO_RETURN_IF_ERROR(seam_->Load(binary, source.names));
+    if (cache) WarnOfCache(cache->Store(key, binary));
+    return absl::OkStatus();
+  }
+
   Launcher PrepareLaunch(int kernel, LaunchShape shape, int num_buffers) {
     return [this, kernel, shape, pointers = std::vector<void*>(num_buffers + 2)](
                std::span<void* const> buffers) mutable {
@@ -133,6 +184,8 @@ class CudaBackend final : public Backend {
 
   const std::unique_ptr<Seam> seam_;
   std::byte* counters_ = nullptr;
+  int64_t runs_ = 0;
+  std::optional<int> graph_;
 };
 
 }  // namespace

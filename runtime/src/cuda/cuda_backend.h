@@ -65,6 +65,8 @@ struct EmulatorOptions {
   std::vector<Traffic>* traffic = nullptr;
   // If set, says which valid problems to refuse, as cuBLASLt's heuristic may.
   std::function<bool(const LtProblem&)> lacks_kernel = {};
+  // If set, gets the name of each call of the seam that would reach CUDA.
+  std::vector<std::string>* calls = nullptr;
 };
 std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options);
 

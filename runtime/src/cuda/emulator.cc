@@ -10,8 +10,10 @@
 
 #include "runtime/src/cuda/cuda_backend.h"
 #include "runtime/src/cuda/emu_block.h"
+#include "runtime/src/cuda/emu_stream.h"
 #include "runtime/src/cuda/host_compiler.h"
 #include "runtime/src/host_memory.h"
+#include "runtime/src/host_timer.h"
 
 namespace graphopt::cuda {
 namespace {
@@ -24,7 +26,8 @@ constexpr int kSharedGuardBytes = 4096;
 
 class Emulator final : public Seam, private EmuHost {
  public:
-  explicit Emulator(const EmulatorOptions& options) : EmuHost{}, options_(options) {
+  explicit Emulator(const EmulatorOptions& options)
+      : EmuHost{}, options_(options), stream_(options.calls) {
     barrier = [](EmuHost* host) { Self(host).block_->Barrier(); };
     shuffle_xor = [](EmuHost* host, unsigned value, int mask) {
       return Self(host).block_->ShuffleXor(value, mask);
@@ -40,6 +43,7 @@ class Emulator final : public Seam, private EmuHost {
   bool is_gpu() const override { return false; }
 
   absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+    GO_RETURN_IF_ERROR(stream_.Outside("Allocate"));
     GO_ASSIGN_OR_RETURN(HostMemory memory, AllocateOnHost(size_bytes));
     std::byte* start = memory.get();
     std::memset(start, kPoison, size_bytes);
@@ -48,15 +52,40 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
-    return Copy(to, from, size_bytes, to);
+    return Transfer("Upload", to, from, size_bytes, {to});
   }
   absl::Status Download(void* to, const void* from, size_t size_bytes) override {
-    return Copy(to, from, size_bytes, from);
+    return Transfer("Download", to, from, size_bytes, {from});
   }
-  absl::Status Synchronize() override { return absl::OkStatus(); }
+  absl::Status Copy(void* to, const void* from, size_t size_bytes) override {
+    return Transfer("Copy", to, from, size_bytes, {to, from});
+  }
+  absl::Status Synchronize() override { return stream_.Outside("Synchronize"); }
 
-  absl::Status Load(const std::string& source, const std::vector<std::string>& names) override {
-    GO_ASSIGN_OR_RETURN(library_, CompileAndLoad(source));
+  absl::Status Mark() override {
+    timer_.Mark();
+    return stream_.Outside("Mark");
+  }
+  absl::StatusOr<std::vector<double>> TakeIntervalsMs() override {
+    GO_RETURN_IF_ERROR(stream_.Outside("TakeIntervalsMs"));
+    return timer_.TakeIntervalsMs();
+  }
+
+  absl::Status BeginCapture() override { return stream_.BeginCapture(); }
+  absl::StatusOr<int> EndCapture() override { return stream_.EndCapture(); }
+  absl::Status Replay(int graph) override { return stream_.Replay(graph); }
+
+  // Every GPU is emulated with the same code.
+  std::string toolchain() const override { return HostToolchain(); }
+  absl::StatusOr<std::string> Compile(const std::string& source) override {
+    GO_RETURN_IF_ERROR(stream_.Outside("Compile"));
+    return CompileForHost(source);
+  }
+
+  absl::Status Load(const std::string& binary, const std::vector<std::string>& names) override {
+    GO_RETURN_IF_ERROR(stream_.Outside("Load"));
+    kernels_.clear();
+    GO_ASSIGN_OR_RETURN(library_, LoadOnHost(binary));
     void* host = dlsym(library_.get(), "graphopt_emu_host");
     if (host == nullptr) return Internal("the module lacks the emulator's platform");
     *static_cast<EmuHost**>(host) = this;
@@ -69,6 +98,13 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) override {
+    return stream_.Submit("Launch",
+                          [=, this, frozen = std::vector(pointers.begin(), pointers.end())] {
+                            return RunKernel(kernel, shape, frozen);
+                          });
+  }
+
+  absl::Status RunKernel(int kernel, LaunchShape shape, std::span<void* const> pointers) {
     GO_RETURN_IF_ERROR(fault_);
     if (shape.blocks < 1 || shape.blocks > INT32_MAX || shape.shared_bytes > kMaxSharedBytes) {
       return Internal("cannot launch ", shape.blocks, " blocks with ", shape.shared_bytes,
@@ -91,6 +127,7 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
+    GO_RETURN_IF_ERROR(stream_.Outside("PrepareMatmul"));
     const std::string rule = BrokenRule(problem, options_.compute_capability);
     if (!rule.empty()) return Unimplemented(rule);
     if (options_.lacks_kernel && options_.lacks_kernel(problem))
@@ -100,12 +137,17 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   absl::Status Matmul(int matmul, const LtOperands& operands) override {
+    return stream_.Submit("Matmul", [=, this] { return RunMatmul(matmul, operands); });
+  }
+
+  absl::Status RunMatmul(int matmul, const LtOperands& operands) {
     fault_.Update(
         EvaluateByDefinition(matmuls_[matmul], operands, std::bind_front(&Emulator::Touch, this)));
     return EndStep();
   }
 
   absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) override {
+    GO_RETURN_IF_ERROR(stream_.Outside("PrepareConvolution"));
     const std::string rule = BrokenRule(problem, options_.compute_capability);
     if (!rule.empty()) return Unimplemented(rule);
     convolutions_.push_back(problem);
@@ -113,6 +155,13 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   absl::Status Convolve(int convolution, std::span<void* const> buffers) override {
+    return stream_.Submit("Convolve",
+                          [=, this, frozen = std::vector(buffers.begin(), buffers.end())] {
+                            return RunConvolution(convolution, frozen);
+                          });
+  }
+
+  absl::Status RunConvolution(int convolution, std::span<void* const> buffers) {
     const Convolution& problem = convolutions_[convolution];
     std::array<Tensor, 3> tensors;
     for (const Convolution::Role role : Convolution::kRoles) {
@@ -145,9 +194,13 @@ class Emulator final : public Seam, private EmuHost {
            reinterpret_cast<uintptr_t>(base) + allocation.size_bytes;
   }
 
-  absl::Status Copy(void* to, const void* from, size_t size_bytes, const void* on_device) const {
-    if (!IsAllocated(on_device, size_bytes))
-      return Internal("a copy reaches outside device memory");
+  absl::Status Transfer(std::string_view call, void* to, const void* from, size_t size_bytes,
+                        std::initializer_list<const void*> on_device) {
+    GO_RETURN_IF_ERROR(stream_.Outside(call));
+    for (const void* address : on_device) {
+      if (!IsAllocated(address, size_bytes))
+        return Internal("a copy reaches outside device memory");
+    }
     std::memcpy(to, from, size_bytes);
     return absl::OkStatus();
   }
@@ -176,6 +229,8 @@ class Emulator final : public Seam, private EmuHost {
   }
 
   const EmulatorOptions options_;
+  EmuStream stream_;
+  HostTimer timer_;
   std::map<const std::byte*, Allocation> allocations_;
   std::shared_ptr<void> library_;
   std::vector<Entry> kernels_;

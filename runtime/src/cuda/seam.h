@@ -85,10 +85,27 @@ class Seam {
   virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
   virtual absl::Status Upload(void* to, const void* from, size_t size_bytes) = 0;
   virtual absl::Status Download(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Copy(void* to, const void* from, size_t size_bytes) = 0;
   virtual absl::Status Synchronize() = 0;
 
-  // Compiles and loads the one module. Its kernels are then launched by their position in `names`.
-  virtual absl::Status Load(const std::string& source, const std::vector<std::string>& names) = 0;
+  // Queues a note of the device's time.
+  virtual absl::Status Mark() = 0;
+  // Waits for the marks, gives the time from each to the next, and forgets them.
+  virtual absl::StatusOr<std::vector<double>> TakeIntervalsMs() = 0;
+
+  // Between these two, launches and library calls are recorded with their arguments, and not run.
+  // No other call is allowed. A capture must be ended even if it failed. Gives a number for
+  // Replay(), which queues all that work with one call.
+  virtual absl::Status BeginCapture() = 0;
+  virtual absl::StatusOr<int> EndCapture() = 0;
+  virtual absl::Status Replay(int graph) = 0;
+
+  // All but the source that Compile()'s result depends on: the compiler, its options and the GPU.
+  virtual std::string toolchain() const = 0;
+  virtual absl::StatusOr<std::string> Compile(const std::string& source) = 0;
+  // Loads the one module, in place of any earlier attempt. Its kernels are then launched by their
+  // position in `names`.
+  virtual absl::Status Load(const std::string& binary, const std::vector<std::string>& names) = 0;
   virtual absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) = 0;
 
   // Gives a number for Matmul(), or Unimplemented if the library has no kernel for the problem.
@@ -123,6 +140,6 @@ class Module {
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
 // whenever this file or convolution.h does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_3
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_4
 
 }  // namespace graphopt::cuda

@@ -52,6 +52,15 @@ class Evaluator final : public Engine {
   }
 
   absl::StatusOr<std::vector<Tensor>> Run(const std::vector<bool>& wanted) override {
+    return RunWith(wanted, {});
+  }
+
+  absl::Status Repeat(const StepHook& after_step) override {
+    return RunWith(std::vector<bool>(interface_.results.size()), after_step).status();
+  }
+
+  absl::StatusOr<std::vector<Tensor>> RunWith(const std::vector<bool>& wanted,
+                                              const StepHook& after_step) {
     std::vector<Tensor> values(graph_.value_id_limit());
     std::vector<int> uses_left(values.size());
     for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -60,6 +69,7 @@ class Evaluator final : public Engine {
     }
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
       GO_RETURN_IF_ERROR(Evaluate(node, values));
+      if (after_step) GO_RETURN_IF_ERROR(after_step());
       for (int i = 0; i < graph_.num_results(node); ++i) {
         uses_left[graph_.result(node, i).index] = graph_.num_uses(graph_.result(node, i));
       }
