@@ -23,6 +23,8 @@ void Kernel::Analyze() {
     if (instr.primitive == Primitive::kReduced) {
       instr.scope = Scope::kRow;
       instr.pass = instrs[reductions[instr.reduction].value].pass + 1;
+    } else if (instr.IsBlockMax()) {
+      instr.scope = Scope::kElement;
     } else if (!instr.access.IsFixed()) {
       const bool by_row = schedule == Schedule::kRow &&
                           std::all_of(strides.begin() + num_row_dims, strides.end(), IsZero);
@@ -88,6 +90,17 @@ int64_t Kernel::BytesRead(int instr) const {
     }
   }
   return std::min(Product(visited), static_cast<int64_t>(read.bits) + 1) * SizeBytes(read.dtype);
+}
+
+bool Kernel::ReducesColumns() const {
+  return std::ranges::count(reductions, Reduction::Extent::kColumn, &Reduction::extent) > 0;
+}
+
+bool Kernel::IsPerRow(const Store& store) const {
+  const Ints& strides = store.access.strides;
+  return schedule == Schedule::kRow && instrs[store.value].scope != Scope::kElement &&
+         !store.access.IsFixed() &&
+         std::all_of(strides.begin() + num_row_dims, strides.end(), IsZero);
 }
 
 bool Kernel::IsCopy() const {

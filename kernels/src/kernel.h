@@ -9,6 +9,9 @@
 
 namespace graphopt {
 
+// The elements that share a scale in MXFP8.
+inline constexpr int kBlockSide = 32;
+
 enum class Primitive : uint8_t {
   kLoad,
   kConstant,
@@ -20,6 +23,10 @@ enum class Primitive : uint8_t {
   // Also from f32 and f64 to i32. A bool is a u8 that is 0 or 1.
   kConvert,
   kBitcast,
+  // The greatest of the kBlockSide f32s that are aligned along a row, or down a column. Only in a
+  // kTile kernel, whose last dim, or last row dim, is that long.
+  kMaxAcross,
+  kMaxDown,
   kSelect,  // a bool, and two values of any one type
 #define GO_PRIMITIVE(name, types) k##name,
 #include "kernels/src/primitives.def"
@@ -56,9 +63,12 @@ struct Instr {
   bool ReadsMemory() const {
     return primitive == Primitive::kLoad || primitive == Primitive::kTake;
   }
+  bool IsBlockMax() const {
+    return primitive == Primitive::kMaxAcross || primitive == Primitive::kMaxDown;
+  }
 };
 
-// With a fixed address, it happens once.
+// Points with the same address have the same value, and only one of them need store it.
 struct Store {
   int value;
   Access access;
@@ -86,7 +96,8 @@ struct Reduction {
 // number the rows and the rest, at least one, the columns.
 //
 //   kFlat  one row, and reductions over everything.
-//   kRow   also reductions along each row, whose results a later pass over the row can use.
+//   kRow   also reductions along each row, whose results a later pass over the row can use, and
+//          beside those a few f32 sums or extremes along each column.
 //   kTile  also reductions along each column, and accesses that run along the last row dim.
 //
 // Sums are added in an order that depends only on the kernel, so every run gives the same bits.
@@ -115,6 +126,9 @@ struct Kernel {
   int64_t Footprint(const Access& access, DType dtype) const;
   // The same for a load or a take. A take's is the most that any indices could touch.
   int64_t BytesRead(int instr) const;
+  bool ReducesColumns() const;
+  // Whether a kRow kernel makes the store once for each row.
+  bool IsPerRow(const Store& store) const;
   // Whether it only moves or fills data.
   bool IsCopy() const;
 };

@@ -1,12 +1,13 @@
 // From a lowered graph to a plan: fusing, costs, and each buffer's place in the arena.
 #include <algorithm>
-#include <map>
 #include <utility>
 
+#include "runtime/src/arena.h"
 #include "runtime/src/checks.h"
 #include "runtime/src/convolutions.h"
 #include "runtime/src/fuser/emitter.h"
 #include "runtime/src/fuser/fuser.h"
+#include "runtime/src/fuser/joins.h"
 #include "runtime/src/fuser/tasks.h"
 #include "runtime/src/gemms.h"
 #include "runtime/src/plan.h"
@@ -39,63 +40,6 @@ absl::Status AddCosts(std::vector<Step>& steps, std::vector<Buffer>& buffers, Ta
     }
   }
   return absl::OkStatus();
-}
-
-// The free parts of an arena that has no end. Looking among them, and not among the buffers, stays
-// quick when training keeps thousands of values for its backward pass.
-class Gaps {
- public:
-  int64_t Take(int64_t size) {
-    auto gap = ends_.extract(std::ranges::find_if(
-        ends_, [&](const auto& one) { return one.second - one.first >= size; }));
-    const int64_t start = gap.key();
-    if ((gap.key() += size) < gap.mapped()) ends_.insert(std::move(gap));
-    return start;
-  }
-
-  void Free(int64_t start, int64_t size) {
-    const auto following = ends_.extract(start + size);
-    const int64_t end = following ? following.mapped() : start + size;
-    const auto after = ends_.lower_bound(start);
-    const bool joins = after != ends_.begin() && std::prev(after)->second == start;
-    ends_[joins ? std::prev(after)->first : start] = end;
-  }
-
- private:
-  std::map<int64_t, int64_t> ends_ = {{0, INT64_MAX}};  // by start
-};
-
-// Each buffer takes the first gap that fits when it is first used, and leaves after its last use.
-void PlaceInArena(Plan& plan) {
-  std::vector<const Step*> steps;
-  std::vector<const Step*> last_use(plan.buffers.size());
-  for (const std::vector<Step>* list : {&plan.setup, &plan.steps}) {
-    for (const Step& step : *list) {
-      steps.push_back(&step);
-      for (const int buffer : step.buffers) last_use[buffer] = &step;
-    }
-  }
-  const auto size_of = [](const Buffer& buffer) {
-    return RoundUp(std::max<int64_t>(buffer.size_bytes, 1), kBufferAlignment);
-  };
-  Gaps gaps;
-  std::vector<bool> placed(plan.buffers.size());
-  for (const Step* step : steps) {
-    for (const int index : step->buffers) {
-      Buffer& buffer = plan.buffers[index];
-      if (buffer.kind != Buffer::Kind::kTemporary || placed[index]) continue;
-      placed[index] = true;
-      buffer.arena_offset = gaps.Take(size_of(buffer));
-      plan.arena_bytes = std::max(plan.arena_bytes, buffer.arena_offset + size_of(buffer));
-    }
-    for (const int index : step->buffers) {
-      // A step may name a buffer twice.
-      if (placed[index] && last_use[index] == step) {
-        gaps.Free(plan.buffers[index].arena_offset, size_of(plan.buffers[index]));
-        placed[index] = false;
-      }
-    }
-  }
 }
 
 std::string KindOf(const Work& work) {
@@ -142,6 +86,7 @@ absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
   Fallbacks fallbacks;
   GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks));
   GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks));
+  GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));
   GO_ASSIGN_OR_RETURN(CheckedInterface checked, GatherChecks(graph));
   GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, checked.interface, target, fallbacks));
   plan.checks = std::move(checked.messages);

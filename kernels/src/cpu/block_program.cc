@@ -28,7 +28,8 @@ BlockProgram::BlockProgram(Kernel kernel, Isa isa)
 void BlockProgram::CutIntoBlocks() {
   const auto transposed = [&](const auto& user) { return kernel_.IsTransposed(user.access); };
   const bool tiled = std::ranges::any_of(kernel_.instrs, transposed) ||
-                     std::ranges::any_of(kernel_.stores, transposed);
+                     std::ranges::any_of(kernel_.stores, transposed) ||
+                     std::ranges::any_of(kernel_.instrs, &Instr::IsBlockMax);
   block_.columns = std::min(whole_.columns, tiled ? kTileSide : kBlockElements);
   block_.rows = std::min(whole_.rows, tiled ? kTileSide : kBlockElements / block_.columns);
 
@@ -40,7 +41,10 @@ void BlockProgram::CutIntoBlocks() {
     // A later pass needs the whole row's reductions.
     item_.columns =
         kernel_.num_passes > 1 ? whole_.columns : std::min(whole_.columns, kItemElements);
-    item_.rows = RoundUp(CeilDiv(kItemElements, item_.columns), block_.rows);
+    const bool has_columns = kernel_.ReducesColumns();
+    item_.rows = RoundUp(std::max(CeilDiv(kItemElements, item_.columns),
+                                  has_columns ? kLeastRowsPerColumnPiece / 2 : 1),
+                         block_.rows);
   }
   items_ = {CeilDiv(whole_.rows, item_.rows), CeilDiv(whole_.columns, item_.columns)};
 }
@@ -121,9 +125,13 @@ int64_t BlockProgram::RegisterBytes() const {
   return RoundUp(block_.rows * block_.columns, kLoopStep) * 8 + 64;
 }
 
-// The registers, two more for each reduction's columns, and a pointer for each instruction.
+int64_t BlockProgram::ColumnBytes() const {
+  return kernel_.ReducesColumns() ? RoundUp(item_.columns, kLoopStep) * 8 + 64 : 0;
+}
+
+// The registers, two runs for each reduction's columns, and a pointer for each instruction.
 int64_t BlockProgram::WorkerBytes() const {
-  return (num_registers_ + 2 * std::ssize(reducers_)) * RegisterBytes() +
+  return num_registers_ * RegisterBytes() + 2 * std::ssize(reducers_) * ColumnBytes() +
          RoundUp(std::ssize(kernel_.instrs) * int64_t{sizeof(void*)}, 64);
 }
 

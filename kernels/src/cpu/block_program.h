@@ -54,6 +54,7 @@ class BlockProgram {
   std::vector<Step> AssignRegisters(const std::vector<int>& instrs, const Pass& pass, int first);
   void PlanReducers();
   int64_t RegisterBytes() const;
+  int64_t ColumnBytes() const;
   int64_t WorkerBytes() const;
   int64_t PartialBytes() const { return RoundUp(num_partials_ * int64_t{sizeof(Partial)}, 64); }
 

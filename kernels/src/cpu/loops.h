@@ -37,6 +37,10 @@ struct ReduceLoops {
 };
 ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa);
 
+// For kMaxAcross and kMaxDown, on dense rows of at most kLoopStep columns.
+using BlockMaxLoop = void (*)(void* out, const void* elements, int64_t rows, int64_t columns);
+BlockMaxLoop FindBlockMaxLoop(Primitive primitive, Isa isa);
+
 // Strides are in elements.
 struct Grid {
   int64_t row_stride;

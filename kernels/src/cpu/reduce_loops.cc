@@ -52,6 +52,30 @@ GO_INLINE T Extreme(const T* elements, int64_t count) {
   return Op::Apply(BitCast<T>(reorder(low)), BitCast<T>(reorder(high)));
 }
 
+GO_INLINE void MaxAcross(void* out, const void* elements, int64_t rows, int64_t columns) {
+  for (int64_t first = 0; first < rows * columns; first += kBlockSide) {
+    const float top =
+        Extreme<ops::Maximum>(static_cast<const float*>(elements) + first, kBlockSide);
+    for (int i = 0; i < kBlockSide; ++i) static_cast<float*>(out)[first + i] = top;
+  }
+}
+
+GO_INLINE void MaxDown(void* out, const void* elements, int64_t rows, int64_t columns) {
+  for (int64_t first = 0; first < rows * columns; first += kBlockSide * columns) {
+    const auto* __restrict in = static_cast<const float*>(elements) + first;
+    std::array<float, kLoopStep> tops;
+    for (int64_t i = 0; i < columns; ++i) tops[i] = in[i];
+    for (int row = 1; row < kBlockSide; ++row) {
+      for (int64_t i = 0; i < columns; ++i)
+        tops[i] = ops::Maximum::Apply(tops[i], in[row * columns + i]);
+    }
+    for (int row = 0; row < kBlockSide; ++row) {
+      for (int64_t i = 0; i < columns; ++i)
+        static_cast<float*>(out)[first + row * columns + i] = tops[i];
+    }
+  }
+}
+
 // For Add, Maximum and Minimum.
 template <typename Op, typename T>
 struct Plain {
@@ -144,6 +168,10 @@ ReduceLoops LoopsFor(Reduction::Kind kind, Isa isa) {
 }
 
 }  // namespace
+
+BlockMaxLoop FindBlockMaxLoop(Primitive primitive, Isa isa) {
+  return primitive == Primitive::kMaxDown ? ForIsa<MaxDown>(isa) : ForIsa<MaxAcross>(isa);
+}
 
 ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa) {
   if (dtype == DType::kI64) return LoopsFor<ops::I64>(kind, isa);

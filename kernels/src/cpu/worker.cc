@@ -19,8 +19,9 @@ class Worker {
         partials_(reinterpret_cast<Partial*>(scratch)),
         register_bytes_(program.RegisterBytes()),
         registers_(scratch + program.PartialBytes() + thread * program.WorkerBytes()),
+        column_bytes_(program.ColumnBytes()),
         values_(reinterpret_cast<const std::byte**>(
-            Register(program.num_registers_ + 2 * std::ssize(program.reducers_)))) {
+            ColumnValues(static_cast<int>(program.reducers_.size())))) {
     Compute(program_.per_kernel_, {0, 0, program_.block_.rows, program_.block_.columns});
   }
 
@@ -40,7 +41,7 @@ class Worker {
                             std::min(block_columns, area.column + area.columns - column)};
           Compute(pass.per_element, block);
           Store(pass.stores, block);
-          for (const int reduction : pass.reductions) Reduce(reduction, block, row - area.row);
+          for (const int reduction : pass.reductions) Reduce(reduction, block, area);
         }
       }
     }
@@ -171,7 +172,9 @@ class Worker {
     const int size = SizeBytes(dtype);
     ForEachPiece(access, block, [&](const Piece& piece) {
       copy(Buffer(access) + piece.in_buffer * size, piece.buffer_grid,
-           source + piece.in_block * size, piece.block_grid, piece.rows, piece.columns);
+           source + piece.in_block * size, piece.block_grid,
+           piece.buffer_grid.row_stride == 0 ? 1 : piece.rows,
+           piece.buffer_grid.column_stride == 0 ? 1 : piece.columns);
     });
   }
 
@@ -228,6 +231,11 @@ class Worker {
           program_.map_loops_[index](target, operand(0), Buffer(instr.access), &instr.bits,
                                      RoundUp(block.size(), kLoopStep));
           break;
+        case Primitive::kMaxAcross:
+        case Primitive::kMaxDown:
+          FindBlockMaxLoop(instr.primitive, program_.isa_)(target, operand(0), block.rows,
+                                                           block.columns);
+          break;
         case Primitive::kReduced: WriteReduced(instr, copy, target, block); break;
         default:
           program_.map_loops_[index](target, operand(0), operand(1), operand(2),
@@ -247,9 +255,11 @@ class Worker {
     return partials_ + reducer.first_partial + piece * reducer.results;
   }
 
-  std::byte* ColumnValues(int index) const { return Register(program_.num_registers_ + 2 * index); }
+  std::byte* ColumnValues(int index) const {
+    return Register(program_.num_registers_) + 2 * column_bytes_ * index;
+  }
   double* ColumnSquares(int index) const {
-    return reinterpret_cast<double*>(ColumnValues(index) + register_bytes_);
+    return reinterpret_cast<double*>(ColumnValues(index) + column_bytes_);
   }
 
   void ResetPartials(const Block& area) const {
@@ -260,7 +270,7 @@ class Worker {
     }
   }
 
-  void Reduce(int index, const Block& block, int64_t rows_seen) const {
+  void Reduce(int index, const Block& block, const Block& area) const {
     const Reduction& reduction = kernel_.reductions[index];
     const ReduceLoops& loops = program_.reducers_[index].loops;
     const std::byte* elements = values_[reduction.value];
@@ -272,8 +282,9 @@ class Worker {
       if (reduction.extent == Reduction::Extent::kRow) {
         loops.merge(partials[block.row + row], loops.reduce(elements, block.columns));
       } else {
-        loops.add_row(ColumnValues(index), ColumnSquares(index), rows_seen + row, elements,
-                      block.columns);
+        const int64_t first = block.column - area.column;
+        loops.add_row(ColumnValues(index) + first * 8, ColumnSquares(index) + first,
+                      block.row - area.row + row, elements, block.columns);
       }
     }
   }
@@ -295,6 +306,7 @@ class Worker {
   Partial* partials_;
   int64_t register_bytes_;
   std::byte* registers_;
+  int64_t column_bytes_;
   const std::byte** values_;  // by instruction: where its current block is
   int64_t item_ = 0;
 };

@@ -34,6 +34,7 @@ class Generator {
       : kernel_(kernel),
         geometry_(geometry),
         lanes_(geometry.lanes),
+        together_(std::ranges::any_of(kernel.instrs, &Instr::IsBlockMax)),
         defined_(kernel.instrs.size()) {}
 
   std::string Run(std::string_view name) {
@@ -49,6 +50,10 @@ class Generator {
     } else {
       RowBody();
     }
+    ForEachReduction(Reduction::Extent::kColumn, [&](int i) {
+      Open("S::FinishColumns(r", i, ", ", MeetingOf(i), ", [&](const auto& total, Index column) {");
+      Outputs(i);
+    });
     ForEachReduction(Reduction::Extent::kAll, [&](int i) {
       Open("FinishAll<", geometry_.blocks, ">(r", i, ", ", MeetingOf(i),
            ", [&](const auto& total) {");
@@ -147,6 +152,8 @@ class Generator {
       case Primitive::kTake:
         return Cat("Take(", Pointer(instr.access, instr.dtype), ", ", operands[0], ", ", instr.bits,
                    ", ", site_++, ")");
+      case Primitive::kMaxAcross: return Cat("MaxAcross<", lanes_, ">(", operands[0], ")");
+      case Primitive::kMaxDown: return Cat("MaxDown<", lanes_, ">(", operands[0], ")");
       case Primitive::kLoad: break;
       default: return Cat("Map<", FunctorName(instr), ">(", Join(operands), ")");
     }
@@ -196,22 +203,49 @@ class Generator {
     }
   }
 
+  void RowStores(int pass) {
+    for (const Store& store : kernel_.stores) {
+      if (!kernel_.IsPerRow(store) || PassOf(store.value) != pass) continue;
+      Open("if (active && ThreadIndex() % ", geometry_.line_threads, " == 0) {");
+      StoreLine(store.access, kernel_.instrs[store.value].dtype, last_dim(), 1,
+                Cat("v", store.value));
+      Close("}");
+    }
+  }
+
+  // Of the points that share an address, as those of a block share its scale, the first stores.
+  void ElementStore(const Store& store) {
+    const Ints& strides = store.access.strides;
+    const int down_dim = kernel_.num_row_dims - 1;
+    std::vector<std::string> firsts;
+    if (strides.back() == 0) firsts.push_back(Cat("column % ", kernel_.dims.back(), " == 0"));
+    if (down_dim >= 0 && strides[down_dim] == 0)
+      firsts.push_back(Cat("row % ", kernel_.dims[down_dim], " == 0"));
+    if (!firsts.empty()) Open("if (", Join(firsts, " && "), ") {");
+    StoreLine(store.access, kernel_.instrs[store.value].dtype, last_dim(),
+              strides.back() == 0 ? 1 : lanes_, Cat("v", store.value));
+    if (!firsts.empty()) Close("}");
+  }
+
   void ElementBody(int pass) {
     for (const int index : kernel_.ElementInstrs(pass)) Define(index);
+    if (together_) Line("if (!active) return;");
     for (int i = 0; i < std::ssize(kernel_.stores); ++i) {
       const auto& [value, access] = kernel_.stores[i];
-      if (access.IsFixed() || PassOf(value) != pass) continue;
+      if (access.IsFixed() || kernel_.IsPerRow(kernel_.stores[i]) || PassOf(value) != pass)
+        continue;
       if (geometry_.staged_stores.contains(i)) {
         Line("out", i, ".Put<", lanes_, ", false>(down, across, v", value, ");");
       } else {
-        StoreLine(access, kernel_.instrs[value].dtype, last_dim(), lanes_, Cat("v", value));
+        ElementStore(kernel_.stores[i]);
       }
     }
     for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
       const Reduction& reduction = kernel_.reductions[i];
       if (PassOf(reduction.value) != pass) continue;
       if (reduction.extent == Reduction::Extent::kColumn) {
-        Line("S::TakeColumns(r", i, ", v", reduction.value, ");");
+        Line("TakeColumns(r", i, kernel_.schedule == Kernel::Schedule::kRow ? "[step]" : "", ", v",
+             reduction.value, ");");
       } else {
         Line("r", i, ".Take<", lanes_, ">(v", reduction.value, ");");
       }
@@ -222,6 +256,8 @@ class Generator {
   void RowBody() {
     Line("using S = RowSchedule<Index, ", kernel_.rows(), ", ", kernel_.columns(), ", ", lanes_,
          ", ", geometry_.line_threads, ", ", geometry_.pieces, ", ", geometry_.row_blocks, ">;");
+    ForEachReduction(Reduction::Extent::kColumn,
+                     [&](int i) { Line(ReducerType(i), " r", i, "[S::kSteps][", lanes_, "];"); });
     Open("S::ForEachRow([&](Index row, bool active) {");
     for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
       const Instr& instr = kernel_.instrs[i];
@@ -230,12 +266,13 @@ class Generator {
            "> kept", i, "[S::kSteps];");
     }
     ForEachReduction(Reduction::Extent::kRow, [&](int i) { Line(ReducerType(i), " r", i, ";"); });
-    const bool unrolled = std::ranges::count(geometry_.kept, true) > 0;
+    const bool unrolled = std::ranges::count(geometry_.kept, true) > 0 || kernel_.ReducesColumns();
     for (int pass = 0; pass < kernel_.num_passes; ++pass) {
       for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
         if (kernel_.instrs[i].scope == Scope::kRow && PassOf(i) == pass) Define(i);
       }
       if (pass > 0) FixedStores(pass);
+      RowStores(pass);
       Open("S::ForEachVector<", unrolled ? "true" : "false",
            ">(active, [&](Index column, int step) {");
       ElementBody(pass);
@@ -275,7 +312,13 @@ class Generator {
       DeclareStaging("out", i, kernel_.instrs[kernel_.stores[i].value].dtype, offset);
     }
     if (!geometry_.staged_loads.empty()) Line("Barrier();");
-    Open("S::ForEachVector", kVisitor);
+    if (together_) {
+      Open(
+          "S::ForEachVectorTogether(top, [&](Index row, Index column, int down, int across, bool "
+          "active) {");
+    } else {
+      Open("S::ForEachVector", kVisitor);
+    }
     ElementBody(0);
     if (!geometry_.staged_stores.empty()) Line("Barrier();");
     for (const auto& [i, offset] : geometry_.staged_stores) {
@@ -287,15 +330,13 @@ class Generator {
     }
     if (!geometry_.staged_loads.empty() || !geometry_.staged_stores.empty()) Line("Barrier();");
     Close();
-    ForEachReduction(Reduction::Extent::kColumn, [&](int i) {
-      Open("S::FinishColumns(r", i, ", ", MeetingOf(i), ", [&](const auto& total, Index column) {");
-      Outputs(i);
-    });
   }
 
   const Kernel& kernel_;
   const Geometry& geometry_;
   const int lanes_;
+  // Whether a tile's body has barriers.
+  const bool together_;
   std::vector<bool> defined_;
   std::string text_;
   size_t depth_ = 0;

@@ -17,6 +17,13 @@ constexpr int kStagingSide = 64;
 constexpr int kMaxSharedBytes = 48 * 1024;
 // One thread merges a column's pieces in turn.
 constexpr int64_t kMaxColumnPieces = 256;
+// kBlocksPerGroup and kBlockMaxThreads in device/schedules.cuh.
+constexpr int64_t kBlocksPerGroup = 16;
+constexpr int kBlockMaxThreads = kBlockThreads / kBlockSide;
+
+bool HasBlockMax(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.instrs, &Instr::IsBlockMax);
+}
 
 int LanesDividing(int64_t size, int most) {
   return std::min(most, 1 << std::min(std::countr_zero(static_cast<uint64_t>(size)), 8));
@@ -30,6 +37,8 @@ int ReducerBytes(const Kernel& kernel, const Reduction& reduction) {
 // Eight lanes make a 16-byte load of 16-bit elements. Long programs, 64-bit elements and many
 // reductions along columns would run out of registers with so many.
 int MostLanes(const Kernel& kernel) {
+  // A line of threads must span a block.
+  if (HasBlockMax(kernel)) return 8;
   int64_t registers = 0;
   for (const Instr& instr : kernel.instrs) {
     if (instr.scope != Scope::kElement) continue;
@@ -57,7 +66,17 @@ bool NeedsWideIndex(const Kernel& kernel) {
          std::ranges::any_of(kernel.stores, reaches_far);
 }
 
+// Each thread keeps its columns' partial results in registers, and each block leaves a row of them,
+// which should be small beside the rows that it covers.
+void LayOutRowsAndColumns(const Kernel& kernel, Geometry& geometry) {
+  constexpr int64_t kLeastRowsPerBlock = 32;
+  geometry.line_threads = PowerOfTwoAtLeast(kernel.columns() / geometry.lanes, kBlockThreads);
+  geometry.blocks = geometry.row_blocks =
+      std::min(CeilDiv(kernel.rows(), kLeastRowsPerBlock), kResidentBlocks / 2);
+}
+
 void LayOutRows(const Kernel& kernel, Geometry& geometry) {
+  if (kernel.ReducesColumns()) return LayOutRowsAndColumns(kernel, geometry);
   const int64_t vectors = kernel.columns() / geometry.lanes;
   geometry.line_threads =
       std::max(PowerOfTwoAtLeast(vectors, kWarpThreads),
@@ -113,9 +132,11 @@ void StageTransposes(const Kernel& kernel, Geometry& geometry) {
 }
 
 void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
+  // The warps meet at the start of shared memory for a maximum down the columns.
+  if (HasBlockMax(kernel)) geometry.shared_bytes = kBlockThreads / kWarpThreads * kStagingSide * 4;
   StageTransposes(kernel, geometry);
   if (geometry.shared_bytes > 0) {
-    geometry.line_threads = kStagingSide / geometry.lanes;
+    geometry.line_threads = HasBlockMax(kernel) ? kBlockMaxThreads : kStagingSide / geometry.lanes;
     geometry.tile_rows = kStagingSide;
     geometry.down_lanes = LanesDividing(kernel.dims[kernel.num_row_dims - 1], 16);
   } else {
@@ -126,7 +147,7 @@ void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
   const int64_t strips = CeilDiv(kernel.columns(), int64_t{geometry.line_threads} * geometry.lanes);
   geometry.pieces =
       std::min(CeilDiv(kernel.rows(), geometry.tile_rows), CeilDiv(kResidentBlocks, strips));
-  if (std::ranges::count(kernel.reductions, Reduction::Extent::kColumn, &Reduction::extent) > 0) {
+  if (kernel.ReducesColumns()) {
     // Each piece writes and reads back a row of partial results, which should be small beside the
     // rows that it covers.
     constexpr int64_t kLeastRowsPerPiece = 128;
@@ -151,6 +172,11 @@ void PlaceMeetings(const Kernel& kernel, Geometry& geometry) {
       counters = geometry.blocks / geometry.pieces;
       pieces = geometry.pieces;
       shared_reducers = kBlockThreads * geometry.lanes;
+      if (kernel.schedule == Kernel::Schedule::kRow) {
+        const int64_t groups = CeilDiv(geometry.blocks, kBlocksPerGroup);
+        counters = groups + (groups > 1 ? 1 : 0);
+        pieces = geometry.blocks + (groups > 1 ? groups : 0);
+      }
     }
     // Reductions finish after the last tile, so they reuse the staging memory.
     geometry.shared_bytes = std::max(geometry.shared_bytes, shared_reducers * reducer_bytes);

@@ -2,32 +2,51 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <ranges>
-#include <set>
 #include <utility>
 
 #include "ir/src/formats/formats.h"
-#include "runtime/src/fuser/kernel_builder.h"
+#include "runtime/src/fuser/groups.h"
+#include "runtime/src/fuser/order.h"
 #include "runtime/src/gemms.h"
 
 namespace graphopt {
 namespace {
 
-// Up to this size a launch costs more than its work, so tasks join even if they share no data.
-constexpr int64_t kSmallElements = 4096;
-constexpr size_t kMaxTasksPerKernel = 24;
-// Keep planning linear in the size of the graph.
-constexpr int kGroupsSearched = 256;
-constexpr int kJoinsTried = 6;
+// What is made from positions alone, as a block of an attention mask is, costs as little to make in
+// every run as to read. Keeping all such blocks would take memory that grows with the square.
+constexpr int64_t kMaxKeptPatternBytes = int64_t{128} * 1024;
 
-// Tasks that will be one step. Groups run in the order in which they were opened.
-struct Group {
-  std::vector<int> tasks;
-  int64_t numel = 0;
-  bool constant = false;
-  std::set<int> large_buffers;
-};
+// Whether every point of the kernel reads `state` only where it stores `source`, and only to
+// compute what it stores there.
+bool MayOverwrite(const BuiltKernel& built, int state, int source) {
+  const Kernel& kernel = built.kernel;
+  const auto is = [&](const Access& access, int buffer) {
+    return access.buffer >= 0 && built.buffers[access.buffer] == buffer;
+  };
+  const auto store =
+      std::ranges::find_if(kernel.stores, [&](const Store& one) { return is(one.access, source); });
+  if (store == kernel.stores.end() || kernel.num_passes > 1 ||
+      kernel.Footprint(store->access, DType::kU8) != Product(kernel.dims)) {
+    return false;
+  }
+  // Old values, and what is made of them other than through the new one.
+  std::vector<bool> old(kernel.instrs.size());
+  for (int i = 0; i < std::ssize(old); ++i) {
+    const Instr& instr = kernel.instrs[i];
+    old[i] = is(instr.access, state);
+    if (old[i] &&
+        (instr.primitive != Primitive::kLoad || instr.access.offset != store->access.offset ||
+         instr.access.strides != store->access.strides)) {
+      return false;
+    }
+    for (const int operand : instr.operands) old[i] = old[i] || (operand >= 0 && old[operand]);
+    if (i == store->value) old[i] = false;
+  }
+  const auto uses_old = [&](const auto& write) -> bool { return old[write.value]; };
+  return std::ranges::none_of(kernel.stores, uses_old) &&
+         std::ranges::none_of(kernel.reductions, uses_old);
+}
 
 class Fuser {
  public:
@@ -36,16 +55,16 @@ class Fuser {
 
   absl::StatusOr<Plan> Run() {
     GO_RETURN_IF_ERROR(MakeBuildableTasks());
-    group_of_.assign(list_.tasks.size(), -1);
     FindConstants();
-    for (const int task : EarliestFirst()) Place(task, 0);
-    CarryState();
+    Grouper grouper(graph_, list_, reads_, constant_);
+    for (const int task : OrderTasks(graph_, interface_, list_, reads_)) grouper.Place(task);
+    CarryState(grouper);
+    groups_ = grouper.groups();
+    std::erase_if(groups_, [](const Group& group) { return group.tasks.empty(); });
     return Assemble();
   }
 
  private:
-  int64_t Numel(int task) const { return Product(list_.tasks[task].shape); }
-
   // Stores more values until each task can be built on its own, and notes what each reads.
   absl::Status MakeBuildableTasks() {
     std::vector<bool> forced(graph_.value_id_limit());
@@ -72,12 +91,6 @@ class Fuser {
     return absl::OkStatus();
   }
 
-  template <typename F>
-  void ForEachDependency(int task, const F& visit) const {
-    for (const int buffer : reads_[task]) std::ranges::for_each(list_.writers[buffer], visit);
-    if (list_.tasks[task].after >= 0) visit(list_.tasks[task].after);
-  }
-
   // A buffer is constant if all its writers read only constants. Results are made in every run.
   void FindConstants() {
     constant_.assign(list_.buffers.size(), false);
@@ -90,88 +103,42 @@ class Fuser {
     const auto is_constant = [&](int buffer) { return constant_[buffer]; };
     for (size_t i = 0; i < list_.tasks.size(); ++i) {
       const std::vector<int>& written = list_.tasks[i].buffers;
-      if (std::ranges::all_of(reads_[i], is_constant) && std::ranges::all_of(written, is_constant))
+      const bool remade = list_.tasks[i].base && reads_[i].empty() &&
+                          list_.buffers[written[0]].size_bytes > kMaxKeptPatternBytes;
+      if (!remade && std::ranges::all_of(reads_[i], is_constant) &&
+          std::ranges::all_of(written, is_constant)) {
         continue;
+      }
       for (const int buffer : written) constant_[buffer] = false;
     }
   }
 
-  // By the number of steps that must come before, so that tasks which could share one are near.
-  // Among those the larger go first, and then take in the scalars.
-  std::vector<int> EarliestFirst() const {
-    std::vector<int> levels(list_.tasks.size());
-    for (int i = 0; i < std::ssize(levels); ++i) {
-      ForEachDependency(i, [&](int before) {
-        const Task& other = list_.tasks[before];
-        const bool may_share =
-            !other.work && !list_.tasks[i].work && Numel(before) == Numel(i) &&
-            (!other.reduction || Numel(before) <= kMaxReusedRow * graph_.type(other.label).numel());
-        levels[i] = std::max(levels[i], levels[before] + (may_share ? 0 : 1));
-      });
-    }
-    std::vector<int> order(levels.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {},
-                             [&](int task) { return std::pair(levels[task], -Numel(task)); });
-    return order;
-  }
-
-  bool IsWorthJoining(int task, const Group& group) const {
-    const Task& own = list_.tasks[task];
-    if (list_.tasks[group.tasks[0]].work || group.constant != constant_[own.buffers[0]] ||
-        group.tasks.size() >= kMaxTasksPerKernel) {
-      return false;
-    }
-    if (Numel(task) == 1 && !own.reduction) return true;
-    const auto shared = [&](int buffer) { return group.large_buffers.contains(buffer); };
-    return Numel(task) == group.numel &&
-           (group.numel <= kSmallElements || std::ranges::any_of(reads_[task], shared));
-  }
-
-  // Puts a task in the first group from `first` on that will have it, or else in a new one.
-  void Place(int task, int first) {
-    const Task& own = list_.tasks[task];
-    ForEachDependency(task, [&](int before) {
-      first = std::max(first, group_of_[before] + (before == own.after ? 1 : 0));
-    });
-    const auto end = static_cast<int>(groups_.size());
-    int chosen = own.work ? end : std::max(first, end - kGroupsSearched);
-    for (int tried = 0; chosen < end; ++chosen) {
-      if (tried == kJoinsTried || !IsWorthJoining(task, groups_[chosen])) continue;
-      ++tried;
-      std::vector<int> together = groups_[chosen].tasks;
-      together.push_back(task);
-      if (BuildKernel(graph_, list_, together).built) break;
-    }
-    if (chosen == end) groups_.push_back({{}, Numel(task), constant_[own.buffers[0]], {}});
-    Group& group = groups_[chosen];
-    group.tasks.push_back(task);
-    group.large_buffers.insert(own.buffers.begin(), own.buffers.end());
-    for (const int buffer : reads_[task]) {
-      if (list_.buffers[buffer].size_bytes >= group.numel) group.large_buffers.insert(buffer);
-    }
-    group_of_[task] = chosen;
-  }
-
-  // A new state goes straight over the old one if nothing reads that any more. Otherwise it is
-  // copied there when all else is done.
-  void CarryState() {
+  // A new state goes straight over the old one if nothing reads that any more, or if each element
+  // replaces the one that it is made of. Otherwise it is copied there when all else is done.
+  void CarryState(Grouper& grouper) {
     std::vector<int> last_read(list_.buffers.size(), -1);
-    for (size_t task = 0; task < reads_.size(); ++task) {
+    for (int task = 0; task < std::ssize(reads_); ++task) {
       for (const int buffer : reads_[task])
-        last_read[buffer] = std::max(last_read[buffer], group_of_[task]);
+        last_read[buffer] = std::max(last_read[buffer], grouper.GroupOf(task));
     }
-    const auto end = static_cast<int>(groups_.size());
+    const auto end = static_cast<int>(grouper.groups().size());
+    std::vector<int> copies;
     for (size_t i = 0; i < interface_.results.size(); ++i) {
-      const auto& [name, value, state] = interface_.results[i];
+      const auto& [name, value, carried_to] = interface_.results[i];
+      const int state = carried_to;
       if (state < 0) continue;
       const int source = std::exchange(list_.results[i], state);
       Buffer& buffer = list_.buffers[source];
-      const auto is_late = [&, old = state](int writer) {
-        const Task& task = list_.tasks[writer];
-        const Gemm* gemm = task.work ? std::get_if<Gemm>(&*task.work) : nullptr;
-        const bool accumulates = gemm != nullptr && CanOverwrite(*gemm, task.work_buffers, old);
-        return group_of_[writer] + (accumulates ? 1 : 0) > last_read[old];
+      const auto is_late = [&](int writer) {
+        const int group = grouper.GroupOf(writer);
+        if (group != last_read[state]) return group > last_read[state];
+        if (const Task& task = list_.tasks[writer]; task.work) {
+          const auto* gemm = std::get_if<Gemm>(&*task.work);
+          return gemm != nullptr && CanOverwrite(*gemm, task.work_buffers, state);
+        }
+        if (list_.writers[source].size() > 1) return false;
+        const auto built = BuildKernel(graph_, list_, grouper.groups()[group].tasks).built;
+        return built && MayOverwrite(*built, state, source);
       };
       if (buffer.kind == Buffer::Kind::kTemporary &&
           std::ranges::all_of(list_.writers[source], is_late)) {
@@ -180,10 +147,13 @@ class Fuser {
       } else if (buffer.size_bytes > 0) {
         list_.tasks.push_back(CopyTask(graph_, value, source, state));
         reads_.push_back({source});
-        group_of_.push_back(-1);
-        Place(static_cast<int>(list_.tasks.size()) - 1, end);
+        copies.push_back(static_cast<int>(list_.tasks.size()) - 1);
       }
     }
+    // The larger take in the scalars.
+    std::ranges::stable_sort(copies, std::greater(),
+                             [&](int copy) { return list_.tasks[copy].shape; });
+    for (const int copy : copies) grouper.Place(copy, end);
   }
 
   std::string Describe(const Group& group, const Step& step) const {
@@ -261,7 +231,6 @@ class Fuser {
   const std::vector<std::string> names_ = UniqueNames(graph_);
   TaskList list_;
   std::vector<std::vector<int>> reads_;  // by task: buffers
-  std::vector<int> group_of_;            // by task
   std::vector<bool> constant_;           // by buffer
   std::vector<Group> groups_;
 };

@@ -15,15 +15,49 @@
 namespace graphopt {
 namespace {
 
+// Views from the order of the tensor that a task's value is made of to the value's own order.
+using Approach = std::vector<StridedView>;
+
+Approach ApproachOf(const Graph& graph, const TaskList& list, const Task& task) {
+  constexpr int kMostSteps = 32;
+  Approach approach;
+  ValueId value = task.base;
+  for (int step = 0; step < kMostSteps && value && graph.producer(value); ++step) {
+    const NodeId node = graph.producer(value);
+    const Op op = OpOf(graph, node);
+    if (const std::optional<StridedView>& view = list.views[value.index]) {
+      const Args args = graph.args(node);
+      if (const std::optional<Ints> dims = PermutationOf(op, Call(graph, args))) {
+        approach.insert(approach.begin(),
+                        StridedView::Dense(view->shape).Permuted(InversePermutation(*dims)));
+      } else if (!view->IsDense()) {
+        break;
+      }
+    } else if (!graph.op_def(node).pointwise) {
+      break;
+    }
+    const int64_t numel = graph.type(std::exchange(value, {})).numel();
+    for (int i = graph.num_operands(node); i-- > 0;) {
+      if (graph.type(graph.operand(node, i)).numel() == numel) value = graph.operand(node, i);
+    }
+  }
+  return approach;
+}
+
 class Attempt {
  public:
-  Attempt(const Graph& graph, const TaskList& list, std::span<const int> tasks, const Ints& dims)
-      : graph_(graph), list_(list), tasks_(tasks) {
+  Attempt(const Graph& graph, const TaskList& list, std::span<const int> tasks, const Ints& dims,
+          std::span<const Approach> approaches)
+      : graph_(graph), list_(list), tasks_(tasks), approaches_(approaches) {
     kernel.dims = dims;
   }
 
   bool Run() {
-    return std::ranges::all_of(tasks_, [&](int task) { return AddTask(list_.tasks[task]); });
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      if (!AddTask(list_.tasks[tasks_[i]], approaches_.empty() ? Approach() : approaches_[i]))
+        return false;
+    }
+    return true;
   }
 
   // Its accesses name the plan's buffers.
@@ -59,10 +93,23 @@ class Attempt {
                             : emitter_.Constant(task.fill, task.dtype);
   }
 
-  bool AddTask(const Task& task) {
-    const bool single = Product(task.shape) == 1;
-    const StridedView at =
-        single ? StridedView::Broadcast({}, kernel.dims) : StridedView::Dense(kernel.dims);
+  bool AddTask(const Task& task, const Approach& approach) {
+    const int64_t numel = Product(task.shape);
+    if (numel == 1) return AddTaskAt(task, StridedView::Broadcast({}, kernel.dims));
+    if (numel == Product(kernel.dims)) {
+      StridedView at = StridedView::Dense(kernel.dims);
+      const auto follow = [&](const StridedView& view) { return Through(at, view, {}); };
+      return std::ranges::all_of(approach, follow) && AddTaskAt(task, at);
+    }
+    // It goes along with the results of a reduction, if any has as many.
+    return std::ranges::any_of(std::vector(kernel.reductions), [&](const Reduction& reduction) {
+      const Access& results = reduction.outputs[0].access;
+      return kernel.Footprint(results, DType::kU8) == numel &&
+             AddTaskAt(task, {kernel.dims, results.strides, results.offset});
+    });
+  }
+
+  bool AddTaskAt(const Task& task, const StridedView& at) {
     StridedView target = at;
     for (const Task::Link& link : task.route) {
       if (!Through(target, link.view, link.from)) return false;
@@ -110,7 +157,10 @@ class Attempt {
     if (op == Op::kFull) return emitter_.Constant(args[1], type.dtype);
     if (op == Op::kArange) return emitter_.Convert(Arange(args[0], args[2], at), type.dtype);
     if (op == Op::kTake) return Take(args[0].value(), args[1].value(), at);
-    if (!graph_.op_def(node).pointwise) return kFailed;
+    if (!graph_.op_def(node).pointwise) {
+      if (list_.buffer_of[value.index] < 0) obstacle = value;
+      return kFailed;
+    }
 
     std::vector<int> operands(args.size(), -1);
     for (size_t i = 0; i < args.size(); ++i) {
@@ -170,6 +220,7 @@ class Attempt {
   const Graph& graph_;
   const TaskList& list_;
   std::span<const int> tasks_;
+  std::span<const Approach> approaches_;
   Emitter emitter_{kernel.instrs};
   std::map<std::tuple<ValueId, int64_t, Ints>, int> reached_;
 };
@@ -196,14 +247,14 @@ BuiltKernel Package(Kernel kernel) {
   return built;
 }
 
-}  // namespace
-
-BuildOutcome BuildKernel(const Graph& graph, const TaskList& list, std::span<const int> tasks,
-                         const std::vector<bool>* live) {
+// Without approaches, each task goes through its value in that value's order.
+BuildOutcome Build(const Graph& graph, const TaskList& list, std::span<const int> tasks,
+                   std::span<const Approach> approaches, const std::vector<bool>* live) {
   Ints dims = list.tasks[tasks[0]].shape;
+  if (!approaches.empty()) dims = {Product(dims)};
   dims.erase(std::remove(dims.begin(), dims.end(), 1), dims.end());
   while (true) {
-    Attempt attempt(graph, list, tasks, dims);
+    Attempt attempt(graph, list, tasks, dims, approaches);
     if (attempt.Run()) {
       // Dropping dead writes can change the schedule, but must not turn a kernel down.
       if (!ScheduleKernel(attempt.kernel, live, live == nullptr && tasks.size() > 1)) return {};
@@ -214,6 +265,30 @@ BuildOutcome BuildKernel(const Graph& graph, const TaskList& list, std::span<con
     dims[dim] /= size;
     dims.insert(dims.begin() + dim + 1, size);
   }
+}
+
+}  // namespace
+
+BuildOutcome BuildKernel(const Graph& graph, const TaskList& list, std::span<const int> tasks,
+                         const std::vector<bool>* live) {
+  std::vector<Approach> approaches(tasks.size());
+  bool differ = false;
+  for (size_t i = 0; tasks.size() > 1 && i < tasks.size(); ++i) {
+    const Task& task = list.tasks[tasks[i]];
+    if (Product(task.shape) != Product(list.tasks[tasks[0]].shape)) continue;
+    approaches[i] = ApproachOf(graph, list, task);
+    differ = differ || approaches[i] != approaches[0];
+  }
+  if (!differ) return Build(graph, list, tasks, {}, live);
+  // Tasks on a tensor and on its transpose share their loads only if both go in the tensor's order.
+  BuildOutcome plain = Build(graph, list, tasks, {}, nullptr);
+  BuildOutcome aligned = Build(graph, list, tasks, approaches, nullptr);
+  const auto bytes = [](const BuildOutcome& one) {
+    return one.built ? LeastTraffic(one.built->kernel).bytes_read : INT64_MAX;
+  };
+  if (bytes(plain) <= bytes(aligned)) approaches.clear();
+  if (live != nullptr) return Build(graph, list, tasks, approaches, live);
+  return approaches.empty() ? std::move(plain) : std::move(aligned);
 }
 
 }  // namespace graphopt

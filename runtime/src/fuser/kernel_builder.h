@@ -24,8 +24,8 @@ struct BuildOutcome {
   ValueId obstacle = {};
 };
 
-// The tasks are in order. All have as many elements as the first, or just one. With `live` given,
-// writes to the buffers that it leaves out are dropped.
+// The tasks are in order. All have as many elements as the first, or as an earlier one reduces to,
+// or just one. With `live` given, writes to the buffers that it leaves out are dropped.
 BuildOutcome BuildKernel(const Graph& graph, const TaskList& list, std::span<const int> tasks,
                          const std::vector<bool>* live = nullptr);
 

@@ -14,6 +14,11 @@ constexpr size_t kMaxReductions = 6;
 // A tile with a shorter side than this is mostly empty.
 constexpr int64_t kLeastTransposedSide = 16;
 
+// A GPU holds the partial results of a row kernel's column reductions in registers.
+constexpr int64_t kLeastColumnsBesideRows = 64;
+constexpr int64_t kMostColumnsBesideRows = 8192;
+constexpr int64_t kMostColumnResultsBesideRows = 2 * kMostColumnsBesideRows;
+
 // Keeps the items that are `used`, and gives each old position's new one.
 template <typename T>
 std::vector<int> Compact(std::vector<T>& items, const std::vector<bool>& used) {
@@ -74,10 +79,13 @@ void MergeDims(Kernel& kernel) {
   }
 }
 
-// A dim other than the last along which some access runs through memory, or -1.
-int FindTransposedDim(Kernel& kernel) {
+// A dim other than the last along which some access runs through memory, or -1. With
+// `whole_only`, an access that is the same along some dim, as that of a block's scale is, does not
+// count.
+int FindTransposedDim(Kernel& kernel, bool whole_only) {
   int found = -1;
   ForEachAccess(kernel, [&](const Access& access) {
+    if (whole_only && std::ranges::count(access.strides, 0) > 0) return;
     const auto dim = std::ranges::find(access.strides, 1) - access.strides.begin();
     if (found < 0 && access.buffer >= 0 && access.strides.back() > 1 &&
         dim < std::ssize(access.strides) &&
@@ -102,36 +110,123 @@ void OrderDims(Kernel& kernel, const std::vector<bool>& is_row, int last_row_dim
   kernel.num_row_dims = static_cast<int>(std::ranges::count(is_row, true));
 }
 
-// Which dims the reductions keep, if they agree. Those that keep none may join any others, unless
-// a later pass uses them.
+std::vector<bool> KeptDims(const Reduction& reduction) {
+  std::vector<bool> kept;
+  for (const int64_t stride : reduction.outputs[0].access.strides) kept.push_back(stride != 0);
+  return kept;
+}
+
+bool IsReused(const Kernel& kernel, int reduction) {
+  return std::ranges::count(kernel.instrs, reduction, &Instr::reduction) > 0;
+}
+
+// Whether a kernel whose rows are the dims `is_row` can also make its reductions along columns.
+bool CanReduceBothWays(const Kernel& kernel, const std::vector<bool>& is_row) {
+  int64_t columns = 1;
+  for (size_t dim = 0; dim < is_row.size(); ++dim) columns *= is_row[dim] ? 1 : kernel.dims[dim];
+  int64_t results = 0;
+  for (int i = 0; i < std::ssize(kernel.reductions); ++i) {
+    const Reduction& reduction = kernel.reductions[i];
+    if (reduction.extent != Reduction::Extent::kColumn) continue;
+    if (reduction.kind == Reduction::Kind::kVariance || IsReused(kernel, i) ||
+        kernel.instrs[reduction.value].dtype != DType::kF32) {
+      return false;
+    }
+    results += columns;
+  }
+  return is_row.front() && std::ranges::is_sorted(is_row, std::greater()) &&
+         columns >= kLeastColumnsBesideRows && columns <= kMostColumnsBesideRows &&
+         results <= kMostColumnResultsBesideRows;
+}
+
+// Which dims the reductions keep, if they agree, or else those along rows, if the others keep just
+// the rest. Those that keep none may join any others, unless a later pass uses them.
 bool FindKeptDims(Kernel& kernel, std::vector<bool>& kept) {
+  std::vector<bool> columns;
   for (int i = 0; i < std::ssize(kernel.reductions); ++i) {
     Reduction& reduction = kernel.reductions[i];
-    const Access& access = reduction.outputs[0].access;
-    if (access.IsFixed() && std::ranges::count(kernel.instrs, i, &Instr::reduction) == 0) continue;
-    std::vector<bool> own;
-    for (const int64_t stride : access.strides) own.push_back(stride != 0);
-    if (!kept.empty() && kept != own) return false;
-    kept = own;
-    reduction.extent = kept.back() ? Reduction::Extent::kColumn : Reduction::Extent::kRow;
+    if (reduction.outputs[0].access.IsFixed() && !IsReused(kernel, i)) continue;
+    const std::vector<bool> own = KeptDims(reduction);
+    std::vector<bool>& others = own.back() ? columns : kept;
+    if (!others.empty() && others != own) return false;
+    others = own;
+    reduction.extent = own.back() ? Reduction::Extent::kColumn : Reduction::Extent::kRow;
   }
+  if (columns.empty()) return true;
+  if (kept.empty()) {
+    kept = columns;
+    return true;
+  }
+  columns.flip();
+  return kept == columns && CanReduceBothWays(kernel, kept);
+}
+
+// The one dim that a maximum of kBlockSide f32s is taken along, or -1 for any other reduction.
+int BlockDim(const Kernel& kernel, const Reduction& reduction) {
+  const std::vector<bool> kept = KeptDims(reduction);
+  const auto dim = static_cast<int>(std::ranges::find(kept, false) - kept.begin());
+  return reduction.kind == Reduction::Kind::kMax && kept.size() > 1 &&
+                 kernel.instrs[reduction.value].dtype == DType::kF32 &&
+                 std::ranges::count(kept, false) == 1 && kernel.dims[dim] == kBlockSide
+             ? dim
+             : -1;
+}
+
+// Makes the reduction an instruction, and its output a store.
+void TakeWithinTiles(Kernel& kernel, int index, Primitive primitive) {
+  Reduction& reduction = kernel.reductions[index];
+  const Instr top = {.primitive = primitive, .operands = {reduction.value, -1, -1}};
+  const auto used = std::ranges::find(kernel.instrs, index, &Instr::reduction);
+  auto value = static_cast<int>(used - kernel.instrs.begin());
+  if (used == kernel.instrs.end()) kernel.instrs.emplace_back();
+  kernel.instrs[value] = top;
+  const Reduction::Output output = std::exchange(reduction.outputs, {})[0];
+  if (output.dtype != top.dtype) {
+    kernel.instrs.push_back(
+        {.primitive = Primitive::kConvert, .dtype = output.dtype, .operands = {value, -1, -1}});
+    value = static_cast<int>(kernel.instrs.size()) - 1;
+  }
+  kernel.stores.push_back({value, output.access});
+}
+
+// A tile holds whole blocks both ways, so their maxima can be used at once, beside transposed
+// stores and reductions along columns. The dims keep their order.
+bool ScheduleBlocks(Kernel& kernel) {
+  const int rank = static_cast<int>(kernel.dims.size());
+  int row_dims = -1;
+  const auto divide_at = [&](int dim) {
+    if (row_dims < 0) row_dims = dim;
+    return dim == row_dims && dim > 0 && dim < rank;
+  };
+  for (int i = 0; i < std::ssize(kernel.reductions); ++i) {
+    Reduction& reduction = kernel.reductions[i];
+    const std::vector<bool> kept = KeptDims(reduction);
+    const int block_dim = BlockDim(kernel, reduction);
+    if (block_dim == rank - 1) {
+      TakeWithinTiles(kernel, i, Primitive::kMaxAcross);
+    } else if (block_dim >= 0 && (block_dim > 0 || IsReused(kernel, i))) {
+      if (!divide_at(block_dim + 1)) return false;
+      TakeWithinTiles(kernel, i, Primitive::kMaxDown);
+    } else if (IsReused(kernel, i)) {
+      return false;
+    } else if (!reduction.outputs[0].access.IsFixed()) {
+      if (!std::ranges::is_sorted(kept) ||
+          !divide_at(static_cast<int>(std::ranges::count(kept, false))))
+        return false;
+      reduction.extent = Reduction::Extent::kColumn;
+    }
+  }
+  const int transposed = FindTransposedDim(kernel, true);
+  if (transposed >= 0 ? !divide_at(transposed + 1) : row_dims < 0) return false;
+  kernel.schedule = Kernel::Schedule::kTile;
+  kernel.num_row_dims = row_dims;
   return true;
 }
 
-}  // namespace
-
-bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky) {
-  const auto is_dead = [&](const auto& write) {
-    return live != nullptr && !(*live)[write.access.buffer];
-  };
-  DropDeadWork(kernel, is_dead);
-  if (picky && (kernel.instrs.size() > kMaxInstrs || kernel.reductions.size() > kMaxReductions))
-    return false;
-  MergeDims(kernel);
-
+bool ScheduleWhole(Kernel& kernel, bool picky) {
   std::vector<bool> is_row;
   if (!FindKeptDims(kernel, is_row)) return false;
-  const int transposed = FindTransposedDim(kernel);
+  const int transposed = FindTransposedDim(kernel, false);
   const bool reuses = std::ranges::count(kernel.instrs, Primitive::kReduced, &Instr::primitive) > 0;
   const bool large = Product(kernel.dims) > kMaxReusedRow;
   if (is_row.empty()) {
@@ -149,9 +244,39 @@ bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky) {
   const bool rows_are_runs = std::ranges::is_sorted(is_row, std::greater());
   OrderDims(kernel, is_row, kernel.schedule == Kernel::Schedule::kTile ? transposed : -1);
   // One block must take a whole row, which is slow if rows are long and so few.
-  if (picky && reuses && (kernel.columns() > kMaxReusedRow || (large && !rows_are_runs)))
-    return false;
+  return !(picky && reuses && (kernel.columns() > kMaxReusedRow || (large && !rows_are_runs)));
+}
 
+// Leaves the kernel as it is if `schedule` refuses it.
+template <typename F>
+bool Try(Kernel& kernel, const F& schedule) {
+  Kernel changed = kernel;
+  const bool done = schedule(changed);
+  if (done) kernel = std::move(changed);
+  return done;
+}
+
+}  // namespace
+
+bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky) {
+  const auto is_dead = [&](const auto& write) {
+    return live != nullptr && !(*live)[write.access.buffer];
+  };
+  DropDeadWork(kernel, is_dead);
+  if (picky && (kernel.instrs.size() > kMaxInstrs || kernel.reductions.size() > kMaxReductions))
+    return false;
+  MergeDims(kernel);
+
+  const bool has_blocks = std::ranges::any_of(kernel.reductions, [&](const Reduction& reduction) {
+    return BlockDim(kernel, reduction) >= 0;
+  });
+  if (!has_blocks || !Try(kernel, [](Kernel& one) { return ScheduleWhole(one, true); })) {
+    if (has_blocks && Try(kernel, ScheduleBlocks)) {
+      DropDeadWork(kernel, is_dead);
+    } else if (!ScheduleWhole(kernel, picky)) {
+      return false;
+    }
+  }
   for (Reduction& reduction : kernel.reductions) std::erase_if(reduction.outputs, is_dead);
   kernel.Analyze();
   return true;

@@ -32,6 +32,7 @@ class Chooser {
         forced_(forced),
         stored_(forced),
         recomputed_(forced.size()),
+        funnels_(forced.size()),
         recipes_(graph.value_id_limit()) {}
 
   Storage Run(const Interface& interface) {
@@ -41,6 +42,7 @@ class Chooser {
     for (const Interface::Result& result : interface.results) stored_[result.value.index] = true;
     const std::vector<NodeId> nodes = graph_.nodes();
     for (const NodeId node : nodes) MarkRequired(node);
+    FindFunnels(nodes);
     for (const NodeId node : nodes) {
       for (int i = 0; IsInlined(node) && i < graph_.num_results(node); ++i)
         Weigh(node, graph_.result(node, i));
@@ -68,12 +70,20 @@ class Chooser {
     return user && OpOf(graph_, user) == op;
   }
 
+  // A cat that only feeds another is written straight into that.
+  bool IsInnerJoin(NodeId node) const {
+    if (OpOf(graph_, node) != Op::kCat || graph_.num_uses(graph_.result(node)) != 1) return false;
+    const NodeId user = graph_.user(graph_.first_use(graph_.result(node)));
+    return user && OpOf(graph_, user) == Op::kCat;
+  }
+
   void MarkRequired(NodeId node) {
-    for (int i = 0; !IsInlined(node) && !IsFirstStage(node) && i < graph_.num_results(node); ++i) {
-      stored_[graph_.result(node, i).index] = true;
+    if (IsInlined(node) || IsFirstStage(node) || IsInnerJoin(node)) {
+      if (OpOf(graph_, node) == Op::kTake) stored_[graph_.operand(node, 0).index] = true;
+      return;
     }
+    for (int i = 0; i < graph_.num_results(node); ++i) stored_[graph_.result(node, i).index] = true;
     const Op op = OpOf(graph_, node);
-    if (op == Op::kTake) stored_[graph_.operand(node, 0).index] = true;
     for (int i = 0; HasOwnStep(op) && i < graph_.num_operands(node); ++i) {
       // A library reads a product's matrices and block scales through their views. All else is read
       // densely.
@@ -87,6 +97,34 @@ class Chooser {
     }
   }
 
+  // Finds the values whose uses all meet again in one later value, by way of pointwise ops and
+  // reshapes. Whatever computes that value computes them only once.
+  void FindFunnels(const std::vector<NodeId>& nodes) {
+    std::vector<size_t> position(funnels_.size());
+    const auto meeting = [&](ValueId a, ValueId b) {
+      for (size_t steps = 0; a && b && a != b && steps < kMaxNodes; ++steps) {
+        ValueId& earlier = position[a.index] < position[b.index] ? a : b;
+        earlier = funnels_[earlier.index];
+      }
+      return a == b ? a : ValueId{};
+    };
+    for (size_t i = nodes.size(); i-- > 0;) {
+      if (graph_.num_results(nodes[i]) != 1) continue;
+      const ValueId value = graph_.result(nodes[i]);
+      position[value.index] = i;
+      ValueId& funnel = funnels_[value.index];
+      for (UseId use = graph_.first_use(value); use && !stored_[value.index];
+           use = graph_.next_use(use)) {
+        const NodeId user = graph_.user(use);
+        const bool passes =
+            user && (graph_.op_def(user).pointwise || OpOf(graph_, user) == Op::kReshape);
+        const ValueId next = passes ? graph_.result(user) : ValueId{};
+        funnel = use == graph_.first_use(value) ? next : meeting(funnel, next);
+        if (!funnel) break;
+      }
+    }
+  }
+
   bool IsRowReduction(ValueId value) const {
     const NodeId node = graph_.producer(value);
     if (!node || !IsReduction(OpOf(graph_, node))) return false;
@@ -97,8 +135,9 @@ class Chooser {
            call.type(0).numel() <= kMaxReusedRow * graph_.type(value).numel();
   }
 
-  // A small value would otherwise be computed again for every element that it is broadcast to.
-  // Not so one that comes from a row's reductions, which a row kernel computes once a row.
+  // A small value would otherwise be computed again for every element that it is broadcast to, if
+  // those are more than two. Not so one that comes from a row's reductions, which a row kernel
+  // computes once a row.
   bool IsWorthStoringForBroadcast(ValueId value) const {
     const Recipe& recipe = recipes_[value.index];
     const auto computes = [&](ValueId part) {
@@ -109,12 +148,23 @@ class Chooser {
            std::ranges::none_of(recipe.loads, [&](ValueId load) { return IsRowReduction(load); });
   }
 
+  // The value's only operand, if that takes less room, or no more and serves other users too.
+  ValueId BetterToStore(NodeId node, ValueId value) const {
+    if (graph_.num_operands(node) != 1) return {};
+    const ValueId source = graph_.operand(node, 0);
+    const NodeId producer = graph_.producer(source);
+    if (stored_[source.index] || !(Computes(producer) || OpOf(graph_, producer) == Op::kReshape))
+      return {};
+    const int64_t saved = graph_.type(value).size_bytes() - graph_.type(source).size_bytes();
+    return saved > 0 || (saved == 0 && graph_.num_uses(source) > 1) ? source : ValueId{};
+  }
+
   void Weigh(NodeId node, ValueId value) {
     const TensorType& type = graph_.type(value);
     Recipe& recipe = recipes_[value.index] = {{value}, {}};
     for (int i = 0; i < graph_.num_operands(node); ++i) {
       const ValueId operand = graph_.operand(node, i);
-      if (graph_.type(operand).numel() < type.numel() && IsWorthStoringForBroadcast(operand))
+      if (graph_.type(operand).numel() * 2 < type.numel() && IsWorthStoringForBroadcast(operand))
         stored_[operand.index] = true;
       if (stored_[operand.index] && !recomputed_[operand.index]) {
         Include(recipe.loads, {operand});
@@ -128,8 +178,13 @@ class Chooser {
     // Storing costs a write and a read. If all users land in one kernel, it is dropped again.
     const bool costly =
         bytes_loaded / 5 * 2 > type.size_bytes() || recipe.nodes.size() > kCostlyNodes;
-    const bool reused = graph_.num_uses(value) > 1 && type.numel() > 1 && Computes(node);
+    const bool reused =
+        graph_.num_uses(value) > 1 && !funnels_[value.index] && type.numel() > 1 && Computes(node);
     const bool too_big = recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads;
+    if (const ValueId source = reused && costly ? BetterToStore(node, value) : ValueId{}) {
+      stored_[source.index] = true;
+      return Weigh(node, value);
+    }
     if ((reused && costly) || too_big) stored_[value.index] = true;
     recomputed_[value.index] = type.numel() == 1 && !too_big && !forced_[value.index];
     if (stored_[value.index] && !recomputed_[value.index]) recipe = {};
@@ -139,6 +194,7 @@ class Chooser {
   const std::vector<bool>& forced_;
   std::vector<bool> stored_;
   std::vector<bool> recomputed_;
+  std::vector<ValueId> funnels_;
   std::vector<Recipe> recipes_;
 };
 

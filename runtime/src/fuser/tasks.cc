@@ -8,10 +8,14 @@
 
 #include "runtime/src/block_scales.h"
 #include "runtime/src/convolutions.h"
+#include "runtime/src/fuser/joins.h"
 #include "runtime/src/gemms.h"
 
 namespace graphopt {
 namespace {
+
+// Keeps a chain of joins, each of which has a buffer, from making a quadratic number of tasks.
+constexpr int kMaxRepeatedJoins = 4;
 
 class TaskMaker {
  public:
@@ -113,12 +117,48 @@ class TaskMaker {
   }
 
   // Stores `value`, cast to `dtype`, at `layout` in a buffer.
-  int Write(ValueId value, DType dtype, const StridedView& layout, int buffer, int after = -1) {
-    Task task = Route(value, {{layout, value}});
-    task.dtype = dtype;
-    task.buffers = {buffer};
-    task.after = after;
-    return Push(std::move(task));
+  void Write(ValueId value, DType dtype, const StridedView& layout, int buffer) {
+    WritePieces({{value, layout}}, dtype, value, buffer);
+  }
+
+  // The pieces of a join as they lie at the end of the task's route, if strides can say that.
+  std::optional<std::vector<Piece>> PiecesAlong(const Task& task) const {
+    const NodeId node = graph_.producer(task.base);
+    std::optional<std::vector<Piece>> pieces;
+    if (node && graph_.type(task.base).dtype == task.dtype) pieces = PiecesOf(graph_, node);
+    if (!pieces) return pieces;
+    for (Piece& piece : *pieces) {
+      for (const Task::Link& link : task.route) {
+        const std::optional<StridedView> place = Compose(piece.place, link.view).view;
+        if (!place) return std::nullopt;
+        piece.place = *place;
+      }
+    }
+    return pieces;
+  }
+
+  // A piece that is itself a join is written piece by piece, so that its own buffer may never be
+  // needed.
+  void WritePieces(std::vector<Piece> pieces, DType dtype, ValueId label, int buffer) {
+    int repeats = 0;
+    for (std::ranges::reverse(pieces); !pieces.empty();) {
+      const Piece piece = std::move(pieces.back());
+      pieces.pop_back();
+      Task task = piece.value ? Route(piece.value, {{piece.place, piece.value}})
+                              : Task{.base = {},
+                                     .fill = piece.fill,
+                                     .shape = piece.place.shape,
+                                     .route = {{piece.place, {}}},
+                                     .label = label};
+      task.dtype = dtype;
+      task.buffers = {buffer};
+      if (const auto inner = piece.value ? PiecesAlong(task) : std::nullopt;
+          inner && (!stored_[task.base.index] || ++repeats <= kMaxRepeatedJoins)) {
+        pieces.insert(pieces.end(), inner->rbegin(), inner->rend());
+      } else {
+        Push(std::move(task));
+      }
+    }
   }
 
   void AddNode() {
@@ -133,14 +173,13 @@ class TaskMaker {
     if (op == Op::kGemm) return AddGemm();
     if (IsConvolution(op)) return AddConvolution();
     if (HasOwnStep(op)) return AddRoutine(op, call);
-    if (op == Op::kCat || op == Op::kStack) return AddJoin(op, call);
-    if (op == Op::kSliceScatter || op == Op::kSelectScatter || op == Op::kAsStridedScatter) {
-      const TensorType& type = call.type(0);
-      const int buffer = Define(graph_.result(node_));
-      const int whole = Write(args[0].value(), type.dtype, StridedView::Dense(type.shape), buffer);
-      Write(args[1].value(), type.dtype, *ScatterTarget(op, call), buffer, whole);
+    if (std::optional<std::vector<Piece>> pieces = PiecesOf(graph_, node_)) {
+      if (const ValueId whole = graph_.result(node_); stored_[whole.index])
+        WritePieces(*std::move(pieces), graph_.type(whole).dtype, whole, Define(whole));
       return;
     }
+    if (op == Op::kSliceScatter || op == Op::kSelectScatter || op == Op::kAsStridedScatter)
+      return AddScatter(op, call);
     for (int i = 0; i < graph_.num_results(node_); ++i) {
       if (!stored_[graph_.result(node_, i).index]) continue;
       if (IsReduction(op)) return AddReduction(op, call);
@@ -154,25 +193,23 @@ class TaskMaker {
       list_.buffer_of[value.index] = list_.buffer_of[task.base.index];
       return;
     }
+    if (std::optional<std::vector<Piece>> pieces = PiecesAlong(task))
+      return WritePieces(*std::move(pieces), task.dtype, value, Define(value));
     task.buffers = {Define(value)};
     Push(std::move(task));
   }
 
-  void AddJoin(Op op, const Call& call) {
-    const TensorType& type = graph_.type(graph_.result(node_));
+  void AddScatter(Op op, const Call& call) {
     const int buffer = Define(graph_.result(node_));
-    if (type.numel() == 0) return;
-    const int dim = *WrapDim(call[1].integer(), type.rank());
-    const StridedView whole = StridedView::Dense(type.shape);
-    int64_t start = 0;
-    for (const ValueId piece : call[0].values()) {
-      if (graph_.type(piece).numel() == 0) continue;
-      StridedView part = whole;
-      part.offset = start * whole.strides[dim];
-      part.shape[dim] = op == Op::kStack ? 1 : graph_.type(piece).shape[dim];
-      start += part.shape[dim];
-      Write(piece, type.dtype, part, buffer);
-    }
+    const auto write = [&](ValueId value, const StridedView& layout, int after) {
+      Task task = Route(value, {{layout, value}});
+      task.dtype = call.type(0).dtype;
+      task.buffers = {buffer};
+      task.after = after;
+      return Push(std::move(task));
+    };
+    const int whole = write(call[0].value(), StridedView::Dense(call.type(0).shape), -1);
+    write(call[1].value(), *ScatterTarget(op, call), whole);
   }
 
   // Takes each element of a reduction's operand to the number of its result.

@@ -47,7 +47,93 @@ struct RowSchedule {
       finish(mine);
     }
   }
+
+  // For reductions along the columns, of which a thread has one for each of its steps and lanes.
+  // Blocks meet in groups first, since one block would take long to merge all the others' rows.
+  template <typename R, typename Finish>
+  GO_INLINE static void FinishColumns(const R (&mine)[kSteps][Lanes], const Meeting& meeting,
+                                      Finish finish) {
+    constexpr int kBlocksPerGroup = 16;
+    constexpr int kGroups = (RowBlocks + kBlocksPerGroup - 1) / kBlocksPerGroup;
+    const auto pass_on = [&](bool whole, I64 line, const R& total, Index column) {
+      whole ? finish(total, column) : meeting.Leave(line * Columns + column, total);
+    };
+    const auto merge_lines = [&](I64 first, unsigned count, bool whole, I64 line) {
+      for (Index column = ThreadIndex(); column < Columns; column += kBlockThreads) {
+        R total;
+        for (I64 i = first; i < first + count; ++i)
+          total.Merge(meeting.Collect<R>(i * Columns + column));
+        pass_on(whole, line, total, column);
+      }
+    };
+    R* lines = reinterpret_cast<R*>(SharedMemory());
+    GO_UNROLL
+    for (int step = 0; step < static_cast<int>(kSteps); ++step) {
+      GO_UNROLL
+      for (int i = 0; i < Lanes; ++i) lines[ThreadIndex() * Lanes + i] = mine[step][i];
+      Barrier();
+      for (Index i = ThreadIndex(); i < kStride && step * kStride + i < Columns;
+           i += kBlockThreads) {
+        R total;
+        for (int line = 0; line < kRowsPerBlock; ++line) total.Merge(lines[line * kStride + i]);
+        pass_on(RowBlocks == 1, BlockIndex(), total, step * kStride + i);
+      }
+      Barrier();
+    }
+    if constexpr (RowBlocks > 1) {
+      const unsigned group = BlockIndex() / kBlocksPerGroup;
+      const unsigned first = group * kBlocksPerGroup;
+      const unsigned count =
+          RowBlocks - first < kBlocksPerGroup ? RowBlocks - first : kBlocksPerGroup;
+      if (!meeting.IsLast(group, count)) return;
+      merge_lines(first, count, kGroups == 1, RowBlocks + group);
+      if (kGroups > 1 && meeting.IsLast(kGroups, kGroups)) merge_lines(RowBlocks, kGroups, true, 0);
+    }
+  }
 };
+
+template <typename R, int Lanes, typename T, int Given>
+GO_INLINE void TakeColumns(R (&mine)[Lanes], const Vec<T, Given>& values) {
+  GO_UNROLL
+  for (int i = 0; i < Lanes; ++i) mine[i].template Take<1>(Vec<T>{{values[i]}});
+}
+
+// With this many threads to a line, a thread block holds 32 rows at a time. Every thread must call
+// the two functions below, which give the greatest of 32 elements along a row or down a column.
+inline constexpr int kBlockMaxThreads = 8;
+
+template <int Lanes, int Given>
+GO_INLINE Vec<F32> MaxAcross(const Vec<F32, Given>& values) {
+  Fold<Maximum, F32> mine;
+  mine.Take<Lanes>(values);
+  return {{MergeGroup<32 / Lanes>(mine).value}};
+}
+
+template <int Lanes, int Given>
+GO_INLINE Vec<F32, Lanes> MaxDown(const Vec<F32, Given>& values) {
+  constexpr int kWidth = kBlockMaxThreads * Lanes;
+  F32* by_warp = reinterpret_cast<F32*>(SharedMemory()) + ThreadIndex() % kBlockMaxThreads * Lanes;
+  GO_UNROLL
+  for (int i = 0; i < Lanes; ++i) {
+    F32 top = values[i];
+    GO_UNROLL
+    for (int mask = kBlockMaxThreads; mask < kWarpThreads; mask *= 2)
+      top = Maximum::Apply(top, BitCast<F32>(ShuffleXor(BitCast<U32>(top), mask)));
+    if (ThreadIndex() % kWarpThreads < kBlockMaxThreads)
+      by_warp[ThreadIndex() / kWarpThreads * kWidth + i] = top;
+  }
+  Barrier();
+  Vec<F32, Lanes> tops;
+  GO_UNROLL
+  for (int i = 0; i < Lanes; ++i) {
+    tops.lanes[i] = by_warp[i];
+    GO_UNROLL
+    for (int warp = 1; warp < kBlockThreads / kWarpThreads; ++warp)
+      tops.lanes[i] = Maximum::Apply(tops.lanes[i], by_warp[warp * kWidth + i]);
+  }
+  Barrier();
+  return tops;
+}
 
 // A square of elements in shared memory, written along one side and read along the other. An odd
 // number of 4-byte banks to a line spreads a column over all of them.
@@ -101,6 +187,17 @@ struct TileSchedule {
     }
   }
 
+  // The same for a body with barriers. Threads outside the whole visit its start as inactive.
+  template <typename Body>
+  GO_INLINE static void ForEachVectorTogether(Index top, Body body) {
+    const int across = ThreadIndex() % LineThreads * Lanes;
+    const Index column = Strip() * kWidth + across;
+    for (int down = ThreadIndex() / LineThreads; down < TileRows; down += kLines) {
+      const bool active = top + down < Rows && column < Columns;
+      body(active ? top + down : 0, active ? column : 0, down, across, active);
+    }
+  }
+
   // The same for vectors that run down the tile.
   template <int DownLanes, typename Body>
   GO_INLINE static void ForEachVectorDown(Index top, Body body) {
@@ -111,12 +208,6 @@ struct TileSchedule {
       const Index column = Strip() * kWidth + across;
       if (top + down < Rows && column < Columns) body(top + down, column, down, across);
     }
-  }
-
-  template <typename R, typename T, int Given>
-  GO_INLINE static void TakeColumns(R (&mine)[Lanes], const Vec<T, Given>& values) {
-    GO_UNROLL
-    for (int i = 0; i < Lanes; ++i) mine[i].template Take<1>(Vec<T>{{values[i]}});
   }
 
   template <typename R, typename Finish>

@@ -1,0 +1,195 @@
+// Activations, norms and their gradients share a pass over the data with every kind of FP8 cast.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "graphopt/runtime/verify.h"
+#include "runtime/src/tolerance.h"
+#include "tests/one_pass_graphs.h"
+#include "tests/support.h"
+
+namespace graphopt::test {
+namespace {
+
+constexpr std::array kDTypes = {DType::kF32, DType::kF16, DType::kBF16};
+
+Graph Optimized(std::string_view text) {
+  Graph graph = Parse(text);
+  Must(Optimize(graph, BuiltinRules()));
+  return graph;
+}
+
+// What a plan does to a tensor of some number of elements.
+struct Effort {
+  // Steps that move at least a byte for each element, and the others.
+  int passes = 0;
+  int small_steps = 0;
+  double bytes_per_element = 0;
+};
+
+Effort EffortOf(const Graph& graph, Device device, int64_t elements) {
+  Effort effort;
+  for (const PlanSummary plan = Must(DescribePlan(graph, BuiltinRules(), {.device = device}));
+       const PlanSummary::Step& step : plan.steps) {
+    const int64_t bytes = step.bytes_read + step.bytes_written;
+    ++(bytes >= elements ? effort.passes : effort.small_steps);
+    effort.bytes_per_element += static_cast<double>(bytes) / static_cast<double>(elements);
+  }
+  return effort;
+}
+
+// `bytes` leaves out scales, padding and reduction scratch, which get a tenth more.
+void ExpectEffort(std::string_view text, int64_t elements, const Effort& most) {
+  const Graph graph = Optimized(text);
+  for (const Device device : {Device::kCudaEmu, Device::kCpu}) {
+    const Effort got = EffortOf(graph, device, elements);
+    EXPECT_EQ(got.passes, most.passes) << ToString(device);
+    EXPECT_LE(got.small_steps, most.small_steps) << ToString(device);
+    EXPECT_LE(got.bytes_per_element, most.bytes_per_element * 1.1) << ToString(device);
+  }
+}
+
+// One pass reads the producer's operands and writes each copy, unless a second is unavoidable.
+Effort Expected(const Producer& producer, const Recipe& recipe, DType dtype) {
+  const double read = producer.loads * SizeBytes(dtype);
+  const auto copies = static_cast<double>(recipe.copies.size());
+  const bool padded = recipe.name == "delayed_padded_both" || recipe.name == "delayed_then_cat";
+  const Effort one_pass = {1, padded ? 2 : 0, read + copies};
+  // The second pass starts from the operands again, or from a stored y.
+  const double again = std::min(read, 2.0 * SizeBytes(dtype));
+  const Effort two_passes = {2, one_pass.small_steps + 1, one_pass.bytes_per_element + again};
+  // A scale for the whole tensor or a whole column is known only after a pass.
+  if (recipe.name.starts_with("current") || recipe.name == "rowwise_both") return two_passes;
+  // A norm takes whole rows, and a transposed copy or a block takes tiles.
+  const bool tiles = recipe.blocks || recipe.copies.back().transposed;
+  return producer.kind == Producer::kNorm && tiles ? two_passes : one_pass;
+}
+
+class OnePassPlan : public ::testing::TestWithParam<size_t> {};
+
+TEST_P(OnePassPlan, HasTheLeastPassesAndBytes) {
+  const Recipe& recipe = Recipes()[GetParam()];
+  const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{8192, 2048}, {7, 1184, 1984}}
+                                                 : std::vector<Ints>{{8191, 2040}, {7, 1171, 1990}};
+  size_t turn = 0;
+  for (const Producer& producer : Producers()) {
+    for (const DType dtype : kDTypes) {
+      const Ints& shape = shapes[turn++ % 2];
+      SCOPED_TRACE(Cat(producer.name, " of ", TensorType{dtype, shape}));
+      OnePassGraph text;
+      text.Add(producer, &recipe, dtype, shape);
+      ExpectEffort(text.Text(), Product(shape), Expected(producer, recipe, dtype));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Recipes, OnePassPlan, ::testing::Range(size_t{0}, Recipes().size()),
+                         [](const auto& info) { return Recipes()[info.param].name; });
+
+// The matrix that a copy and its scales stand for, less any padding, which must be zeros.
+Tensor Dequantized(const Tensor& data, const Tensor& scales, bool transposed, const Ints& shape) {
+  Tensor values({DType::kF64, shape});
+  const int64_t columns = shape.back();
+  const int64_t rows = values.numel() / columns;
+  const Ints grid = scales.numel() == 1 ? Ints{1, 1} : scales.shape();
+  for (int64_t i = 0; i < data.numel(); ++i) {
+    int64_t row = i / data.shape()[1];
+    int64_t column = i % data.shape()[1];
+    if (transposed) std::swap(row, column);
+    if (row < rows && column < columns) {
+      const int64_t scale = row * grid[0] / rows * grid[1] + column * grid[1] / columns;
+      values.SetFloat(row * columns + column, data.GetFloat(i) * scales.GetFloat(scale));
+    } else if (data.GetFloat(i) != 0) {
+      ADD_FAILURE() << "the padding at " << row << ", " << column << " is " << data.GetFloat(i);
+      break;
+    }
+  }
+  return values;
+}
+
+Tensor InF64(const Tensor& tensor) {
+  Tensor wide({DType::kF64, tensor.shape()});
+  for (int64_t i = 0; i < tensor.numel(); ++i) wide.SetFloat(i, tensor.GetFloat(i));
+  return wide;
+}
+
+// Every `stride`th producer from `first` on, against the same graph on the reference device, and
+// against the producer alone in f64.
+void ExpectRightValues(Device device, size_t recipe_number, size_t first, size_t stride) {
+  const Recipe& recipe = Recipes()[recipe_number];
+  SCOPED_TRACE(recipe.name);
+  // Past the size up to which any tasks may share a kernel.
+  const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{3, 32, 192}, {128, 160}}
+                                                 : std::vector<Ints>{{3, 43, 134}, {67, 264}};
+  OnePassGraph narrow;
+  OnePassGraph exact;
+  struct Case {
+    const Producer* producer;
+    DType dtype;
+    std::string suffix;
+  };
+  std::vector<Case> cases;
+  for (size_t i = first; i < Producers().size(); i += stride) {
+    const Producer& producer = Producers()[i];
+    const DType dtype = kDTypes[(cases.size() + recipe_number) % 3];
+    const Ints& shape = shapes[(cases.size() + recipe_number / 3) % 2];
+    exact.Add(producer, nullptr, DType::kF64, shape);
+    cases.push_back({&producer, dtype, narrow.Add(producer, &recipe, dtype, shape)});
+  }
+  const Graph graph = Parse(narrow.Text());
+  TensorMap inputs = RandomInputs(graph, 1);
+  TensorMap exact_inputs;
+  for (auto& [name, tensor] : inputs) {
+    // A given scale that saturates nothing, and leaves even an L2 norm's results normal.
+    if (name.starts_with("s_")) tensor.SetFloat(0, 5.5);
+    exact_inputs[name] = name.starts_with("s_") ? tensor : InF64(tensor);
+  }
+  const TensorMap got = RunOn(device, Optimized(narrow.Text()), inputs);
+  ExpectClose(graph, got, RunOn(Device::kReference, graph, inputs));
+
+  const TensorMap truth = RunOn(Device::kReference, Parse(exact.Text()), exact_inputs);
+  for (const auto& [producer, dtype, suffix] : cases) {
+    SCOPED_TRACE(Cat(producer->name, " of ", dtype));
+    const auto result = [&, &suffix = suffix](const std::string& name) {
+      return got.at(narrow.OutputOf(name + suffix));
+    };
+    const Tensor& y = truth.at(exact.OutputOf("y" + suffix));
+    for (const auto& [name, transposed] : recipe.copies) {
+      EXPECT_LE(RelativeError(
+                    Dequantized(result(name), result(name + "_scale"), transposed, y.shape()), y),
+                ToleranceOf(DType::kE4M3FN))
+          << name;
+    }
+    if (producer->kind == Producer::kWithColumnSum) {
+      EXPECT_LE(RelativeError(InF64(result("sum")), truth.at(exact.OutputOf("sum" + suffix))),
+                ToleranceOf(dtype));
+    }
+  }
+}
+
+class OnePassValues : public DeviceTest {};
+
+// The emulator compiles each kernel with the host's compiler, so its recipes share out the
+// producers.
+void ExpectRightValues(Device device, std::string_view recipes) {
+  const size_t stride = device == Device::kCudaEmu ? 7 : 1;
+  int found = 0;
+  for (size_t i = 0; i < Recipes().size(); ++i) {
+    if (!Recipes()[i].name.starts_with(recipes)) continue;
+    ExpectRightValues(device, i, i % stride, stride);
+    ++found;
+  }
+  EXPECT_GT(found, 0);
+}
+
+TEST_P(OnePassValues, MatchF64WithDelayedScaling) { ExpectRightValues(GetParam(), "delayed"); }
+TEST_P(OnePassValues, MatchF64WithCurrentScaling) { ExpectRightValues(GetParam(), "current"); }
+TEST_P(OnePassValues, MatchF64WithRowwiseScaling) { ExpectRightValues(GetParam(), "rowwise"); }
+TEST_P(OnePassValues, MatchF64WithBlockScaling) { ExpectRightValues(GetParam(), "mx"); }
+
+INSTANTIATE_TEST_SUITE_P(On, OnePassValues,
+                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
+                         DeviceName);
+
+}  // namespace
+}  // namespace graphopt::test
