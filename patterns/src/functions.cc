@@ -178,6 +178,7 @@ void AddBuiltinFunctions(Registry::Contents& contents) {
   add("size", Size);
   add("is_tensor", [](M, const Arg& arg) -> Arg { return arg.is_value(); });
   add("same_type", SameType);
+  add("is_symbolic", [](M, const Arg& a) -> Arg { return IsSymbolicArg(a); });
   add("known_equal", [](M, const Arg& a, const Arg& b) -> Arg { return SameValue(a, b); });
   add("splat", Splat);
 

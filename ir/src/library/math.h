@@ -27,7 +27,7 @@ Function PNorm, LinalgNorm, Renorm, WholeDistance, PairwiseDistance, AlongCommon
 
 // math_attention.cc
 Function SoftmaxBackward, Attention, FlashAttention, FlashAttentionBackward, KernelAttention,
-    KernelAttentionBackward;
+    KernelAttentionBackward, AttentionRows, AttentionRowsBackward;
 
 // math_losses.cc. `Reduction` is the position of that argument.
 Function BinaryLoss, NllLoss, NllLossAndWeight, NllLossBackward, CrossEntropy, CosineLoss,

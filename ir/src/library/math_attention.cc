@@ -1,4 +1,6 @@
 // Type inference for attention and the gradients of softmax.
+#include <algorithm>
+
 #include "ir/src/library/math_checks.h"
 
 namespace graphopt::infer {
@@ -8,7 +10,7 @@ namespace {
 struct Positions {
   int query;
   int mask;
-  int dropout;
+  int dropout = -1;
 };
 
 // With `grouped`, a head of the key or the value serves several of the query's.
@@ -16,7 +18,7 @@ absl::StatusOr<TensorType> Attended(const Call& call, const Positions& at, bool 
   const TensorType& query = call.type(at.query);
   const TensorType& key = call.type(at.query + 1);
   const TensorType& value = call.type(at.query + 2);
-  if (call[at.dropout].number() != 0) return Unimplemented("dropout draws random numbers");
+  if (at.dropout >= 0 && call[at.dropout].number() != 0) return Unimplemented("dropout draws random numbers");
   GO_RETURN_IF_ERROR(CheckReal(query.dtype));
   const auto mismatch = [&] {
     return Invalid("the query ", query, ", key ", key, " and value ", value, " do not fit");
@@ -70,6 +72,14 @@ absl::StatusOr<Ints> KernelSums(Ints rows, const Arg& kernel, bool wanted) {
   return rows;
 }
 
+// `type` with its rows cut to `rows`.
+absl::StatusOr<TensorType> FirstRows(TensorType type, int64_t rows) {
+  int64_t& size = type.shape[type.rank() - 2];
+  if (rows < 1 || rows > size) return Invalid("expected 1 to ", size, " rows, found ", rows);
+  size = rows;
+  return type;
+}
+
 }  // namespace
 
 Result SoftmaxBackward(Op /*op*/, const Call& call) {
@@ -114,6 +124,34 @@ Result KernelAttentionBackward(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckReals(call, {5}, sums));
   ResultTypes types = {call.type(1), call.type(2), call.type(3)};
   if (call[6].is_value() && IsFloat(call.type(6).dtype)) types.push_back(call.type(6));
+  return types;
+}
+
+Result AttentionRows(Op /*op*/, const Call& call) {
+  const bool has_heads = std::min({call.type(0).rank(), call.type(1).rank(), call.type(2).rank()}) > 2;
+  GO_ASSIGN_OR_RETURN(const TensorType whole, Attended(call, {.query = 0, .mask = 3}, has_heads));
+  GO_ASSIGN_OR_RETURN(const TensorType out, FirstRows(whole, call[6].integer()));
+  return ResultTypes{out, {ComputeDType(out.dtype), {out.shape.begin(), out.shape.end() - 1}}};
+}
+
+Result AttentionRowsBackward(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const ResultTypes forward, FlashResults(call, {.query = 1, .mask = 6}));
+  GO_RETURN_IF_ERROR(CheckReals(call, {0, 4}, forward[0].shape));
+  GO_RETURN_IF_ERROR(CheckReals(call, {5}, forward[1].shape));
+  const int64_t rows = call[9].integer();
+  GO_ASSIGN_OR_RETURN(const TensorType query, FirstRows(call.type(1), rows));
+  ResultTypes types = {query};
+  int64_t keys = call.type(2).shape[2];
+  if (!call[7].is_none())
+    keys = std::min(keys, std::max<int64_t>(rows + std::min(call[7].integer(), keys), 1));
+  for (const int i : {2, 3}) {
+    GO_ASSIGN_OR_RETURN(const TensorType seen, FirstRows(call.type(i), keys));
+    types.push_back({ComputeDType(seen.dtype), seen.shape});
+  }
+  if (call[6].is_value() && IsFloat(call.type(6).dtype)) {
+    TensorType& mask = types.emplace_back(ComputeDType(query.dtype), call.type(6).shape);
+    if (mask.rank() > 1 && mask.shape[mask.rank() - 2] > 1) mask.shape[mask.rank() - 2] = rows;
+  }
   return types;
 }
 
