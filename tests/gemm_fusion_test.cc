@@ -255,6 +255,18 @@ INSTANTIATE_TEST_SUITE_P(, GemmOnDevice,
                          ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
                          DeviceName);
 
+TEST(GemmOnCpu, LeavesItsTermsToAKernelThatFollows) {
+  for (const std::string_view output :
+       {"exp(add($p, $bias))", "relu(add(add($p, $bias), $same))"}) {
+    const Graph graph = ProductGraph().Add(output, kF32).Build();
+    const auto bytes = [](const Graph& one) {
+      return Bytes(Must(DescribePlan(one, BuiltinRules(), {.device = Device::kCpu})));
+    };
+    EXPECT_EQ(bytes(Optimized(graph)), bytes(graph)) << output;
+    ExpectRightValues(graph, {.device = Device::kCpu});
+  }
+}
+
 TEST(GemmOnCpu, AddsAnF32BiasAndAddendInOneStep) {
   const Graph graph = Optimized(ProductGraph().Add("add(add($p, $bias), $same)", kF32).Build());
   EXPECT_EQ(Must(DescribePlan(graph, BuiltinRules(), {.device = Device::kCpu})).steps.size(), 1);
