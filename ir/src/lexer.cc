@@ -1,6 +1,7 @@
 #include "ir/src/lexer.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <limits>
 #include <utility>
@@ -13,15 +14,17 @@ namespace graphopt {
 namespace {
 
 bool IsDigit(char c) { return absl::ascii_isdigit(c); }
-bool StartsName(char c) { return absl::ascii_isalpha(c) || c == '_' || (c & 0x80) != 0; }
+bool IsAscii(char c) { return (c & 0x80) == 0; }
+bool StartsName(char c) { return absl::ascii_isalpha(c) || c == '_' || !IsAscii(c); }
 
 // Editors and web pages put these where a space or nothing was meant. Gives the bytes to skip.
 size_t SpaceLength(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+  if (text.empty()) return 0;
+  if (IsAscii(text[0])) return absl::ascii_isspace(text[0]) ? 1 : 0;
   if (text.starts_with(kByteOrderMark)) return kByteOrderMark.size();
-  if (text.starts_with(kNoBreakSpace)) return kNoBreakSpace.size();
-  return !text.empty() && absl::ascii_isspace(text[0]) ? 1 : 0;
+  return text.starts_with(kNoBreakSpace) ? kNoBreakSpace.size() : 0;
 }
 
 // Dots join the parts of a name, as in aten.mul.Tensor.
@@ -29,7 +32,7 @@ size_t NameLength(std::string_view text) {
   if (text.empty() || !StartsName(text[0])) return 0;
   const auto inside = [&](size_t i) {
     return i < text.size() && (StartsName(text[i]) || IsDigit(text[i])) &&
-           SpaceLength(text.substr(i)) == 0;
+           (IsAscii(text[i]) || SpaceLength(text.substr(i)) == 0);
   };
   size_t length = 0;
   while (inside(length) || (length < text.size() && text[length] == '.' && inside(length + 1))) {
@@ -81,16 +84,19 @@ Lexer::Lexer(std::string_view text, std::string_view file_name)
 }
 
 Token Lexer::Next() {
-  Token taken = std::exchange(current_, following_);
+  Token taken = std::move(current_);
   taken_end_ = std::exchange(current_end_, following_end_);
-  if (following_.kind != Token::Kind::kError) following_ = Scan();
+  current_ =
+      following_.kind == Token::Kind::kError ? following_ : std::exchange(following_, Scan());
   following_end_ = offset_;
   return taken;
 }
 
+// Every start parses the built-in rules, and most calls are settled by one character.
 bool Lexer::Is(const Token& token, std::string_view text) {
   return (token.kind == Token::Kind::kSymbol || token.kind == Token::Kind::kName) &&
-         token.text == text;
+         token.text.size() == text.size() && token.text[0] == text[0] &&
+         (text.size() == 1 || token.text == text);
 }
 
 bool Lexer::Accept(std::string_view text) {
@@ -206,7 +212,10 @@ void Lexer::Advance(size_t count) {
 void Lexer::SkipSpace() {
   while (true) {
     const std::string_view rest = text_.substr(offset_);
-    const size_t length = rest.starts_with('#') ? rest.find_first_of("\r\n") : SpaceLength(rest);
+    const auto ends_line = [](char c) { return c == '\n' || c == '\r'; };
+    const size_t length = rest.starts_with('#')
+                              ? std::ranges::find_if(rest, ends_line) - rest.begin()
+                              : SpaceLength(rest);
     if (length == 0) return;
     Advance(length);
   }
@@ -219,7 +228,7 @@ Token Lexer::Scan() {
   if (rest.empty()) return token;
   if (const size_t length = std::max(NameLength(rest), NumberLength(rest)); length > 0) {
     token.kind = StartsName(rest[0]) ? Token::Kind::kName : Token::Kind::kNumber;
-    token.text = rest.substr(0, length);
+    token.text.append(rest.data(), length);
     Advance(length);
   } else if (rest[0] == '"' || rest[0] == '\'' || rest[0] == '`') {
     ScanQuoted(token);
@@ -249,13 +258,15 @@ void Lexer::ScanQuoted(Token& token) {
 void Lexer::ScanSymbol(Token& token) {
   const std::string_view rest = text_.substr(offset_);
   token.kind = Token::Kind::kSymbol;
-  token.text = rest.substr(0, 1);
-  for (const std::string_view symbol : {"...", "==", "!=", "<=", ">=", "//"}) {
-    if (rest.starts_with(symbol)) token.text = symbol;
+  const char first = rest[0];
+  token.text.push_back(first);
+  constexpr std::array<std::string_view, 6> kLong = {"...", "==", "!=", "<=", ">=", "//"};
+  for (const std::string_view symbol : kLong) {
+    if (first == symbol[0] && rest.starts_with(symbol)) token.text = symbol;
   }
   Advance(token.text.size());
-  if (token.text == ")" || token.text == "]") --depth_;
-  if ((token.text == "(" || token.text == "[") && ++depth_ > kMaxNesting) {
+  if (first == ')' || first == ']') --depth_;
+  if ((first == '(' || first == '[') && ++depth_ > kMaxNesting) {
     token.kind = Token::Kind::kError;
     token.text = Cat("brackets are nested deeper than the limit of ", kMaxNesting);
   }

@@ -41,8 +41,8 @@ bool MatchesEvery(const Pattern& pattern, OpId op, std::vector<int>& seen) {
 
 const Rule* FindReplacer(OpId op, const Registry::Contents& contents) {
   for (const auto& rule : contents.rules) {
-    if (!rule->InPhase(Phase::kCanonicalize) || rule->info.numerics != Numerics::kExact ||
-        rule->roots.size() != 1 || !rule->checks.empty() || rule->extra_check) {
+    if (!rule->checks.empty() || rule->info.numerics != Numerics::kExact ||
+        rule->roots.size() != 1 || rule->extra_check || !rule->InPhase(Phase::kCanonicalize)) {
       continue;
     }
     std::vector<int> seen;

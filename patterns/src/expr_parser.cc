@@ -42,8 +42,9 @@ Expr Make(Kind kind, Children... children) {
 }
 
 const Operator* NextOperator(const Lexer& lexer, int lowest_level) {
+  const char first = lexer.peek().text[0];
   for (const Operator& op : kOperators) {
-    if (op.level >= lowest_level && lexer.Sees(op.symbol)) return &op;
+    if (op.symbol[0] == first && op.level >= lowest_level && lexer.Sees(op.symbol)) return &op;
   }
   return nullptr;
 }
@@ -80,9 +81,15 @@ absl::StatusOr<Expr> RuleParser::ParseFor(const Token& name) {
   return loop;
 }
 
+// Most expressions pass through here and through ParsePostfix() as they are. With one named result,
+// they are not moved on the way.
 absl::StatusOr<Expr> RuleParser::ParseExpr() {
-  GO_ASSIGN_OR_RETURN(Expr then, ParseOperators(0));
-  if (!lexer_.Accept("if")) return then;
+  absl::StatusOr<Expr> expr = ParseOperators(0);
+  if (expr.ok() && lexer_.Accept("if")) expr = ParseConditional(*std::move(expr));
+  return expr;
+}
+
+absl::StatusOr<Expr> RuleParser::ParseConditional(Expr then) {
   GO_ASSIGN_OR_RETURN(Expr condition, ParseOperators(0));
   GO_RETURN_IF_ERROR(lexer_.Expect("else"));
   GO_ASSIGN_OR_RETURN(Expr otherwise, ParseExpr());
@@ -117,7 +124,12 @@ absl::StatusOr<Expr> RuleParser::ParseOperators(int level) {
 }
 
 absl::StatusOr<Expr> RuleParser::ParsePostfix() {
-  GO_ASSIGN_OR_RETURN(Expr expr, ParsePrimary());
+  absl::StatusOr<Expr> expr = ParsePrimary();
+  if (expr.ok() && lexer_.Sees("[")) expr = ParseSubscripts(*std::move(expr));
+  return expr;
+}
+
+absl::StatusOr<Expr> RuleParser::ParseSubscripts(Expr expr) {
   while (lexer_.Accept("[")) {
     GO_RETURN_IF_ERROR(Spend(1));
     GO_ASSIGN_OR_RETURN(Expr start, lexer_.Sees(":") ? Expr{} : ParseExpr());

@@ -39,6 +39,13 @@ class RuleParser {
   absl::Status Spend(int nodes);
   absl::Status UnknownCall(const Token& name) const;
 
+  // As At(), but it spells the place out only for an error.
+  template <typename Result>
+  Result AtToken(Result result, const Token& token) const {
+    if (result.ok()) return result;
+    return At(std::move(result), lexer_.Place(token));
+  }
+
   // Parses "(arguments)" into schema order. `parse()` parses one argument. With `any_rest`
   // set, "..." may end the list, and `*any_rest` stands for all that is left out.
   template <typename T, typename F>
@@ -53,11 +60,11 @@ class RuleParser {
         open = true;
         return absl::OkStatus();
       }
-      const std::string place = lexer_.Place(lexer_.peek());
-      GO_ASSIGN_OR_RETURN(const int index, At(binder.Place(lexer_.AcceptKeyword()), place));
+      const Token first = {.text = {}, .line = lexer_.peek().line, .column = lexer_.peek().column};
+      GO_ASSIGN_OR_RETURN(const int index, AtToken(binder.Place(lexer_.AcceptKeyword()), first));
       GO_ASSIGN_OR_RETURN(T item, parse());
       if (item.kind == T::Kind::kLiteral) {
-        GO_RETURN_IF_ERROR(At(Coerce(def.params[index], item.literal), place));
+        GO_RETURN_IF_ERROR(AtToken(Coerce(def.params[index], item.literal), first));
       }
       binder.Set(index, std::move(item));
       return absl::OkStatus();
@@ -67,7 +74,7 @@ class RuleParser {
       if (!param.default_value) return std::nullopt;
       return T{.kind = T::Kind::kLiteral, .literal = *param.default_value};
     };
-    return At(binder.template Finish<std::vector<T>>(missing), lexer_.Place(name));
+    return AtToken(binder.template Finish<std::vector<T>>(missing), name);
   }
 
   // pattern_parser.cc
@@ -84,8 +91,10 @@ class RuleParser {
 
   // expr_parser.cc
   absl::StatusOr<Expr> ParseExpr();
+  absl::StatusOr<Expr> ParseConditional(Expr then);
   absl::StatusOr<Expr> ParseOperators(int level);
   absl::StatusOr<Expr> ParsePostfix();
+  absl::StatusOr<Expr> ParseSubscripts(Expr expr);
   absl::StatusOr<Expr> ParsePrimary();
   absl::StatusOr<Expr> ParseCall();
   absl::StatusOr<Expr> ParseFor(const Token& name);

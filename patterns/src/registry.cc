@@ -117,7 +117,8 @@ Registry Registry::Builtin(std::shared_ptr<const OpTable> ops) {
   for (const EmbeddedFile& file : std::initializer_list<EmbeddedFile>{
 #include "builtin_rules.inc"
        }) {
-    const absl::Status status = registry.AddRules(file.text, file.name);
+    // Unlike AddRules(), this copies no tables to go back to.
+    const absl::Status status = RuleParser(file.text, file.name, *registry.contents_).ParseFile();
     if (!status.ok()) CheckFailed(__FILE__, __LINE__, status.ToString().c_str());
   }
   registry.contents_->loading_built_ins = false;
