@@ -12,7 +12,18 @@
 namespace graphopt::cuda {
 namespace {
 
-std::string FunctorName(const Instr& instr) {
+// A clamp differs from a maximum or minimum, which a GPU does in one instruction, only at zeros.
+bool ClampsAtNonZero(const Kernel& kernel, const Instr& instr) {
+  if (instr.primitive != Primitive::kClampMin && instr.primitive != Primitive::kClampMax)
+    return false;
+  const Instr& bound = kernel.instrs[instr.operands[1]];
+  return bound.primitive == Primitive::kConstant && bound.dtype == DType::kF32 &&
+         std::bit_cast<float>(static_cast<uint32_t>(bound.bits)) != 0;
+}
+
+std::string FunctorName(const Kernel& kernel, const Instr& instr) {
+  if (ClampsAtNonZero(kernel, instr))
+    return instr.primitive == Primitive::kClampMin ? "Maximum" : "Minimum";
   switch (instr.primitive) {
     case Primitive::kBitcast: return Cat("Bitcast<", TypeName(instr.dtype), ">");
 #define GO_PRIMITIVE(name, types) \
@@ -44,6 +55,11 @@ class Generator {
       if (kernel_.instrs[i].scope == Scope::kKernel) Define(i);
     }
     FixedStores(0);
+    for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
+      if (!geometry_.fetched[i]) continue;
+      Line("Words<", TypeName(kernel_.instrs[i].dtype), ", ", lanes_, "> ahead", i, "[",
+           geometry_.batch, "];");
+    }
     ForEachReduction(Reduction::Extent::kAll, [&](int i) { Line(ReducerType(i), " r", i, ";"); });
     if (kernel_.schedule == Kernel::Schedule::kTile) {
       TileBody();
@@ -155,10 +171,11 @@ class Generator {
       case Primitive::kMaxAcross: return Cat("MaxAcross<", lanes_, ">(", operands[0], ")");
       case Primitive::kMaxDown: return Cat("MaxDown<", lanes_, ">(", operands[0], ")");
       case Primitive::kLoad: break;
-      default: return Cat("Map<", FunctorName(instr), ">(", Join(operands), ")");
+      default: return Cat("Map<", FunctorName(kernel_, instr), ">(", Join(operands), ")");
     }
     if (geometry_.staged_loads.contains(index))
       return Cat("in", index, ".Get<", lanes_, ", false>(down, across)");
+    if (geometry_.fetched[index]) return Cat("Unpack(ahead", index, "[step])");
     if (geometry_.kept[index] && defined_[index]) return Cat("kept", index, "[step]");
     return Cat(geometry_.kept[index] ? Cat("kept", index, "[step] = ") : "",
                LoadText(instr.access, instr.dtype, last_dim(), lanes_));
@@ -227,6 +244,19 @@ class Generator {
     if (!firsts.empty()) Close("}");
   }
 
+  // The whole fetcher, and the opening of the body.
+  void OpenBatch(int pass, std::string_view first_argument, std::string_view parameters) {
+    Open("S::ForEachBatch<", geometry_.batch, ">(", first_argument, ", [&](", parameters, ") {");
+    for (const int i : kernel_.ElementInstrs(pass)) {
+      if (!geometry_.fetched[i]) continue;
+      const Instr& instr = kernel_.instrs[i];
+      Line("ahead", i, "[step] = Fetch<", lanes_, ">(", Pointer(instr.access, instr.dtype), ", ",
+           site_++, ");");
+    }
+    --depth_;
+    Open("}, [&](", parameters, ") {");
+  }
+
   void ElementBody(int pass) {
     for (const int index : kernel_.ElementInstrs(pass)) Define(index);
     if (together_) Line("if (!active) return;");
@@ -273,8 +303,12 @@ class Generator {
       }
       if (pass > 0) FixedStores(pass);
       RowStores(pass);
-      Open("S::ForEachVector<", unrolled ? "true" : "false",
-           ">(active, [&](Index column, int step) {");
+      if (geometry_.batch > 1) {
+        OpenBatch(pass, "active", "Index column, int step");
+      } else {
+        Open("S::ForEachVector<", unrolled ? "true" : "false",
+             ">(active, [&](Index column, int step) {");
+      }
       ElementBody(pass);
       ForEachReduction(Reduction::Extent::kRow, [&](int i) {
         if (PassOf(kernel_.reductions[i].value) != pass) return;
@@ -316,6 +350,8 @@ class Generator {
       Open(
           "S::ForEachVectorTogether(top, [&](Index row, Index column, int down, int across, bool "
           "active) {");
+    } else if (geometry_.batch > 1) {
+      OpenBatch(0, "top", "Index row, Index column, int down, int across, int step");
     } else {
       Open("S::ForEachVector", kVisitor);
     }

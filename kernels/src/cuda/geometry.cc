@@ -34,6 +34,21 @@ int ReducerBytes(const Kernel& kernel, const Reduction& reduction) {
          (reduction.kind == Reduction::Kind::kVariance ? 4 : 1);
 }
 
+// Whether a kernel of one pass loads nothing narrower than 32 bits, and stores such elements. With
+// eight lanes, each of its two store instructions would fill half of every sector.
+bool StreamsWords(const Kernel& kernel) {
+  const auto is_narrow_load = [](const Instr& instr) {
+    return instr.ReadsMemory() && instr.scope == Scope::kElement && SizeBytes(instr.dtype) < 4;
+  };
+  const auto stores_words = [&](const Store& store) {
+    return !store.access.IsFixed() && store.access.strides.back() != 0 &&
+           SizeBytes(kernel.instrs[store.value].dtype) == 4;
+  };
+  return kernel.num_passes == 1 && !kernel.ReducesColumns() &&
+         std::ranges::none_of(kernel.instrs, is_narrow_load) &&
+         std::ranges::any_of(kernel.stores, stores_words);
+}
+
 // Eight lanes make a 16-byte load of 16-bit elements. Long programs, 64-bit elements and many
 // reductions along columns would run out of registers with so many.
 int MostLanes(const Kernel& kernel) {
@@ -50,7 +65,8 @@ int MostLanes(const Kernel& kernel) {
     if (SizeBytes(kernel.instrs[reduction.value].dtype) == 8) return 2;
     registers += ReducerBytes(kernel, reduction) / 4;
   }
-  return registers > 24 ? 2 : registers > 10 || kernel.instrs.size() > 120 ? 4 : 8;
+  if (registers > 24) return 2;
+  return registers > 10 || kernel.instrs.size() > 120 || StreamsWords(kernel) ? 4 : 8;
 }
 
 bool NeedsWideIndex(const Kernel& kernel) {
@@ -113,12 +129,14 @@ void KeepLoads(const Kernel& kernel, Geometry& geometry) {
 
 // What does not fit shared memory is gathered or scattered directly.
 void StageTransposes(const Kernel& kernel, Geometry& geometry) {
+  int widest_bytes = 1;
   const auto stage = [&](std::map<int, int>& staged, int key, const Access& access, DType dtype) {
     const int bytes =
         kStagingSide * (kStagingSide * SizeBytes(dtype) + std::max(4, SizeBytes(dtype)));
     if (!kernel.IsTransposed(access) || geometry.shared_bytes + bytes > kMaxSharedBytes) return;
     staged[key] = geometry.shared_bytes;
     geometry.shared_bytes += bytes;
+    widest_bytes = std::max(widest_bytes, SizeBytes(dtype));
   };
   for (int i = 0; i < std::ssize(kernel.stores); ++i) {
     stage(geometry.staged_stores, i, kernel.stores[i].access,
@@ -129,6 +147,8 @@ void StageTransposes(const Kernel& kernel, Geometry& geometry) {
     if (instr.primitive == Primitive::kLoad)
       stage(geometry.staged_loads, i, instr.access, instr.dtype);
   }
+  // One word a thread, so that a warp's instruction covers whole sectors.
+  geometry.down_lanes = LanesDividing(kernel.dims[kernel.num_row_dims - 1], 16 / widest_bytes);
 }
 
 void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
@@ -138,7 +158,6 @@ void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
   if (geometry.shared_bytes > 0) {
     geometry.line_threads = HasBlockMax(kernel) ? kBlockMaxThreads : kStagingSide / geometry.lanes;
     geometry.tile_rows = kStagingSide;
-    geometry.down_lanes = LanesDividing(kernel.dims[kernel.num_row_dims - 1], 16);
   } else {
     geometry.line_threads = PowerOfTwoAtLeast(kernel.columns() / geometry.lanes, kWarpThreads);
     geometry.tile_rows =
@@ -155,6 +174,36 @@ void LayOutTiles(const Kernel& kernel, Geometry& geometry) {
         std::min({geometry.pieces, kMaxColumnPieces, CeilDiv(kernel.rows(), kLeastRowsPerPiece)});
   }
   geometry.blocks = strips * geometry.pieces;
+}
+
+// The compiler cannot move a load above a store, since the two might overlap. An H100's memory is
+// kept busy by some 14 KB of loads from each multiprocessor, which one word a thread gives only
+// near full occupancy, and not in a last wave of blocks.
+void FetchAhead(const Kernel& kernel, Geometry& geometry) {
+  constexpr int64_t kBytesInFlight = 64;
+  // Below this, the longer code costs more to compile than it can save.
+  constexpr int64_t kLeastElements = 1 << 15;
+  const bool tiled = kernel.schedule == Kernel::Schedule::kTile;
+  const bool unrolled =
+      !tiled && (std::ranges::count(geometry.kept, true) > 0 || kernel.ReducesColumns());
+  if (unrolled || HasBlockMax(kernel) || Product(kernel.dims) < kLeastElements) return;
+  std::vector<bool> fetched(kernel.instrs.size());
+  int64_t bytes = 0;
+  for (int i = 0; i < std::ssize(fetched); ++i) {
+    const Instr& instr = kernel.instrs[i];
+    fetched[i] = instr.primitive == Primitive::kLoad && instr.scope == Scope::kElement &&
+                 !geometry.staged_loads.contains(i) &&
+                 IsVectorAccess(instr.access, std::ssize(kernel.dims) - 1, geometry.lanes);
+    if (fetched[i]) bytes += int64_t{geometry.lanes} * SizeBytes(instr.dtype);
+  }
+  if (bytes == 0) return;
+  const int64_t steps =
+      tiled ? geometry.tile_rows * geometry.line_threads / kBlockThreads
+            : CeilDiv(kernel.columns(), geometry.line_threads * geometry.pieces * geometry.lanes);
+  const int64_t most = std::min({kBytesInFlight / bytes, steps, kVectorsPerThread});
+  if (most < 2) return;
+  geometry.batch = static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
+  geometry.fetched = std::move(fetched);
 }
 
 void PlaceMeetings(const Kernel& kernel, Geometry& geometry) {
@@ -204,6 +253,8 @@ Geometry ChooseGeometry(const Kernel& kernel) {
     LayOutRows(kernel, geometry);
     KeepLoads(kernel, geometry);
   }
+  geometry.fetched.resize(kernel.instrs.size());
+  FetchAhead(kernel, geometry);
   PlaceMeetings(kernel, geometry);
   return geometry;
 }

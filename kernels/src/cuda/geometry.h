@@ -33,6 +33,9 @@ struct Geometry {
 
   // Loads that stay in registers from one pass to the next, by instruction.
   std::vector<bool> kept;
+  // A thread starts these loads, by instruction, for `batch` vectors before it works on the first.
+  std::vector<bool> fetched;
+  int batch = 1;
   // Offsets in shared memory of the transposed loads, by instruction, and stores, by position.
   std::map<int, int> staged_loads;
   std::map<int, int> staged_stores;

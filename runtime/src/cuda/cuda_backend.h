@@ -57,6 +57,16 @@ absl::StatusOr<std::unique_ptr<Seam>> OpenGpu();
 // emulator.cc
 
 struct EmulatorOptions {
+  // One load or store of one thread. A `site` is a place in the kernel's text.
+  struct Access {
+    int64_t block;
+    int thread;
+    int site;
+    bool write;
+    uintptr_t address;
+    size_t size_bytes;
+  };
+
   int compute_capability = 90;
   // Runs blocks, warps and lanes from the last to the first.
   bool reversed = false;
@@ -67,6 +77,8 @@ struct EmulatorOptions {
   std::function<bool(const LtProblem&)> lacks_kernel = {};
   // If set, gets the name of each call of the seam that would reach CUDA.
   std::vector<std::string>* calls = nullptr;
+  // If set, sees every access to device memory.
+  std::function<void(const Access&)> watch = {};
 };
 std::unique_ptr<Seam> MakeEmulator(const EmulatorOptions& options);
 

@@ -212,6 +212,10 @@ class Emulator final : public Seam, private EmuHost {
                              aligned ? "outside device memory" : "misaligned"));
       return false;
     }
+    if (options_.watch) {
+      options_.watch({block, static_cast<int>(thread), site, write,
+                      reinterpret_cast<uintptr_t>(address), size});
+    }
     if (options_.traffic != nullptr) touched_.emplace_back(write, site, address, size);
     return true;
   }

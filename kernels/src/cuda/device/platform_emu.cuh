@@ -100,4 +100,58 @@ inline unsigned short PackE5M2(float low, float high) {
   return SaturatingCode(low, 2, 15, 57344) | SaturatingCode(high, 2, 15, 57344) << 8;
 }
 
+// The same for the other conversions. Those to 16 bits overflow to infinity.
+inline unsigned HalfCode(float value, int fraction_bits, int bias) {
+  if (value != value) return 0x7FFF;
+  const unsigned infinity = (2 * bias + 1) << fraction_bits;
+  const float magnitude = fabsf(value);
+  const int least = 1 - bias;
+  const int exponent =
+      magnitude == 0 || __builtin_ilogbf(magnitude) < least ? least : __builtin_ilogbf(magnitude);
+  const unsigned code =
+      exponent > bias
+          ? infinity
+          : ((exponent - least) << fraction_bits) +
+                static_cast<unsigned>(rintf(__builtin_ldexpf(magnitude, fraction_bits - exponent)));
+  return (__builtin_signbit(value) ? 0x8000 : 0) | code;
+}
+
+inline unsigned PackBF16(float low, float high) {
+  return HalfCode(low, 7, 127) | HalfCode(high, 7, 127) << 16;
+}
+inline unsigned PackF16(float low, float high) {
+  return HalfCode(low, 10, 15) | HalfCode(high, 10, 15) << 16;
+}
+
+inline float MagnitudeOf(unsigned code, int fraction_bits, int bias) {
+  const int exponent = code >> fraction_bits;
+  const unsigned units = code - (exponent > 0 ? (exponent - 1) << fraction_bits : 0);
+  return __builtin_ldexpf(units, (exponent > 0 ? exponent : 1) - bias - fraction_bits);
+}
+
+inline float WidenF16(unsigned short code) {
+  const unsigned bits = code & 0x7FFF;
+  if (bits > 0x7C00) return __builtin_nanf("");
+  const float magnitude = bits == 0x7C00 ? __builtin_inff() : MagnitudeOf(bits, 10, 15);
+  return code == bits ? magnitude : -magnitude;
+}
+
+inline unsigned UnpackE4M3(unsigned short codes) {
+  const auto value = [](unsigned code) {
+    const float magnitude =
+        (code & 0x7F) == 0x7F ? __builtin_nanf("") : MagnitudeOf(code & 0x7F, 3, 7);
+    return (code & 0x80) != 0 ? -magnitude : magnitude;
+  };
+  return PackF16(value(codes), value(codes >> 8));
+}
+
+inline float MaxOrNaN(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a > b || (a == b && !__builtin_signbit(a)) ? a : b;
+}
+inline float MinOrNaN(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a < b || (a == b && __builtin_signbit(a)) ? a : b;
+}
+
 }  // namespace graphopt::ops

@@ -4,6 +4,7 @@
 // Without the 1, the assembler may spill registers to fit more blocks on a multiprocessor.
 #define GO_KERNEL(name, count) \
   extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) name(Pointers<count> args)
+// Also stands for the other instructions below, which are older.
 #define GO_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
 
 namespace graphopt::ops {
@@ -49,6 +50,42 @@ GO_INLINE unsigned short PackE5M2(float low, float high) {
   unsigned short pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+GO_INLINE unsigned PackBF16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GO_INLINE unsigned PackF16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Gives a pair of f16.
+GO_INLINE unsigned UnpackE4M3(unsigned short codes) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
+GO_INLINE float WidenF16(unsigned short code) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(code));
+  return value;
+}
+
+// Both keep NaN, and put +0 above -0.
+GO_INLINE float MaxOrNaN(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+GO_INLINE float MinOrNaN(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 #endif
 

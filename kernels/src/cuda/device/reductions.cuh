@@ -11,10 +11,10 @@ struct Fold {
   GO_INLINE void Take(const Vec<T, Given>& values) {
     T local = values[0];
     GO_UNROLL
-    for (int i = 1; i < Lanes; ++i) local = Op::Apply(local, values[i]);
-    value = Op::Apply(value, local);
+    for (int i = 1; i < Lanes; ++i) local = Apply<Op>(local, values[i]);
+    value = Apply<Op>(value, local);
   }
-  GO_INLINE void Merge(const Fold& other) { value = Op::Apply(value, other.value); }
+  GO_INLINE void Merge(const Fold& other) { value = Apply<Op>(value, other.value); }
   GO_INLINE Vec<T> Result(int /*result*/, F64 /*correction*/) const { return {{value}}; }
 };
 

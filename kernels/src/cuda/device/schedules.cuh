@@ -17,22 +17,45 @@ struct RowSchedule {
     for (Index first = Index{BlockIndex()} / Pieces * kRowsPerBlock; first < Rows;
          first += Index{RowBlocks} * kRowsPerBlock) {
       const Index row = first + ThreadIndex() / RowThreads;
-      body(row < Rows ? row : Rows - 1, row < Rows);
+      const bool active = Rows % kRowsPerBlock == 0 || row < Rows;
+      body(active ? row : Rows - 1, active);
     }
+  }
+
+  GO_INLINE static Index FirstColumn() {
+    return (Index{BlockIndex()} % Pieces * RowThreads + ThreadIndex() % RowThreads) * Lanes;
   }
 
   // With `Unrolled`, the step is a constant, so the body can index registers with it.
   template <bool Unrolled, typename Body>
   GO_INLINE static void ForEachVector(bool active, Body body) {
-    const Index first =
-        (Index{BlockIndex()} % Pieces * RowThreads + ThreadIndex() % RowThreads) * Lanes;
+    const Index first = FirstColumn();
     if constexpr (Unrolled) {
       GO_UNROLL
       for (int step = 0; step < static_cast<int>(kSteps); ++step) {
-        if (active && first + step * kStride < Columns) body(first + step * kStride, step);
+        // A branch between the steps would keep their loads apart.
+        const bool inside = (step + 1) * kStride <= Columns || first + step * kStride < Columns;
+        if (active && inside) body(first + step * kStride, step);
       }
     } else {
       for (Index column = first; active && column < Columns; column += kStride) body(column, 0);
+    }
+  }
+
+  // The same vectors in the same order, but `fetch` visits `Batch` of them before `body` does. The
+  // step counts within the batch.
+  template <int Batch, typename Fetcher, typename Body>
+  GO_INLINE static void ForEachBatch(bool active, Fetcher fetch, Body body) {
+    for (Index first = FirstColumn(); active && first < Columns; first += Batch * kStride) {
+      const auto visit = [&](auto& visitor) {
+        GO_UNROLL
+        for (int step = 0; step < Batch; ++step) {
+          const Index column = first + step * kStride;
+          if (Columns % (Batch * kStride) == 0 || column < Columns) visitor(column, step);
+        }
+      };
+      visit(fetch);
+      visit(body);
     }
   }
 
@@ -184,6 +207,27 @@ struct TileSchedule {
     const Index column = Strip() * kWidth + across;
     for (int down = ThreadIndex() / LineThreads; down < TileRows; down += kLines) {
       if (top + down < Rows && column < Columns) body(top + down, column, down, across);
+    }
+  }
+
+  // The same, in batches as in the row schedule.
+  template <int Batch, typename Fetcher, typename Body>
+  GO_INLINE static void ForEachBatch(Index top, Fetcher fetch, Body body) {
+    static_assert(TileRows % (Batch * kLines) == 0);
+    const int across = ThreadIndex() % LineThreads * Lanes;
+    const Index column = Strip() * kWidth + across;
+    if (Columns % kWidth != 0 && column >= Columns) return;
+    for (int first = ThreadIndex() / LineThreads; first < TileRows; first += Batch * kLines) {
+      const auto visit = [&](auto& visitor) {
+        GO_UNROLL
+        for (int step = 0; step < Batch; ++step) {
+          const int down = first + step * kLines;
+          if (Rows % TileRows == 0 || top + down < Rows)
+            visitor(top + down, column, down, across, step);
+        }
+      };
+      visit(fetch);
+      visit(body);
     }
   }
 

@@ -19,12 +19,30 @@ struct Vec {
 
 GO_INLINE constexpr int Widest(int a, int b = 1, int c = 1) { return a > 1 ? a : b > 1 ? b : c; }
 
+// A primitive, by one instruction where there is one for what takes several in C++. At the speed of
+// an H100's memory, an FP8 cast has time for some 25 instructions an element.
+template <typename Op, typename... T>
+GO_INLINE auto Apply(T... operands) {
+#if GO_HAS_FP8_CONVERSION
+  if constexpr (kSame<Op, Maximum> && (kSame<T, F32> && ...)) {
+    return MaxOrNaN(operands...);
+  } else if constexpr (kSame<Op, Minimum> && (kSame<T, F32> && ...)) {
+    return MinOrNaN(operands...);
+  } else if constexpr (kSame<Op, Convert<F32>> && (kSame<T, F16> && ...)) {
+    return WidenF16(static_cast<U16>(operands)...);
+  } else if constexpr (kSame<Op, Convert<F32>> && (kSame<T, E5M2> && ...)) {
+    return WidenF16(static_cast<U16>(static_cast<U16>(operands) << 8)...);
+  } else
+#endif
+    return Op::Apply(operands...);
+}
+
 template <typename Op, typename... T, int... Lanes>
 GO_INLINE auto Map(const Vec<T, Lanes>&... operands) {
   constexpr int kLanes = Widest(Lanes...);
   Vec<decltype(Op::Apply(operands[0]...)), kLanes> result;
   GO_UNROLL
-  for (int i = 0; i < kLanes; ++i) result.lanes[i] = Op::Apply(operands[i]...);
+  for (int i = 0; i < kLanes; ++i) result.lanes[i] = Apply<Op>(operands[i]...);
   return result;
 }
 
@@ -45,6 +63,20 @@ GO_INLINE Vec<To, Lanes> ConvertLanes(const Vec<From, Lanes>& values) {
       result.lanes[i + 1] = static_cast<To>(pair >> 8);
     }
     return result;
+  } else if constexpr (Lanes > 1 && (kSame<To, BF16> || kSame<To, F16>)) {
+    Vec<U32, Lanes / 2> pairs;
+    GO_UNROLL
+    for (int i = 0; i < Lanes; i += 2) {
+      pairs.lanes[i / 2] =
+          kSame<To, F16> ? PackF16(values[i], values[i + 1]) : PackBF16(values[i], values[i + 1]);
+    }
+    return BitCast<Vec<To, Lanes>>(pairs);
+  } else if constexpr (Lanes > 1 && kSame<From, E4M3FN> && kSame<To, F32>) {
+    const auto codes = BitCast<Vec<U16, Lanes / 2>>(values);
+    Vec<U32, Lanes / 2> pairs;
+    GO_UNROLL
+    for (int i = 0; i < Lanes / 2; ++i) pairs.lanes[i] = UnpackE4M3(codes.lanes[i]);
+    return Map<Convert<F32>>(BitCast<Vec<F16, Lanes>>(pairs));
   } else
 #endif
     return Map<Convert<To>>(values);
@@ -84,15 +116,26 @@ struct Words {
   Word<kBytes> words[kCount];
 };
 
-// The elements are neighbours, and aligned as their words are.
+// The elements are neighbours, and aligned as their words are. A thread goes on until it first
+// looks at the words, so it can have several loads under way.
 template <int Lanes, typename T>
-GO_INLINE Vec<T, Lanes> Load(const T* from, int site) {
+GO_INLINE Words<T, Lanes> Fetch(const T* from, int site) {
   using W = Words<T, Lanes>;
   W loaded;
   GO_UNROLL
   for (int i = 0; i < W::kCount; ++i)
     loaded.words[i] = ReadGlobal(reinterpret_cast<const Word<W::kBytes>*>(from) + i, site);
-  return BitCast<Vec<T, Lanes>>(loaded);
+  return loaded;
+}
+
+template <typename T, int Lanes>
+GO_INLINE Vec<T, Lanes> Unpack(const Words<T, Lanes>& words) {
+  return BitCast<Vec<T, Lanes>>(words);
+}
+
+template <int Lanes, typename T>
+GO_INLINE Vec<T, Lanes> Load(const T* from, int site) {
+  return Unpack(Fetch<Lanes>(from, site));
 }
 
 template <int Lanes, typename T, int Given>

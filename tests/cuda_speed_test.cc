@@ -1,0 +1,123 @@
+// What the large kernels need to run at the speed of memory, as far as it shows without a GPU.
+#include <map>
+#include <regex>
+#include <set>
+
+#include "bench/workloads.h"
+#include "kernels/src/cuda/generator.h"
+#include "runtime/src/cuda/cuda_backend.h"
+#include "tests/support.h"
+
+namespace graphopt::test {
+namespace {
+
+using bench::Workload;
+
+Plan OptimizedPlan(Graph& graph, Backend& backend) {
+  Must(Optimize(graph, BuiltinRules()));
+  Must(Lower(graph, BuiltinRules()));
+  return Must(MakePlan(graph, backend));
+}
+
+std::vector<std::string> Matches(const std::string& text, const char* pattern) {
+  const std::regex regex(pattern);
+  std::vector<std::string> found;
+  for (std::sregex_iterator next(text.begin(), text.end(), regex), end; next != end; ++next)
+    found.push_back(next->str(1));
+  return found;
+}
+
+// The most 16-byte loads that come with no store or barrier between them.
+int LoadsInFlight(const std::string& ptx) {
+  int most = 0;
+  int count = 0;
+  for (const std::string& word :
+       Matches(ptx, R"(\b(ld\.global[.a-z]*\.v4\.[ubf]32|st\.global|st\.shared|bar\.sync))")) {
+    count = word.starts_with("ld") ? count + 1 : 0;
+    most = std::max(most, count);
+  }
+  return most;
+}
+
+void ExpectFastCode(const Workload& workload) {
+  SCOPED_TRACE(workload.name);
+  Graph graph = Parse(workload.graph);
+  const Plan plan = OptimizedPlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({})));
+  std::string all_ptx;
+  for (const Step& step : plan.steps) {
+    if (step.traffic.bytes_read < 1 << 20) continue;
+    SCOPED_TRACE(step.description);
+    const std::string source = cuda::GenerateSource(std::array{&step}).text;
+    const cuda::Module::Binary binary =
+        Must(Must(cuda::LoadModule())->Compile(cuda::GpuPlatform() + source, 90));
+    EXPECT_THAT(binary.log,
+                HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"));
+    EXPECT_THAT(Matches(binary.ptx, R"(ld\.global[.a-z]*(\.v[24])?\.[ub](8|16)\b)"),
+                ::testing::IsEmpty());
+
+    // An H100 delivers some 3 TB/s after some 600 ns, which is 14 KB for each multiprocessor to
+    // have asked for. That is doubled, since a warp also spends time on other things.
+    const int registers = std::stoi(Matches(binary.log, "Used ([0-9]+) registers").at(0));
+    const int64_t blocks =
+        std::min<int64_t>({8, 65536 / (RoundUp(registers, 8) * cuda::kBlockThreads),
+                           CeilDiv(cuda::ChooseGeometry(std::get<Kernel>(step.work)).blocks, 132)});
+    EXPECT_GE(blocks * cuda::kBlockThreads * LoadsInFlight(binary.ptx) * 16, 28000)
+        << registers << " registers, " << blocks << " blocks";
+    all_ptx += binary.ptx;
+  }
+  EXPECT_THAT(all_ptx,
+              HasSubstr(workload.name.starts_with("batch_norm") ? "st.global.v4"
+                                                                : "cvt.rn.satfinite.e4m3x2.f32"));
+}
+
+TEST(LargeKernels, LoadWideAndAheadConvertInPairsAndSpillNothing) {
+#ifndef GRAPHOPT_HAVE_CUDA
+  GTEST_SKIP() << "built without the CUDA Toolkit";
+#endif
+  for (const Workload& workload : bench::Fp8Workloads(4096, 4096)) ExpectFastCode(workload);
+  for (const Workload& workload : bench::BatchNormWorkloads(64, 56)) ExpectFastCode(workload);
+}
+
+// Of the 32-byte sectors that each store of a warp touches, the share that it fills.
+double StoreEfficiency(const Workload& workload) {
+  using Access = cuda::EmulatorOptions::Access;
+  std::map<std::tuple<int, int64_t, int, int>, int> times_at_site;
+  std::set<std::tuple<int, int64_t, int, int, int, uintptr_t>> sectors;
+  size_t bytes = 0;
+  std::vector<Traffic> launches;
+  const auto count = [&](const Access& access) {
+    if (!access.write) return;
+    const int launch = static_cast<int>(launches.size());
+    const int turn = times_at_site[{launch, access.block, access.thread, access.site}]++;
+    sectors.emplace(launch, access.block, access.thread / 32, access.site, turn,
+                    access.address / 32);
+    bytes += access.size_bytes;
+  };
+  Graph graph = Parse(workload.graph);
+  auto backend = cuda::MakeBackend(cuda::MakeEmulator({.traffic = &launches, .watch = count}));
+  Plan plan = OptimizedPlan(graph, *backend);
+  const std::vector<bool> wanted(plan.results.size());
+  std::vector<Tensor> inputs;
+  for (const TensorMap named = RandomInputs(graph, 1); const Input& input : graph.inputs())
+    inputs.push_back(named.at(input.name));
+  const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
+  Must(engine->SetInputs(inputs));
+  Must(engine->Run(wanted));
+  return static_cast<double>(bytes) / (32.0 * static_cast<double>(sectors.size()));
+}
+
+// What is missing of 100% are the few results of reductions.
+TEST(LargeKernels, StoreWholeSectorsInBothOrientations) {
+  for (const Workload& workload : bench::Fp8Workloads(64, 1024))
+    EXPECT_GT(StoreEfficiency(workload), 0.97) << workload.name;
+}
+
+TEST(LargeKernels, StoreWholeSectorsOfF32) {
+  EXPECT_GT(StoreEfficiency(bench::BatchNormWorkloads(2, 24)[0]), 0.9);
+  EXPECT_EQ(StoreEfficiency({"", "graph(x: f32[64, 128]) { return neg(x), t(x) }"}), 1);
+  // The measure sees stores that are scattered.
+  EXPECT_LT(StoreEfficiency({"", "graph(x: f32[4096]) { return stack([x, neg(x)], 1) }"}), 0.6);
+}
+
+}  // namespace
+}  // namespace graphopt::test
