@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Packs build/gpu_check.tar.gz, which checks the CUDA back end on any Linux machine that has an
-# NVIDIA driver and the CUDA libraries, cuDNN among them. If this machine has a GPU, runs it too.
+# NVIDIA driver and the CUDA libraries, cuDNN among them. With PyTorch there, it also compares
+# the speed with eager and torch.compile. If this machine has a GPU, runs it too.
 #
 #   tools/gpu_check.sh [CORPUS_FOLDER...]
 #
@@ -60,6 +61,10 @@ getconf GNU_LIBC_VERSION >"$stage/glibc/version"
 
 cp -r tests/fixtures "$stage/fixtures"
 cp examples/fp8_mlp.pt2 "$stage"
+# The comparison imports one of the examples.
+mkdir "$stage"/{bench,examples}
+cp -r bench/compare_runtimes.py bench/runtime "$stage/bench"
+cp examples/*.py "$stage/examples"
 cp tools/gpu_check_run.sh "$stage/run.sh"
 for folder in "${folders[@]}"; do
   copy=$stage/corpus/$(basename "$folder")

@@ -5,6 +5,9 @@
 #   GRAPHOPT_CUDA_LIBS   folders to search first for the CUDA libraries, separated by colons
 #   GRAPHOPT_LOGS        where each check's output goes; logs/ beside this file by default
 #   GRAPHOPT_SANITIZERS  compute-sanitizer's tools; "memcheck racecheck" by default, "" for none
+#   GRAPHOPT_PYTHON      a Python with PyTorch, for the comparison; python3 by default, "" for none
+#
+# Arguments go to the comparison, bench/compare_runtimes.py.
 set -uo pipefail
 shopt -s nullglob
 here=$(cd "$(dirname "$0")" && pwd)
@@ -51,6 +54,7 @@ else
 fi
 
 export GRAPHOPT_FIXTURES=$here/fixtures GRAPHOPT_REQUIRE_GPU=1
+export GRAPHOPT_CACHE_DIR=${GRAPHOPT_CACHE_DIR:-$here/kernel_cache}
 unset GRAPHOPT_CASES
 rows=()
 status=0
@@ -85,6 +89,22 @@ check_all() {
 
 check_all plain
 
+# Before the sanitizers, which take far longer.
+python=${GRAPHOPT_PYTHON-python3}
+comparison=
+if [[ -n $python ]] && "$python" -c 'import torch' 2>/dev/null; then
+  # The script starts one file, and PyTorch must not see our libraries.
+  command=$logs/graphopt
+  printf '#!/usr/bin/env bash\nexec %s"$@"\n' \
+    "$(printf '%q ' "${launch[@]}" "$here/bin/graphopt")" >"$command"
+  chmod +x "$command"
+  comparison=$logs/comparison.plain.log
+  check comparison plain 'torch [0-9]' "$python" "$here/bench/compare_runtimes.py" \
+    --graphopt "$command" --device cuda --chart "$logs/comparison.svg" "$@"
+else
+  row "comparison: no PyTorch" plain "not run" -
+fi
+
 sanitizer=
 for candidate in "$(command -v compute-sanitizer)" "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer" \
   /usr/local/cuda*/{bin,compute-sanitizer}/compute-sanitizer; do
@@ -99,6 +119,7 @@ for tool in ${GRAPHOPT_SANITIZERS-memcheck racecheck}; do
 done
 
 echo
+if [[ -n $comparison ]]; then cat "$comparison" && echo; fi
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null || echo "GPU unknown"
 printf '%-28s %-10s %-8s %s\n' check tool result seconds
 printf '%s\n' "${rows[@]}"
