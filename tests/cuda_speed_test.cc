@@ -2,6 +2,7 @@
 #include <map>
 #include <regex>
 #include <set>
+#include <tuple>
 
 #include "bench/workloads.h"
 #include "kernels/src/cuda/generator.h"
@@ -52,8 +53,6 @@ void ExpectFastCode(const Workload& workload) {
         Must(Must(cuda::LoadModule())->Compile(cuda::GpuPlatform() + source, 90));
     EXPECT_THAT(binary.log,
                 HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"));
-    EXPECT_THAT(Matches(binary.ptx, R"(ld\.global[.a-z]*(\.v[24])?\.[ub](8|16)\b)"),
-                ::testing::IsEmpty());
 
     // An H100 delivers some 3 TB/s after some 600 ns, which is 14 KB for each multiprocessor to
     // have asked for. That is doubled, since a warp also spends time on other things.
@@ -78,20 +77,30 @@ TEST(LargeKernels, LoadWideAndAheadConvertInPairsAndSpillNothing) {
   for (const Workload& workload : bench::BatchNormWorkloads(64, 56)) ExpectFastCode(workload);
 }
 
-// Of the 32-byte sectors that each store of a warp touches, the share that it fills.
-double StoreEfficiency(const Workload& workload) {
+struct Accesses {
+  // Of the 32-byte sectors that each store of a warp touches, the share that it fills.
+  double sectors_filled;
+  // Of the bytes loaded, the share that come 16 to an instruction.
+  double loaded_wide;
+};
+
+Accesses Watch(const Workload& workload) {
   using Access = cuda::EmulatorOptions::Access;
   std::map<std::tuple<int, int64_t, int, int>, int> times_at_site;
   std::set<std::tuple<int, int64_t, int, int, int, uintptr_t>> sectors;
-  size_t bytes = 0;
+  double stored = 0;
+  double loaded = 0;
+  double wide = 0;
   std::vector<Traffic> launches;
   const auto count = [&](const Access& access) {
+    const auto bytes = static_cast<double>(access.size_bytes);
+    (access.write ? stored : loaded) += bytes;
+    if (!access.write && access.size_bytes == 16) wide += bytes;
     if (!access.write) return;
     const int launch = static_cast<int>(launches.size());
     const int turn = times_at_site[{launch, access.block, access.thread, access.site}]++;
     sectors.emplace(launch, access.block, access.thread / 32, access.site, turn,
                     access.address / 32);
-    bytes += access.size_bytes;
   };
   Graph graph = Parse(workload.graph);
   auto backend = cuda::MakeBackend(cuda::MakeEmulator({.traffic = &launches, .watch = count}));
@@ -103,20 +112,25 @@ double StoreEfficiency(const Workload& workload) {
   const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
   Must(engine->SetInputs(inputs));
   Must(engine->Run(wanted));
-  return static_cast<double>(bytes) / (32.0 * static_cast<double>(sectors.size()));
+  return {stored / (32.0 * static_cast<double>(sectors.size())), wide / loaded};
 }
 
-// What is missing of 100% are the few results of reductions.
-TEST(LargeKernels, StoreWholeSectorsInBothOrientations) {
-  for (const Workload& workload : bench::Fp8Workloads(64, 1024))
-    EXPECT_GT(StoreEfficiency(workload), 0.97) << workload.name;
+// What is missing of 100% are the scale, which each thread loads, and the results of reductions.
+TEST(LargeKernels, LoadWideAndStoreWholeSectorsInBothOrientations) {
+  for (const Workload& workload : bench::Fp8Workloads(64, 1024)) {
+    const Accesses accesses = Watch(workload);
+    EXPECT_GT(accesses.sectors_filled, 0.97) << workload.name;
+    EXPECT_GT(accesses.loaded_wide, 0.85) << workload.name;
+  }
 }
 
 TEST(LargeKernels, StoreWholeSectorsOfF32) {
-  EXPECT_GT(StoreEfficiency(bench::BatchNormWorkloads(2, 24)[0]), 0.9);
-  EXPECT_EQ(StoreEfficiency({"", "graph(x: f32[64, 128]) { return neg(x), t(x) }"}), 1);
-  // The measure sees stores that are scattered.
-  EXPECT_LT(StoreEfficiency({"", "graph(x: f32[4096]) { return stack([x, neg(x)], 1) }"}), 0.6);
+  EXPECT_GT(Watch(bench::BatchNormWorkloads(2, 24)[0]).sectors_filled, 0.9);
+  EXPECT_EQ(Watch({"", "graph(x: f32[64, 128]) { return neg(x), t(x) }"}).sectors_filled, 1);
+  // The measures see accesses that are scattered.
+  const Accesses odd = Watch({"", "graph(x: f32[4095]) { return stack([x, neg(x)], 1) }"});
+  EXPECT_LT(odd.sectors_filled, 0.6);
+  EXPECT_EQ(odd.loaded_wide, 0);
 }
 
 }  // namespace

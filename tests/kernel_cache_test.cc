@@ -168,8 +168,8 @@ TEST_F(Cache, RemovesWhatWasUsedLongestAgoAndNothingElse) {
 TEST_F(Cache, LiesInTheUsersCacheFolder) {
   const Variable chosen("GRAPHOPT_CACHE_DIR", nullptr);
   const Variable home("HOME", "/home/me");
-  for (const auto& [caches, folder] :
-       {std::pair("/caches", "/caches/graphopt"), std::pair("here", "/home/me/.cache/graphopt")}) {
+  for (const auto& [caches, folder] : {std::pair("/caches", "/caches/graphopt/kernels"),
+                                       std::pair("here", "/home/me/.cache/graphopt/kernels")}) {
     const Variable variable("XDG_CACHE_HOME", caches);
     EXPECT_EQ(Must(KernelCache::DefaultFolder()), folder);
   }

@@ -59,8 +59,9 @@ absl::StatusOr<fs::path> KernelCache::DefaultFolder() {
     return chosen == "none" ? fs::path() : fs::path(chosen);
   // The XDG specification says to ignore a relative path.
   if (const fs::path caches = Variable("XDG_CACHE_HOME"); caches.is_absolute())
-    return caches / "graphopt";
-  if (const fs::path home = Variable("HOME"); home.is_absolute()) return home / ".cache/graphopt";
+    return caches / "graphopt/kernels";
+  if (const fs::path home = Variable("HOME"); home.is_absolute())
+    return home / ".cache/graphopt/kernels";
   return absl::FailedPreconditionError("neither XDG_CACHE_HOME nor HOME is set");
 }
 

@@ -18,8 +18,8 @@ class KernelCache {
  public:
   static constexpr int64_t kDefaultLimitBytes = int64_t{512} << 20;
 
-  // $GRAPHOPT_CACHE_DIR, or else graphopt in the user's cache folder. Empty if that variable is
-  // "none", which turns the cache off.
+  // $GRAPHOPT_CACHE_DIR, or else graphopt/kernels in the user's cache folder. Empty if that
+  // variable is "none", which turns the cache off.
   static absl::StatusOr<std::filesystem::path> DefaultFolder();
 
   // Makes the folder if it is missing.
