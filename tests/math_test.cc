@@ -43,11 +43,11 @@ TEST(MathOps, RefuseWhatPyTorchRefuses) {
   }
 }
 
-TEST(MathOps, NeverDrawRandomNumbers) {
-  for (const char* call : {"dropout(x, 0.5, True)", "rrelu(x, training=True)",
-                           "scaled_dot_product_attention(q, q, q, dropout_p=0.1)"}) {
-    EXPECT_THAT(Message(ParseGraph(Program(call))), HasSubstr("draws random numbers")) << call;
-  }
+TEST(MathOps, RefuseDrawsThatHaveNoDefinition) {
+  EXPECT_THAT(Message(ParseGraph(Program("rrelu(x, training=True)"))),
+              HasSubstr("draws random numbers"));
+  EXPECT_THAT(Message(ParseGraph(Program("graphopt.attention(q, q, q, dropout_p=0.1)"))),
+              HasSubstr("dropout is not supported"));
 }
 
 TEST(MathOps, DropDropoutThatDrawsNothing) {

@@ -19,7 +19,8 @@ TEST(UnknownOps, StayInOrderWhileTheRestIsRewritten) {
   }
   // The write through peek's result may reach its operand.
   EXPECT_THAT(targets, ElementsAre("acme.bump.default", "acme.peek.default", "aten.copy_.default",
-                                   "aten.nonzero.default", "aten.dropout.default"));
+                                   "aten.nonzero.default"));
+  EXPECT_EQ(report.ops["aten.dropout.default"], 1);
   EXPECT_EQ(report.ops["acme.bump.default"], 1);
   EXPECT_EQ(report.ops["aten.permute.default"], 0);
   // The three y + 1 see three versions of y.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/src/dtypes.h"
+#include "ir/src/library/random.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
@@ -81,7 +82,7 @@ absl::StatusOr<NodeId> Graph::AddNodeAs(OpId op, Args args, const ResultTypes& d
 NodeId Graph::Insert(OpId op, const Args& args, const ResultTypes& types, NodeId before) {
   const NodeId id{node_id_limit()};
   Node node;
-  node.op = op;
+  node.op = FormOfCall(op, args);
   node.first_slot = slots_.size();
   node.first_use = uses_.size();
   for (const Arg& arg : args) slots_.push_back(AddSlot(arg, id));

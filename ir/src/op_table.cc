@@ -7,6 +7,7 @@
 #include "ir/src/infer.h"
 #include "ir/src/library/index.h"
 #include "ir/src/library/math.h"
+#include "ir/src/library/random.h"
 #include "ir/src/signature.h"
 #include "ir/src/status.h"
 
@@ -37,6 +38,7 @@ constexpr auto kRows = std::to_array<Row>({
 // The rows above come first, in the order of their enumerators.
 #include "ir/src/library/index.def"
 #include "ir/src/library/math.def"
+#include "ir/src/library/random.def"
 #undef GO_OP
 #undef GO_LIBRARY_OP
 });

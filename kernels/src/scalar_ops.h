@@ -243,6 +243,33 @@ struct Quotient {
   GO_INLINE static I64 Apply(I64 a, I64 b) { return b == 0 ? 0 : b == -1 ? Neg::Apply(a) : a / b; }
 };
 
+// Threefry-2x32 with 20 rounds, from Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as
+// easy as 1, 2, 3" (2011). It only adds, rotates and xors 32-bit words, which every vector unit
+// does well. The rounds are written out so that a loop over elements is the innermost.
+struct RandomBits {
+  template <typename T>
+  GO_INLINE static T Apply(T counter, T key) {
+    const auto k0 = static_cast<U32>(key);
+    const auto k1 = static_cast<U32>(static_cast<U64>(key) >> 32);
+    const U32 k2 = 0x1BD11BDAU ^ k0 ^ k1;
+    U32 a = static_cast<U32>(counter) + k0;
+    U32 b = static_cast<U32>(static_cast<U64>(counter) >> 32) + k1;
+    FourRounds<13, 15, 26, 6>(a, b, k1, k2 + 1);
+    FourRounds<17, 29, 16, 24>(a, b, k2, k0 + 2);
+    FourRounds<13, 15, 26, 6>(a, b, k0, k1 + 3);
+    FourRounds<17, 29, 16, 24>(a, b, k1, k2 + 4);
+    FourRounds<13, 15, 26, 6>(a, b, k2, k0 + 5);
+    return static_cast<T>(static_cast<U64>(b) << 32 | a);
+  }
+
+  template <int... Rotations>
+  GO_INLINE static void FourRounds(U32& a, U32& b, U32 key_a, U32 key_b) {
+    ((a += b, b = (b << Rotations | b >> (32 - Rotations)) ^ a), ...);
+    a += key_a;
+    b += key_b;
+  }
+};
+
 // Equal floats differ at most in the sign of zero. This keeps it if both have it, or if either has.
 template <bool Both, typename T>
 GO_INLINE T MergeSigns(T a, T b) {

@@ -2,6 +2,7 @@
 #include <array>
 #include <utility>
 
+#include "ir/src/library/random.h"
 #include "patterns/src/parser.h"
 
 namespace graphopt {
@@ -180,7 +181,7 @@ absl::StatusOr<Expr> RuleParser::ParsePrimary() {
 absl::StatusOr<Expr> RuleParser::ParseCall() {
   const Token name = lexer_.Next();
   Expr call;
-  if (const OpId op = contents_.FindOp(name.text)) {
+  if (const OpId op = FormWithoutDraws(contents_.FindOp(name.text))) {
     if (!(*contents_.ops)[op].pure)
       return lexer_.Error(name, "a rule cannot add '", name.text, "', which is not pure");
     call.kind = Kind::kOp;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/src/library/random.h"
 #include "patterns/src/parser.h"
 
 namespace graphopt {
@@ -140,7 +141,8 @@ absl::StatusOr<Pattern> RuleParser::ParseListPattern() {
 absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
   GO_RETURN_IF_ERROR(Spend(1));
   const Token name = lexer_.Next();
-  if (const OpId op = contents_.FindOp(name.text)) return ParseOpPattern(name, op);
+  if (const OpId op = FormWithoutDraws(contents_.FindOp(name.text)))
+    return ParseOpPattern(name, op);
   if (const auto named = contents_.patterns.find(name.text); named != contents_.patterns.end()) {
     return ParseNamedUse(name, *named->second);
   }

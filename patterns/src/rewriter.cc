@@ -62,6 +62,8 @@ absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   if (!graph_.ops()[op].pure) return Invalid("a rule cannot add an op that is not pure");
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(op, std::move(args), first_root_));
   added_.push_back(node);
+  if (!graph_.op_def(node).pure)
+    return Invalid("a rule cannot add an op that draws random numbers");
   if (graph_.num_results(node) == 1) return Arg(graph_.result(node));
   std::vector<ValueId> results(graph_.num_results(node));
   for (int i = 0; i < std::ssize(results); ++i) results[i] = graph_.result(node, i);

@@ -10,6 +10,7 @@
 #include "patterns/src/driver.h"
 #include "runtime/src/backend.h"
 #include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/draws.h"
 #include "runtime/src/reference/reference.h"
 #include "runtime/src/resizer.h"
 #include "runtime/src/session.h"
@@ -50,12 +51,14 @@ std::vector<const Rule*> DefiningRules(const Registry& registry) {
   return rules;
 }
 
-absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device) {
+absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device,
+                              uint64_t seed) {
   GO_RETURN_IF_ERROR(Verify(graph));
   const auto is_guard = [&](NodeId node) { return OpOf(graph, node) == Op::kAssertScalar; };
   const bool sized =
       graph.symbolic_sizes().empty() && std::ranges::none_of(graph.nodes(), is_guard);
   GO_ASSIGN_OR_RETURN(Graph lowered, sized ? graph : Specialize(graph));
+  GO_RETURN_IF_ERROR(DefineDraws(lowered, seed));
   const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
   // The reference device lowers only what it must, so that it is no party to what it checks.
   if (device == Device::kReference) {
@@ -137,7 +140,7 @@ absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
   GO_ASSIGN_OR_RETURN(Choice choice, ChooseDevice(options, will_run));
   Draft draft;
   draft.backend = std::move(choice.backend);
-  GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, choice.device));
+  GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, choice.device, options.seed));
   GO_RETURN_IF_ERROR(MarkCarriedInputs(draft.graph, carried));
   if (draft.backend) {
     GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));

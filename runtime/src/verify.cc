@@ -62,8 +62,9 @@ class Verifier {
 
  private:
   absl::StatusOr<TensorMap> RunOriginal(const TensorMap& inputs) const {
-    GO_ASSIGN_OR_RETURN(Executable oracle,
-                        Executable::Compile(graph_, registry_, {.device = Device::kReference}));
+    GO_ASSIGN_OR_RETURN(Executable oracle, Executable::Compile(graph_, registry_,
+                                                               {.device = Device::kReference,
+                                                                .seed = options_.run.seed}));
     return oracle.Run(inputs);
   }
 

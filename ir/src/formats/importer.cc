@@ -336,7 +336,8 @@ absl::Status Importer::ImportCall(const RecordedCall& call, const Spelling& spel
   const Arg* out = spelling.in_place ? FindArg(call, "out") : nullptr;
   const Arg first = out != nullptr ? *out : tensors.empty() ? Arg() : tensors[0];
   const ValueId self = first.is_value() ? first.value() : ValueId{};
-  const bool aliases = self && Aliases(spelling, call, self);
+  // A dropout gives its operand only if it draws nothing.
+  const bool aliases = self && graph_.op_def(node).pure && Aliases(spelling, call, self);
   if (spelling.writes_statistics && tensors[5] == true && tensors[3].is_value()) {
     for (const int i : {3, 4})
       GO_RETURN_IF_ERROR(Write(tensors[i].value(), graph_.result(node, i)));
@@ -344,7 +345,7 @@ absl::Status Importer::ImportCall(const RecordedCall& call, const Spelling& spel
   if (!spelling.in_place) {
     GO_RETURN_IF_ERROR(DefineResults(spelling, call, node,
                                      aliases ? tensors_[self.index].id : Purifier::TensorId{}));
-    if (self && !aliases) NoteFragileCopy(spelling, call, self);
+    if (self && !aliases && graph_.op_def(node).pure) NoteFragileCopy(spelling, call, self);
     return absl::OkStatus();
   }
   if (!self || call.results.size() != 1 || !call.results[0] || graph_.num_results(node) != 1) {

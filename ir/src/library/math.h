@@ -7,8 +7,7 @@ namespace graphopt::infer {
 
 // math_pointwise.cc. The first five broadcast and promote their operands.
 Function OfTensors, OfNumbers, OfFloats, ToFloats, ToDoubles, PairOfFloats, Predicate, IsClose,
-    IsIn, RoundedDivision, Celu, Rrelu, Frexp, LogSigmoidBackward, Prelu, Glu, GluBackward, Dropout,
-    NativeDropout;
+    IsIn, RoundedDivision, Celu, Rrelu, Frexp, LogSigmoidBackward, Prelu, Glu, GluBackward;
 
 // math_reductions.cc
 Function Quantifier, WholeProduct, Accumulation, NanMean, CountNonzero, BothExtremes, LogSumExp,

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/src/library/math_checks.h"
+#include "ir/src/library/random.h"
 
 namespace graphopt::infer {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 struct Positions {
   int query;
   int mask;
-  int dropout = -1;
+  int dropout = -1;  // if it must be 0
 };
 
 // With `grouped`, a head of the key or the value serves several of the query's.
@@ -18,7 +19,8 @@ absl::StatusOr<TensorType> Attended(const Call& call, const Positions& at, bool 
   const TensorType& query = call.type(at.query);
   const TensorType& key = call.type(at.query + 1);
   const TensorType& value = call.type(at.query + 2);
-  if (at.dropout >= 0 && call[at.dropout].number() != 0) return Unimplemented("dropout draws random numbers");
+  if (at.dropout >= 0 && call[at.dropout].number() != 0)
+    return Unimplemented("this kernel's dropout is not supported");
   GO_RETURN_IF_ERROR(CheckReal(query.dtype));
   const auto mismatch = [&] {
     return Invalid("the query ", query, ", key ", key, " and value ", value, " do not fit");
@@ -93,8 +95,8 @@ Result SoftmaxBackward(Op /*op*/, const Call& call) {
 }
 
 Result Attention(Op /*op*/, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType out,
-                      Attended(call, {.query = 0, .mask = 3, .dropout = 4}, call[7].flag()));
+  GO_RETURN_IF_ERROR(CheckProbability(call[4]));
+  GO_ASSIGN_OR_RETURN(TensorType out, Attended(call, {.query = 0, .mask = 3}, call[7].flag()));
   return ResultTypes{std::move(out)};
 }
 

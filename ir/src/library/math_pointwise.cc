@@ -1,4 +1,4 @@
-// Type inference for the library's arithmetic, activations and dropout.
+// Type inference for the library's arithmetic and activations.
 #include "ir/src/library/math_checks.h"
 
 namespace graphopt::infer {
@@ -118,19 +118,6 @@ Result GluBackward(Op /*op*/, const Call& call) {
   GO_ASSIGN_OR_RETURN(const TensorType half, HalfOf(call.type(1), call[2].integer()));
   GO_RETURN_IF_ERROR(CheckReals(call, {0}, half.shape));
   return ResultTypes{call.type(1)};
-}
-
-Result Dropout(Op /*op*/, const Call& call) {
-  const double p = call[1].number();
-  if (!(p >= 0 && p <= 1)) return Invalid("expected a probability, found ", call[1]);
-  if (p > 0 && call[2] != false) return Unimplemented("dropout in training draws random numbers");
-  return ResultTypes{call.type(0)};
-}
-
-Result NativeDropout(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(ResultTypes types, Dropout(op, call));
-  types.push_back({DType::kBool, call.type(0).shape});
-  return types;
 }
 
 }  // namespace graphopt::infer

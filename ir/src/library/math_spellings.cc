@@ -24,7 +24,16 @@ void AddMathSpellings(std::map<std::string, Spelling, std::less<>>& all) {
 
   const Spelling same_tensor{.op = {}, .aliasing = Spelling::Aliasing::kAlways};
   add("positive", "alias", same_tensor);
-  add("dropout feature_dropout alpha_dropout feature_alpha_dropout", "dropout", same_tensor);
+  for (const char* name : {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
+    add(name, name, same_tensor);
+
+  const Spelling typed{.op = {}, .arguments = Spelling::Arguments::kResultDType};
+  for (const char* name : {"rand", "randn", "normal.float_float"}) add(name, name, typed);
+  const Spelling from_zero{.op = {}, .implied = {{"low", 0}}};
+  add("randint", "randint.low", from_zero);
+  add("randint_like", "randint_like.low_dtype", from_zero);
+  add("bernoulli_ bernoulli_.float", "bernoulli.p", {.op = {}, .in_place = true});
+  add("normal_", "normal_functional", {.op = {}, .in_place = true});
 
   // Without dropout or nested tensors, the CUDA kernels' other arguments and results say nothing.
   for (const char* kernel : {"flash", "efficient", "cudnn"}) {

@@ -6,6 +6,7 @@
 #include "ir/src/dtypes.h"
 #include "ir/src/views.h"
 #include "runtime/src/reference/reference.h"
+#include "runtime/src/reference/threefry.h"
 
 namespace graphopt::reference {
 namespace {
@@ -189,6 +190,7 @@ uint64_t IntegerOp(const Frame& frame, uint64_t a, uint64_t b, uint64_t c) {
     case Op::kMul: return a * b;
     case Op::kFmod: return b == 0 || signed_b == -1 ? 0 : signed_a % signed_b;
     case Op::kQuotient: return b == 0 ? 0 : signed_b == -1 ? -a : signed_a / signed_b;
+    case Op::kRandomBits: return Threefry(a, b);
     case Op::kPow: return IntegerPower(signed_a, signed_b);
     case Op::kMaximum: return std::max(signed_a, signed_b);
     case Op::kMinimum: return std::min(signed_a, signed_b);

@@ -48,7 +48,7 @@ class AtenCall {
                      .results = {},
                      .returns_list = form_.returns_list,
                      .pure = def_.pure};
-    if (!def_.pure) program_.NoteWriting();
+    if (!def_.pure && !IsLibraryOp(op_)) program_.NoteWriting();
     const std::optional<DType> wide = WideType();
     for (size_t i = 0; i < args_.size(); ++i) {
       args_[i] = *MapValues(args_[i], [&](TensorId tensor) -> absl::StatusOr<TensorId> {
@@ -189,7 +189,7 @@ class AtenCall {
       result.name = graph_.name(graph_.result(node_, i));
       if (result.name.empty()) result.name = def_.short_name.substr(0, def_.short_name.find('.'));
       results[i] = program_.AddTensor(std::move(result));
-      if (!form_.may_alias && op_ != Op::kCustom) continue;
+      if (!(form_.may_alias && def_.pure) && op_ != Op::kCustom) continue;
       for (const TensorId operand : operands_) program_.NotePossibleView(results[i], operand);
     }
     return results;

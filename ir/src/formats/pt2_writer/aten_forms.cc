@@ -44,6 +44,7 @@ void AddOverloads(Forms& forms) {
   with_number("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar");
   with_number("float_power.Tensor_Tensor", "float_power.Tensor_Scalar", "float_power.Scalar");
   with_number("xlogy.Tensor", "xlogy.Scalar_Other", "xlogy.Scalar_Self");
+  with_number("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor");
   forms["lerp.Tensor"].overloads = {{"N", "lerp.Scalar"}};
   forms["clamp"].overloads = {{"NN", "clamp.default"}, {"TT", "clamp.Tensor"}};
   forms["clamp_min"].overloads = {{"N", "clamp_min.default"}, {"T", "clamp_min.Tensor"}};

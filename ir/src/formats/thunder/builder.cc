@@ -126,6 +126,8 @@ Object Builder::Own(ValueId value) {
 Object Builder::ResultOf(const Spelling& spelling, const Object& self, ValueId value) {
   Object result = Own(value);
   if (spelling.aliasing == Spelling::Aliasing::kNever || result.type().numel() == 0) return result;
+  // A dropout gives its operand only if it draws nothing.
+  if (!graph_.op_def(graph_.producer(value)).pure) return result;
   const Op op = OpOf(spelling.op);
   if (spelling.aliasing == Spelling::Aliasing::kIfUnchanged) {
     const bool unchanged = op == Op::kCast ? self.dtype == result.dtype : self.layout.IsDense();
