@@ -232,6 +232,18 @@ class Command(unittest.TestCase):
         self.assertIn(b'"input.total"', self.read("whole"))
         self.assertIn(b'"state.w"', self.read("whole"))
 
+    def test_dropout_resumes_verifies_and_follows_the_seed(self):
+        noisy = STATEFUL.replace("mul(x, next)", "dropout(mul(x, rand([3])), 0.25, True)")
+        graph = self.write("s.graph", noisy.encode())
+        self.expect_resuming_equals_not_stopping(graph, "--seed", 7)
+        self.call("verify", graph, "--seed", 7)
+        self.write("r.graph", b"graph(x: f32[4]) { return rand_like(x) }")
+        run = ("run", "r.graph", "--inputs", self.write("x", tensors(x=("F32", [4], 16))))
+        first, again, other = (self.call(*run, "--seed", seed).stdout for seed in (1, 1, 2))
+        self.assertEqual(first, again)
+        self.assertNotEqual(first, other)
+        self.assertNotIn("generator", first)
+
     def test_steps_are_printed_and_numbered_across_runs(self):
         graph = self.write("s.graph", STATEFUL.encode())
         self.call("run", graph, "--steps", 3, "--state-out", "s")

@@ -55,7 +55,7 @@ class Call:
     inputs: dict[str, Tensor]
     outputs: dict[str, Expected]
     written: dict[str, Expected]  # The inputs that the call changes.
-    has_values: bool = True  # False where PyTorch promises only a type, as for `empty`.
+    has_values: bool = True  # False where PyTorch promises only a type, as for `empty` or `rand`.
     selection: Selection | None = None
 
 

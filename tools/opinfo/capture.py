@@ -257,14 +257,17 @@ def capture(op: Any, original: Arguments, origin: str, overrides: Overrides) -> 
     if reshapes:
         written["self"] = graph.cloned(written["self"])
 
+    generator = torch.get_rng_state()
     result = invoke(op, op, arguments)
+    drew = not torch.equal(generator, torch.get_rng_state())
     if isinstance(result, bool | int | float):
         graph.number_node(op, written, result)
     else:
         results = result if isinstance(result, tuple) else (result,) * len(op._schema.returns)
         graph.node(op, written, [graph.result(item) for item in results])
 
-    has_values = stem_of(op) not in UNINITIALIZED
+    # graphopt has a generator of its own.
+    has_values = stem_of(op) not in UNINITIALIZED and not drew
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name_of(op)
     can_widen = has_values and not is_random and not isinstance(result, bool | int | float)
     wide = widened(op, original) if can_widen else {}
