@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "kernels/src/cpu/small_product.h"
 #include "runtime/src/cpu_convolution.h"
 #include "runtime/src/gemms.h"
 
@@ -33,6 +34,21 @@ void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) 
   }
 }
 
+void RunSmall(const Gemm& gemm, std::span<void* const> buffers) {
+  for (int64_t item = 0; item < gemm.batch; ++item) {
+    const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
+      return cpu::SmallProduct::Matrix{
+          static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
+          operand.column_major ? 1 : operand.leading_stride,
+          operand.column_major ? operand.leading_stride : 1};
+    };
+    cpu::Multiply({gemm.m, gemm.n, gemm.k, static_cast<float>(gemm.alpha), gemm.bias || gemm.addend,
+                   matrix(gemm.a, Gemm::kA), matrix(gemm.b, Gemm::kB),
+                   static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n},
+                  cpu::BestIsa());
+  }
+}
+
 }  // namespace
 
 std::string CpuRefusal(const Gemm& gemm) {
@@ -56,6 +72,10 @@ Traffic CpuTraffic(const Gemm& gemm) {
 
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
   StartResult(gemm, buffers, threads);
+  if (cpu::IsSmallProduct(gemm.batch, gemm.m, gemm.n, gemm.k)) {
+    RunSmall(gemm, buffers);
+    return absl::OkStatus();
+  }
   const LibraryThreads scope(threads);
   for (int64_t item = 0; item < gemm.batch; ++item) {
     const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
