@@ -52,6 +52,24 @@ TEST(Attention, NeedsNoMoreForItsGradients) {
     return out, dq, dk, dv, db)");
 }
 
+constexpr std::string_view kWrittenOutScores = R"(
+  causal = le(arange(0, @S), unsqueeze(arange(0, @S), 1))
+  scores = add(mul(matmul(q, transpose(d, 2, 3)), 0.25), bias)
+  p = cast(softmax(cast(where(causal, scores, -inf), f32), -1), bf16)
+)";
+
+TEST(Attention, NeedsNoMoreWhenWrittenOut) {
+  ExpectLinearMemory(Cat(kWrittenOutScores, "return matmul(p, d)"));
+}
+
+TEST(Attention, HoldsWeightsThatHaveAnotherUser) {
+  const PlanSummary plan =
+      PlanAt(Cat("graph(q: bf16[2, @S, 16], d: bf16[1, 2, @S, 16], bias: bf16[@S]) {",
+                 kWrittenOutScores, "return matmul(p, d), p }"),
+             1024, Device::kCpu);
+  EXPECT_EQ(std::ranges::count(plan.steps, "gemm", &PlanSummary::Step::kind), 2);
+}
+
 TEST(Attention, SkipsTheKeysThatNoQueryOfABlockSees) {
   const auto moved = [](std::string_view causal) {
     return BytesMoved(PlanAt(Cat("graph(q: f32[4, @S, 16]) { return ",
@@ -135,6 +153,14 @@ TEST_P(LongAttention, GivesWhatWholeMatricesGive) {
   ExpectLikeFormulas(GetParam(), {DType::kF32, 400, 260, {260}, "flash"});
   ExpectLikeFormulas(GetParam(), {DType::kBF16, 300, 333, {2, 1, 333}, "flash"});
   ExpectLikeFormulas(GetParam(), {DType::kF16, 384, 257, {1, 2, 384, 257}, ""});
+}
+
+TEST_P(LongAttention, GivesTheSameWhenWrittenOut) {
+  const Graph graph =
+      Parse(R"(graph(q: f32[2, 1, 260, 3], k: f32[2, 1, 260, 3], mask: f32[260, 260]) {
+    return matmul(softmax(add(div(matmul(q, transpose(k, 2, 3)), 2), mask), -1), k) })");
+  const TensorMap inputs = RandomInputs(graph, 1);
+  ExpectClose(graph, RunOn(GetParam(), graph, inputs), RunOn(Device::kReference, graph, inputs));
 }
 
 INSTANTIATE_TEST_SUITE_P(On, LongAttention,

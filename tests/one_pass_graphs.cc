@@ -73,6 +73,10 @@ const std::vector<Producer>& Producers() {
         {"zero-centred RMS norm", "y$ = rms_norm(x$, [@K], add(g$, 1), 1e-5)", 1, Producer::kNorm},
         {"L2 norm", "y$ = mul(x$, rsqrt(add(sum(mul(x$, x$), dim=[-1], keepdim=True), 1e-6)))", 1,
          Producer::kNorm}};
+    all.push_back({"gate backward by slices", R"(u$, v$ = split(x$, @H, -1)
+        y$ = add(slice_backward(silu_backward(mul(half$, v$), u$), @S, -1, 0, @H, 1),
+                 slice_backward(mul(half$, silu(u$)), @S, -1, @H, @K, 1)))",
+                   1.5});
     const std::string gate = "sigmoid(mul(@x, 1.702))";
     for (const Activation& activation :
          std::vector<Activation>{{"gelu", R"(gelu(@x, approximate="tanh"))",
@@ -160,6 +164,7 @@ std::string OnePassGraph::Add(const Producer& producer, const Recipe* recipe, DT
                                             {"@H", Cat(width / 2)},
                                             {"@M", Cat(rows)},
                                             {"@L", Cat(leading)},
+                                            {"@S", Cat(shape)},
                                             {"@P", Cat(-width & 15)},
                                             {"@Q", Cat(-rows & 15)}});
   return suffix;

@@ -10,7 +10,8 @@
 namespace graphopt::test {
 
 // Statements that compute `y$` from the inputs below. `$` stands for a suffix that keeps several in
-// one graph apart, `@K` for the width of y, `@H` for half of it, and `@L` for its other dims.
+// one graph apart, `@K` for the width of y, `@H` for half of it, `@L` for its other dims and `@S`
+// for its shape.
 //
 //   x$, d$  as y     wide$  twice as wide     half$  half as wide     g$, b$  [@K]
 struct Producer {

@@ -86,6 +86,61 @@ TEST_P(OnePassPlan, HasTheLeastPassesAndBytes) {
 INSTANTIATE_TEST_SUITE_P(Recipes, OnePassPlan, ::testing::Range(size_t{0}, Recipes().size()),
                          [](const auto& info) { return Recipes()[info.param].name; });
 
+std::string NormBackward(DType dtype, const Ints& shape, bool with_weight_gradient) {
+  Ints rows = shape;
+  rows.back() = 1;
+  const TensorType whole = {dtype, shape};
+  return Cat("graph(d: ", whole, ", x: ", whole, ", extra: ", whole,
+             ", r: ", TensorType{dtype == DType::kF64 ? dtype : DType::kF32, rows},
+             ", g: ", TensorType{dtype, {shape.back()}}, R"() {
+             dx, dg = _fused_rms_norm_backward(d, x, [)",
+             shape.back(), R"(], r, g, [True, True])
+             return add(dx, extra))",
+             with_weight_gradient ? ", dg }" : " }");
+}
+
+// Rounding the weight's gradient to 16 bits is a small step of its own.
+TEST(OnePass, TakesAnRmsNormsGradientsAndAnAddition) {
+  for (const DType dtype : kDTypes) {
+    for (const Ints& shape : {Ints{4096, 4096}, Ints{3, 1001, 777}}) {
+      for (const bool both : {false, true})
+        ExpectEffort(NormBackward(dtype, shape, both), Product(shape),
+                     {1, both && dtype != DType::kF32 ? 1 : 0, 4.0 * SizeBytes(dtype)});
+    }
+  }
+}
+
+// Each differs from a fusion above in one thing, which one pass cannot do.
+TEST(OnePass, LeavesNearMissesApart) {
+  const auto passes = [](std::string_view statements) {
+    SCOPED_TRACE(statements);
+    const Graph graph = Optimized(
+        Cat("graph(x: bf16[1024, 1024], d: bf16[1024, 1024], s: f32[]) {", statements, "}"));
+    const int on_cpu = EffortOf(graph, Device::kCpu, 1024 * 1024).passes;
+    EXPECT_EQ(EffortOf(graph, Device::kCudaEmu, 1024 * 1024).passes, on_cpu);
+    return on_cpu;
+  };
+  // The cast needs the bias gradient.
+  EXPECT_EQ(passes("y = gelu_backward(d, x)\nreturn cast(div(y, sum(y, dim=[0])), e5m2)"), 2);
+  // The scale is the activation's own maximum.
+  EXPECT_EQ(passes("y = silu(x)\nreturn cast(div(y, amax(abs(y))), e4m3fn)"), 2);
+  // The gate's halves are too far apart to share their loads.
+  EXPECT_EQ(passes("return cast(mul(cat([mul(x, d), mul(d, silu(x))], 0), s), e4m3fn)"), 2);
+  // The norms are over more than the cache holds, or down the columns.
+  EXPECT_EQ(passes("y, m, r = layer_norm(x, [1024, 1024])\nreturn cast(mul(y, s), e4m3fn)"), 2);
+  EXPECT_EQ(passes("return cast(rms_norm(reshape(x, [16, -1]), [65536]), e4m3fn)"), 2);
+  EXPECT_EQ(passes("return cast(mul(x, rsqrt(sum(mul(x, x), dim=[0]))), e4m3fn)"), 2);
+  // A block is taller than a tile.
+  EXPECT_EQ(passes(R"(b = reshape(x, [8, 128, 1024])
+                      return cast(div(b, amax(abs(b), dim=[1], keepdim=True)), e4m3fn))"),
+            2);
+  // The other copy has a scale of its own, which comes from the first.
+  EXPECT_EQ(passes("y = mul(x, s)\nreturn cast(y, e4m3fn), t(cast(div(x, amax(y)), e4m3fn))"), 2);
+  // Rows so long have more weight gradients than registers hold.
+  const Graph wide = Optimized(NormBackward(DType::kBF16, {1024, 12288}, true));
+  EXPECT_EQ(EffortOf(wide, Device::kCudaEmu, int64_t{1024} * 12288).passes, 2);
+}
+
 // The matrix that a copy and its scales stand for, less any padding, which must be zeros.
 Tensor Dequantized(const Tensor& data, const Tensor& scales, bool transposed, const Ints& shape) {
   Tensor values({DType::kF64, shape});
@@ -180,6 +235,23 @@ void ExpectRightValues(Device device, std::string_view recipes) {
     ++found;
   }
   EXPECT_GT(found, 0);
+}
+
+// The shapes make one block, several, and several groups of blocks meet.
+TEST_P(OnePassValues, MatchF64ForAnRmsNormsGradients) {
+  for (const auto& [dtype, shape] :
+       {std::pair(DType::kF32, Ints{3, 7, 1031}), std::pair(DType::kF16, Ints{99, 2056}),
+        std::pair(DType::kBF16, Ints{531, 72})}) {
+    const Graph graph = Optimized(NormBackward(dtype, shape, true));
+    const TensorMap inputs = RandomInputs(graph, 1);
+    TensorMap exact;
+    for (const auto& [name, tensor] : inputs) exact[name] = InF64(tensor);
+    const TensorMap truth =
+        RunOn(Device::kReference, Parse(NormBackward(DType::kF64, shape, true)), exact);
+    for (const auto& [name, tensor] : RunOn(GetParam(), graph, inputs))
+      EXPECT_LE(RelativeError(InF64(tensor), truth.at(name)), ToleranceOf(dtype))
+          << Cat(name, " in ", dtype);
+  }
 }
 
 TEST_P(OnePassValues, MatchF64WithDelayedScaling) { ExpectRightValues(GetParam(), "delayed"); }

@@ -108,6 +108,30 @@ TEST(Plan, ReusesTheMemoryOfValuesThatAreDone) {
   EXPECT_EQ(PlanOf(text + "return x20 }").peak_bytes, 4 * 64 * 64 * 4);
 }
 
+TEST(Plan, ReducesEachProductBeforeItMakesTheNext) {
+  std::string products;
+  std::vector<std::string> results;
+  for (int i = 0; i < 8; ++i) {
+    Append(products, "p", i, " = mm(x, select(w, 0, ", i, "))\n");
+    results.push_back(Cat("amax(p", i, ")"));
+  }
+  const PlanSummary plan = PlanOf(
+      Cat("graph(x: f32[1024, 8], w: f32[8, 8, 1024]) {", products, "return ", Join(results), "}"));
+  EXPECT_LT(plan.peak_bytes, 1.1 * 1024 * 1024 * 4);
+}
+
+TEST(Plan, UpdatesAStateInPlaceOnlyElementByElement) {
+  const auto steps = [](std::string_view update) {
+    Graph graph = Parse(Cat(R"(graph(w: f32[128, 128] = parameter("w"), g: f32[128, 128]) {
+        write w = )",
+                            update, " return sum(g) }"));
+    Must(graph.SetData(0, Tensor({DType::kF32, {128, 128}})));
+    return Kinds(Must(DescribePlan(graph, BuiltinRules(), {.device = Device::kCudaEmu})).steps);
+  };
+  EXPECT_THAT(steps("sub(w, mul(g, 0.1))"), ElementsAre("kernel"));
+  EXPECT_THAT(steps("sub(t(w), mul(g, 0.1))"), ElementsAre("kernel", "copy"));
+}
+
 TEST(Plan, CutsAVeryLongChainIntoKernels) {
   Graph graph;
   ValueId x = Must(graph.AddInput("x", {DType::kF32, {8}}));

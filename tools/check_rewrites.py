@@ -40,11 +40,10 @@ def case_problems(graphopt: Path, case: Path) -> Iterator[str]:
         yield f"fp8.delayed_amax fired {fired} times, expected {facts['delayed_amax_sites']}"
 
 
-def traffic_problems(graphopt: Path, workloads: Path, name: str) -> Iterator[str]:
-    needed = json.loads((workloads / "needed_bytes.json").read_text())[name]
-    plan = call(graphopt, "plan", workloads / f"{name}.pt2", "--device", "cuda", "--json")
+def traffic_problems(graphopt: Path, workload: Path, needed: int) -> Iterator[str]:
+    plan = call(graphopt, "plan", workload, "--device", "cuda", "--json")
     moved = sum(step["bytes_read"] + step["bytes_written"] for step in json.loads(plan)["steps"])
-    print(f"{name}: {moved} bytes moved, {moved / needed:.4f} times the {needed} needed")
+    print(f"{workload.stem}: {moved} bytes, {moved / needed:.4f} times the {needed} needed")
     # Fewer bytes than are needed would mean that the plan miscounts.
     if not needed <= moved <= MAX_TRAFFIC_RATIO * needed:
         yield f"the ratio must be between 1 and {MAX_TRAFFIC_RATIO}"
@@ -55,19 +54,18 @@ def main() -> int:
     parser.add_argument("graphopt", type=Path)
     parser.add_argument("corpus", type=Path, help="a folder that is searched for case.json")
     parser.add_argument("--workloads", type=Path, help="holds NAME.pt2 and needed_bytes.json")
-    parser.add_argument(
-        "--lean", nargs="+", default=[], metavar="NAME", help="workloads whose traffic is checked"
-    )
     args = parser.parse_args()
-    if bool(args.lean) != bool(args.workloads):
-        parser.error("--lean and --workloads go together")
     cases = sorted(path.parent for path in args.corpus.rglob("case.json"))
     if not cases:
         parser.error(f"no case in {args.corpus}")
 
     graphopt = args.graphopt.resolve()
     checks = [(case.name, case_problems(graphopt, case)) for case in cases]
-    checks += [(name, traffic_problems(graphopt, args.workloads, name)) for name in args.lean]
+    if args.workloads:
+        for name, needed in json.loads((args.workloads / "needed_bytes.json").read_text()).items():
+            checks.append(
+                (name, traffic_problems(graphopt, args.workloads / f"{name}.pt2", needed))
+            )
     failed = 0
     for name, check in checks:
         try:

@@ -8,6 +8,7 @@
 #include "runtime/src/fuser/emitter.h"
 #include "runtime/src/fuser/fuser.h"
 #include "runtime/src/fuser/joins.h"
+#include "runtime/src/fuser/row_blocks.h"
 #include "runtime/src/fuser/tasks.h"
 #include "runtime/src/gemms.h"
 #include "runtime/src/plan.h"
@@ -83,6 +84,7 @@ bool IsCoreOp(const Graph& graph, NodeId node) {
 }
 
 absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
+  GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
   Fallbacks fallbacks;
   GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks));
   GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks));

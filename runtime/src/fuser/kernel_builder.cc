@@ -95,21 +95,22 @@ class Attempt {
 
   bool AddTask(const Task& task, const Approach& approach) {
     const int64_t numel = Product(task.shape);
-    if (numel == 1) return AddTaskAt(task, StridedView::Broadcast({}, kernel.dims));
-    if (numel == Product(kernel.dims)) {
-      StridedView at = StridedView::Dense(kernel.dims);
-      const auto follow = [&](const StridedView& view) { return Through(at, view, {}); };
-      return std::ranges::all_of(approach, follow) && AddTaskAt(task, at);
-    }
+    if (numel == 1) return AddTaskAt(task, StridedView::Broadcast({}, kernel.dims), {});
+    if (numel == Product(kernel.dims))
+      return AddTaskAt(task, StridedView::Dense(kernel.dims), approach);
     // It goes along with the results of a reduction, if any has as many.
     return std::ranges::any_of(std::vector(kernel.reductions), [&](const Reduction& reduction) {
       const Access& results = reduction.outputs[0].access;
       return kernel.Footprint(results, DType::kU8) == numel &&
-             AddTaskAt(task, {kernel.dims, results.strides, results.offset});
+             AddTaskAt(task, {kernel.dims, results.strides, results.offset},
+                       ApproachOf(graph_, list_, task));
     });
   }
 
-  bool AddTaskAt(const Task& task, const StridedView& at) {
+  bool AddTaskAt(const Task& task, StridedView at, const Approach& approach) {
+    for (const StridedView& view : approach) {
+      if (!Through(at, view, {})) return false;
+    }
     StridedView target = at;
     for (const Task::Link& link : task.route) {
       if (!Through(target, link.view, link.from)) return false;

@@ -47,7 +47,7 @@ class Chooser {
       for (int i = 0; IsInlined(node) && i < graph_.num_results(node); ++i)
         Weigh(node, graph_.result(node, i));
     }
-    return {std::move(stored_), std::move(recomputed_)};
+    return {std::move(stored_), std::move(recomputed_), forced_};
   }
 
  private:

@@ -19,8 +19,9 @@ constexpr int kMaxRepeatedJoins = 4;
 
 class TaskMaker {
  public:
-  TaskMaker(const Graph& graph, const std::vector<bool>& stored, Target& target)
-      : graph_(graph), stored_(stored), target_(target) {
+  TaskMaker(const Graph& graph, const Storage& storage, Target& target)
+      : graph_(graph), stored_(storage.stored), forced_(storage.forced), target_(target) {
+    list_.recomputed = storage.recomputed;
     list_.buffer_of.assign(graph.value_id_limit(), -1);
     list_.views.resize(graph.value_id_limit());
   }
@@ -272,6 +273,16 @@ class TaskMaker {
     return std::pair(list_.buffer_of[value.index], layout);
   }
 
+  // What only one copy reads is computed by that copy, and so never stored in its own order.
+  void ComputeInCopy(ValueId value) {
+    while (graph_.num_uses(value) == 1 && !stored_[value.index])
+      value = graph_.operand(graph_.producer(value), 0);
+    const NodeId node = graph_.producer(value);
+    if (graph_.num_uses(value) == 1 && node && graph_.op_def(node).pointwise &&
+        !forced_[value.index])
+      list_.recomputed[value.index] = true;
+  }
+
   // Reads an operand where it is if the library can. Otherwise its producer also stores it in the
   // preferred layout, once for all the products that want that.
   int PlaceOperand(int index, Gemm& gemm) {
@@ -291,9 +302,10 @@ class TaskMaker {
       const StridedView in_order = source.Permuted(StorageOrder(layout.strides));
       return std::vector{in_order.shape, in_order.strides, Ints{found->first, in_order.offset}};
     };
-    int buffer = -1;
-    int& known = found ? copies_.try_emplace(key(found->second), -1).first->second : buffer;
+    const std::vector<Ints> by_value = {Ints{value.index, index}};
+    int& known = copies_.try_emplace(found ? key(found->second) : by_value, -1).first->second;
     if (known < 0) {
+      ComputeInCopy(value);
       known = NewBuffer(value);
       Write(value, type.dtype, layout, known);
     }
@@ -361,6 +373,7 @@ class TaskMaker {
 
   const Graph& graph_;
   const std::vector<bool>& stored_;
+  const std::vector<bool>& forced_;
   Target& target_;
   TaskList list_;
   NodeId node_;
@@ -376,9 +389,7 @@ bool HasOwnStep(Op op) {
 
 TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target) {
-  TaskList list = TaskMaker(graph, storage.stored, target).Run(interface);
-  list.recomputed = storage.recomputed;
-  return list;
+  return TaskMaker(graph, storage, target).Run(interface);
 }
 
 Task CopyTask(const Graph& graph, ValueId value, int from, int to) {

@@ -52,7 +52,7 @@ struct TaskList {
   std::vector<Task> tasks;  // each after those that it needs
   std::vector<Buffer> buffers;
   std::vector<int> buffer_of;    // by value: where it lies in row-major order, or -1
-  std::vector<bool> recomputed;  // as in Storage
+  std::vector<bool> recomputed;  // as in Storage, or only a copy reads it
   // By value, as ViewOf() gives it, which for the pieces of a long split would be slow.
   std::vector<std::optional<StridedView>> views;
   std::vector<std::vector<int>> writers;  // by buffer: tasks
@@ -67,6 +67,7 @@ struct Storage {
   std::vector<bool> stored;  // it gets a buffer
   // Kernels compute it for themselves even so: a scalar is not worth waiting a launch for.
   std::vector<bool> recomputed;
+  std::vector<bool> forced;  // as given below
 };
 // The `forced` values are stored, and loaded, in any case.
 Storage ChooseStorage(const Graph& graph, const Interface& interface,
