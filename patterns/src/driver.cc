@@ -49,6 +49,9 @@ class Driver final : private Rewriter::Listener {
     return status;
   }
 
+  // Keeps canonicalizing rules from replacing the nodes that this rule makes, or has made.
+  void Protect(const Rule& rule) { protected_.insert(rule.info.name); }
+
   Report Finish() {
     rewriter_.folder().RemoveOrphans();
     std::vector<int64_t> counts(graph_.ops().size());
@@ -149,9 +152,11 @@ class Driver final : private Rewriter::Listener {
     if (!settled) rewriter_.MergeTwin(node);
     if (graph_.erased(node)) return;
 
+    const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
     for (const uint32_t candidate : index_->Find(graph_, node)) {
       if (settled && !is_new_[candidate]) continue;
       const auto [rule, root] = index_->entries()[candidate];
+      if (kept && rule->InPhase(Phase::kCanonicalize)) continue;
       if (rewriter_.TryRule(*rule, root, node)) {
         ++fired_[candidate];
         if (!graph_.erased(node)) Push(node, 0);
@@ -219,6 +224,7 @@ class Driver final : private Rewriter::Listener {
   int64_t rewrites_ = 0;
   int64_t edits_ = 0;
   std::set<std::string> looping_;
+  std::set<std::string_view> protected_;
   std::set<std::pair<const Rule*, NodeId>> refused_;
   Report report_;
 };
@@ -266,10 +272,18 @@ absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase f
     return Invalid("the graph and the registry use different op tables");
   GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
   Driver driver(graph, options);
+  std::vector<const Rule*> traced;
+  for (const auto& rule : registry.contents().rules) {
+    if (!rule->traced || last == Phase::kLower || !WhyDisabled(rule->info, options).empty())
+      continue;
+    traced.push_back(rule.get());
+    driver.Protect(*rule);
+  }
   for (int number = static_cast<int>(first); number <= static_cast<int>(last); ++number) {
     const auto phase = static_cast<Phase>(number);
     std::vector<const Rule*> rules;
     for (const auto& rule : registry.contents().rules) {
+      if (rule->traced) continue;
       const auto already_active = [&](Phase other) { return other >= first && other < phase; };
       if (rule->InPhase(phase) && std::ranges::none_of(rule->info.phases, already_active) &&
           WhyDisabled(rule->info, options).empty()) {
@@ -277,6 +291,8 @@ absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase f
       }
     }
     GO_RETURN_IF_ERROR(driver.RunPass(rules, phase == first));
+    // The next phase would take the nodes that these look for.
+    if (phase == Phase::kCanonicalize) GO_RETURN_IF_ERROR(driver.RunPass(traced, false));
   }
   return driver.Finish();
 }

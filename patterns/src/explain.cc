@@ -27,13 +27,18 @@ Explanation::Site FiredAt(const Graph& graph, NodeId node) {
           std::string(graph.origin(node).source), ""};
 }
 
+// A node is listed once, with the one of a rule's `forms` that came nearest.
 std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::string>& names,
-                                          const Rule& rule, int root,
+                                          const std::vector<const Rule*>& forms, int root,
                                           const OptimizeOptions& options, int least_progress) {
   std::vector<bool> wanted(graph.ops().size());
-  ForEachTopCall(rule.roots[root].pattern, [&](const Pattern& call) {
-    ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
-  });
+  const auto has_root = [&](const Rule* rule) { return root < std::ssize(rule->roots); };
+  for (const Rule* rule : forms) {
+    if (!has_root(rule)) continue;
+    ForEachTopCall(rule->roots[root].pattern, [&](const Pattern& call) {
+      ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
+    });
+  }
 
   Deaf listener;
   Rewriter rewriter(graph, listener, options.evaluate_constants);
@@ -43,7 +48,10 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::s
     NearestMiss miss{names};
     rewriter.set_miss(&miss);
     // At a fixpoint nothing fires. If something does, `names` is out of date.
-    if (rewriter.TryRule(rule, root, node)) break;
+    const auto fires = [&](const Rule* rule) {
+      return has_root(rule) && rewriter.TryRule(*rule, root, node);
+    };
+    if (std::ranges::any_of(forms, fires)) break;
     if (miss.reason.empty() || miss.progress < least_progress) continue;
     misses.push_back(
         {miss.progress,
@@ -69,7 +77,7 @@ std::vector<NearMisses> FindNearMisses(Graph graph, const Registry& registry,
         continue;
       // A user's rule is of interest wherever its root is.
       const int least = built_in ? 2 * NearestMiss::kProgressOfNode : 0;
-      NearMisses misses{&rule->info, FindMisses(graph, names, *rule, 0, options, least)};
+      NearMisses misses{&rule->info, FindMisses(graph, names, {rule.get()}, 0, options, least)};
       if (!misses.sites.empty()) all.push_back(std::move(misses));
       if (names.size() != graph.value_id_limit()) names = UniqueNames(graph);
     }
@@ -92,7 +100,7 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
   OptimizeOptions watched = options;
   watched.max_rewrites = std::nullopt;
   watched.on_rewrite = [&](const Graph& now, const Rewrite& rewrite) {
-    if (&rewrite.rule == &wanted.info)
+    if (&rewrite.rule == &wanted.info || (wanted.traced && rewrite.rule.name == rule))
       explanation.fired.push_back(FiredAt(now, rewrite.matched[0]));
   };
   Graph copy = graph;
@@ -102,10 +110,20 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
         RunPhases(copy, registry, Phase::kLower, Phase::kLower, {.on_rewrite = watched.on_rewrite})
             .status());
   }
+  std::vector<const Rule*> forms = {&wanted};
+  if (wanted.traced) {
+    for (const auto& other : registry.contents().rules) {
+      if (other->info.name == rule && other.get() != &wanted) forms.push_back(other.get());
+    }
+    // Later rules take apart what it nearly matched.
+    copy = graph;
+    GO_RETURN_IF_ERROR(
+        RunPhases(copy, registry, Phase::kCanonicalize, Phase::kCanonicalize, options).status());
+  }
   const std::vector<std::string> names = UniqueNames(copy);
   // The other roots have something to say only where the first is nowhere to be seen.
   for (int root = 0; root < std::ssize(wanted.roots) && explanation.misses.empty(); ++root) {
-    explanation.misses = FindMisses(copy, names, wanted, root, options, 0);
+    explanation.misses = FindMisses(copy, names, forms, root, options, 0);
   }
   return explanation;
 }

@@ -70,6 +70,13 @@ absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   return Arg(std::move(results));
 }
 
+absl::StatusOr<NodeId> Rewriter::AddAs(OpId op, Args args, const ResultTypes& declared) {
+  GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNodeAs(op, std::move(args), declared));
+  graph_.MoveBefore(node, first_root_);
+  added_.push_back(node);
+  return node;
+}
+
 // A check that cannot be evaluated is false.
 bool Rewriter::PassesChecks() {
   if (storage_.size() < rule_->names.size()) storage_.resize(rule_->names.size());

@@ -41,6 +41,9 @@ class Rewriter final : public FoldingMatch {
   // Makes TryRule() say why it fails.
   void set_miss(NearestMiss* miss) { matcher_.miss = miss; }
 
+  // As Match::Add(), but with the types of Graph::AddNodeAs(), and also for an op that is not pure.
+  absl::StatusOr<NodeId> AddAs(OpId op, Args args, const ResultTypes& declared);
+
   // Erases a pure node without users, and then the nodes that this leaves so.
   void EraseIfDead(NodeId node);
   // Merges `node` with a node that computes the same, if there is one. The earlier stays.

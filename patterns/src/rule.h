@@ -136,6 +136,7 @@ struct Rule {
   std::vector<std::string> examples;  // graphs as text, for the rule checker
 
   bool built_in = false;
+  bool traced = false;  // see traced_rule.h
 
   bool InPhase(Phase phase) const { return std::ranges::count(info.phases, phase) > 0; }
 };
