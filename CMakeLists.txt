@@ -3,6 +3,7 @@ project(graphopt VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRAPHOPT_CUDA "Build the CUDA back end if the CUDA Toolkit is found" ON)
 option(GRAPHOPT_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(GRAPHOPT_PYTHON "Build the Python package if nanobind is found" ${PROJECT_IS_TOP_LEVEL})
 option(GRAPHOPT_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -24,6 +25,9 @@ add_subdirectory(patterns)
 add_subdirectory(kernels)
 add_subdirectory(runtime)
 add_subdirectory(tools/cli)
+if(GRAPHOPT_PYTHON)
+  add_subdirectory(python)
+endif()
 include(cmake/Install.cmake)
 
 if(GRAPHOPT_TESTS)

@@ -1,0 +1,43 @@
+"""The rules of this process. A registry never changes, so work under way keeps its own."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from graphopt import _core
+
+FilePath = str | os.PathLike[str]
+
+_lock = threading.RLock()
+_registry: _core.Registry | None = None
+# The contents of the files that it holds, in order.
+loaded_files: list[bytes] = []
+
+
+def _with_file(base: _core.Registry, path: FilePath, loaded: list[bytes]) -> _core.Registry:
+    contents = Path(path).read_bytes()
+    if contents in loaded:
+        return base
+    extended = base.with_file(path)
+    loaded.append(contents)
+    return extended
+
+
+def registry(files: Sequence[FilePath] = ()) -> _core.Registry:
+    """The process's rules, and those of `files`."""
+    global _registry
+    with _lock:
+        if _registry is None:
+            _registry = _core.Registry.builtin()
+        extended, loaded = _registry, list(loaded_files)
+    for path in files:
+        extended = _with_file(extended, path, loaded)
+    return extended
+
+
+def load_rules(path: FilePath) -> None:
+    """Adds a file of rules to all later work in this process. Loading it again does nothing."""
+    global _registry
+    with _lock:
+        _registry = _with_file(registry(), path, loaded_files)

@@ -1,0 +1,80 @@
+// Planning and running. graphopt.Executable lets one thread in at a time.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+
+#include "graphopt/runtime/executable.h"
+#include "python/src/bindings.h"
+#include "python/src/memory_order.h"
+#include "runtime/src/engine.h"
+
+namespace graphopt::python {
+namespace {
+
+nb::list ToPython(const std::vector<PlanSummary::Step>& steps) {
+  nb::list list;
+  for (const PlanSummary::Step& step : steps) {
+    list.append(nb::make_tuple(step.kind, step.description, step.bytes_read, step.bytes_written,
+                               step.fallback));
+  }
+  return list;
+}
+
+nb::tuple PlanOf(const Executable& executable) {
+  const PlanSummary& plan = executable.plan();
+  return nb::make_tuple(ToString(plan.device), plan.device_name, ToPython(plan.setup),
+                        ToPython(plan.steps), plan.peak_bytes, plan.warnings);
+}
+
+// For each input without data that a run writes, the name of the result.
+std::map<std::string, std::string> WrittenInputs(const Graph& graph) {
+  std::map<std::string, std::string> written;
+  for (const WriteBack& write : graph.write_backs()) {
+    const Input& input = graph.inputs()[write.input];
+    if (!input.data) written[input.name] = Interface::NameAfterRun(input);
+  }
+  return written;
+}
+
+Executable Compile(const Graph& graph, const Registry& registry, const std::string& device,
+                   int threads, int sm, uint64_t seed) {
+  return OrThrow(Executable::Compile(
+      graph, registry, {Choose("device", device, Device::kReference), threads, sm, seed}));
+}
+
+void Run(Executable& executable, const TensorMap& inputs, TensorMap results,
+         std::optional<uintptr_t> stream) {
+  if (stream) throw Failure(Unimplemented("tensors on a GPU are not supported"));
+  const TensorMap computed = OrThrow(executable.Run(inputs));
+  for (auto& [name, result] : results) std::ranges::copy(computed.at(name).bytes(), result.data());
+}
+
+}  // namespace
+
+void BindExecutables(nb::module_& module) {
+  nb::class_<Executable>(module, "Executable")
+      .def("run", &Run, nb::arg("inputs"), nb::arg("results"), nb::arg("stream").none(),
+           WithoutGil())
+      .def("plan", &PlanOf)
+      .def(
+          "get_state", [](Executable& self) { return OrThrow(self.GetState()); }, WithoutGil())
+      .def(
+          "set_state",
+          [](Executable& self, const TensorMap& state) { OrThrow(self.SetState(state)); },
+          WithoutGil());
+  module.def("compile", &Compile, WithoutGil());
+  module.def(
+      "check_runnable",
+      [](const Graph& graph, const Registry& registry) {
+        OrThrow(DescribePlan(graph, registry, {.device = Device::kCpu}));
+      },
+      WithoutGil());
+  module.def("written_inputs", &WrittenInputs);
+  module.def("in_memory_order", [](const Graph& graph) {
+    MemoryOrder reordered = OrThrow(InMemoryOrder(graph));
+    return nb::make_tuple(std::move(reordered.graph), reordered.orders);
+  });
+}
+
+}  // namespace graphopt::python
