@@ -124,6 +124,23 @@ TEST(LargeKernels, LoadWideAndStoreWholeSectorsInBothOrientations) {
   }
 }
 
+TEST(LargeKernels, TransposeFp8InWholeWords) {
+  const Accesses accesses = Watch({"", "graph(q: e4m3fn[128, 192]) { return contiguous(t(q)) }"});
+  EXPECT_EQ(accesses.sectors_filled, 1);
+  EXPECT_EQ(accesses.loaded_wide, 1);
+}
+
+// Batches that end inside a row and inside a tile, beside loads that are broadcast.
+TEST(LargeKernels, GiveTheReferencesValuesWhenLoadsGoAhead) {
+  const Graph graph = Parse(R"(
+    graph(x: bf16[37, 1208], w: bf16[1208], y: f32[333, 100], q: e4m3fn[208, 176]) {
+      return mul(x, w), amax(x, [1]), neg(y), t(y), t(q), cast(cast(q, f32), e5m2), sum(cast(q, f32))
+    })");
+  const TensorMap inputs = RandomInputs(graph, 1);
+  ExpectClose(graph, RunOn(Device::kCudaEmu, graph, inputs),
+              RunOn(Device::kReference, graph, inputs));
+}
+
 TEST(LargeKernels, StoreWholeSectorsOfF32) {
   EXPECT_GT(Watch(bench::BatchNormWorkloads(2, 24)[0]).sectors_filled, 0.9);
   EXPECT_EQ(Watch({"", "graph(x: f32[64, 128]) { return neg(x), t(x) }"}).sectors_filled, 1);

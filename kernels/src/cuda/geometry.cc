@@ -49,6 +49,23 @@ bool StreamsWords(const Kernel& kernel) {
          std::ranges::any_of(kernel.stores, stores_words);
 }
 
+// Whether a short kernel of one pass only loads and stores single bytes, as a transpose of FP8
+// does.
+bool StreamsBytes(const Kernel& kernel) {
+  const auto is_wider = [](const Instr& instr) {
+    return instr.scope == Scope::kElement && SizeBytes(instr.dtype) > 1;
+  };
+  const auto loads_wider = [&](const Instr& instr) {
+    return instr.ReadsMemory() && is_wider(instr);
+  };
+  const auto stores_wider = [&](const Store& store) {
+    return is_wider(kernel.instrs[store.value]);
+  };
+  return kernel.num_passes == 1 && !kernel.ReducesColumns() &&
+         std::ranges::none_of(kernel.instrs, loads_wider) &&
+         std::ranges::none_of(kernel.stores, stores_wider);
+}
+
 // Eight lanes make a 16-byte load of 16-bit elements. Long programs, 64-bit elements and many
 // reductions along columns would run out of registers with so many.
 int MostLanes(const Kernel& kernel) {
@@ -66,6 +83,7 @@ int MostLanes(const Kernel& kernel) {
     registers += ReducerBytes(kernel, reduction) / 4;
   }
   if (registers > 24) return 2;
+  if (registers <= 2 && kernel.instrs.size() <= 40 && StreamsBytes(kernel)) return 16;
   return registers > 10 || kernel.instrs.size() > 120 || StreamsWords(kernel) ? 4 : 8;
 }
 
@@ -191,8 +209,10 @@ void FetchAhead(const Kernel& kernel, Geometry& geometry) {
   int64_t bytes = 0;
   for (int i = 0; i < std::ssize(fetched); ++i) {
     const Instr& instr = kernel.instrs[i];
-    fetched[i] = instr.primitive == Primitive::kLoad && instr.scope == Scope::kElement &&
-                 !geometry.staged_loads.contains(i) &&
+    if (instr.primitive != Primitive::kLoad || instr.scope != Scope::kElement) continue;
+    // What is broadcast, such as a norm's weight, comes from the cache.
+    const bool streams = 2 * kernel.BytesRead(i) >= Product(kernel.dims) * SizeBytes(instr.dtype);
+    fetched[i] = streams && !geometry.staged_loads.contains(i) &&
                  IsVectorAccess(instr.access, std::ssize(kernel.dims) - 1, geometry.lanes);
     if (fetched[i]) bytes += int64_t{geometry.lanes} * SizeBytes(instr.dtype);
   }
