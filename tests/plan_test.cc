@@ -120,6 +120,27 @@ TEST(Plan, ReducesEachProductBeforeItMakesTheNext) {
   EXPECT_LT(plan.peak_bytes, 1.1 * 1024 * 1024 * 4);
 }
 
+TEST(Plan, KeepsTemporariesInTheResultAndOverEachOther) {
+  const Graph graph = Parse(R"(graph(x: f32[512, 2], w: f32[2, 512]) {
+    narrow = mm(tanh(mm(x, w)), t(w))
+    return mm(narrow, w) })");
+  for (const Device device : {Device::kCpu, Device::kCudaEmu}) {
+    EXPECT_LT(Must(DescribePlan(graph, BuiltinRules(), {.device = device})).peak_bytes,
+              1.1 * 512 * 512 * 4);
+  }
+  const TensorMap inputs = RandomInputs(graph, 1);
+  ExpectClose(graph, RunOn(Device::kCpu, graph, inputs), RunOn(Device::kReference, graph, inputs));
+}
+
+TEST(Plan, HoldsTiedWeightsOnce) {
+  Graph graph = Parse(R"(graph(a: f32[64, 64] = parameter("a"), b: f32[64, 64] = parameter("b"),
+                               x: f32[1, 64]) { return mm(mm(x, a), b) })");
+  const Tensor weight({DType::kF32, {64, 64}});
+  for (const int input : {0, 1}) Must(graph.SetData(input, weight));
+  EXPECT_LT(Must(DescribePlan(graph, BuiltinRules(), {.device = Device::kCpu})).peak_bytes,
+            1.1 * 64 * 64 * 4);
+}
+
 TEST(Plan, UpdatesAStateInPlaceOnlyElementByElement) {
   const auto steps = [](std::string_view update) {
     Graph graph = Parse(Cat(R"(graph(w: f32[128, 128] = parameter("w"), g: f32[128, 128]) {

@@ -105,7 +105,7 @@ class Interpreter final : public Engine {
     const bool direct = backend_->sees_host_memory();
     switch (buffer.kind) {
       case Buffer::Kind::kUnused: return nullptr;
-      case Buffer::Kind::kTemporary: return arena + buffer.arena_offset;
+      case Buffer::Kind::kTemporary: return buffer.host < 0 ? arena + buffer.offset : nullptr;
       case Buffer::Kind::kInPlace: return addresses_[buffer.input];
       case Buffer::Kind::kSupplied:
       case Buffer::Kind::kResult:
@@ -124,10 +124,16 @@ class Interpreter final : public Engine {
     return address;
   }
 
+  void* AddressOf(int index) const {
+    const Buffer& buffer = plan_.buffers[index];
+    if (buffer.host < 0) return addresses_[index];
+    return static_cast<std::byte*>(addresses_[buffer.host]) + buffer.offset;
+  }
+
   absl::Status Launch(size_t first, size_t end) {
     for (size_t i = first; i < end; ++i) {
       arguments_.clear();
-      for (const int buffer : steps_[i]->buffers) arguments_.push_back(addresses_[buffer]);
+      for (const int buffer : steps_[i]->buffers) arguments_.push_back(AddressOf(buffer));
       GO_RETURN_IF_ERROR(At(launchers_[i](arguments_), steps_[i]->description));
     }
     return absl::OkStatus();

@@ -84,7 +84,9 @@ struct Buffer {
   int64_t size_bytes = 0;
   // For the first three kinds and kInPlace. Buffer number i belongs to input number i.
   int input = -1;
-  int64_t arena_offset = 0;
+  // Where a temporary lies: in the arena, or else in the result that is buffer number `host`.
+  int64_t offset = 0;
+  int host = -1;
 };
 
 struct Plan {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/src/formats/formats.h"
+#include "runtime/src/arena.h"
 #include "runtime/src/fuser/groups.h"
 #include "runtime/src/fuser/order.h"
 #include "runtime/src/gemms.h"
@@ -16,37 +17,6 @@ namespace {
 // What is made from positions alone, as a block of an attention mask is, costs as little to make in
 // every run as to read. Keeping all such blocks would take memory that grows with the square.
 constexpr int64_t kMaxKeptPatternBytes = int64_t{128} * 1024;
-
-// Whether every point of the kernel reads `state` only where it stores `source`, and only to
-// compute what it stores there.
-bool MayOverwrite(const BuiltKernel& built, int state, int source) {
-  const Kernel& kernel = built.kernel;
-  const auto is = [&](const Access& access, int buffer) {
-    return access.buffer >= 0 && built.buffers[access.buffer] == buffer;
-  };
-  const auto store =
-      std::ranges::find_if(kernel.stores, [&](const Store& one) { return is(one.access, source); });
-  if (store == kernel.stores.end() || kernel.num_passes > 1 ||
-      kernel.Footprint(store->access, DType::kU8) != Product(kernel.dims)) {
-    return false;
-  }
-  // Old values, and what is made of them other than through the new one.
-  std::vector<bool> old(kernel.instrs.size());
-  for (int i = 0; i < std::ssize(old); ++i) {
-    const Instr& instr = kernel.instrs[i];
-    old[i] = is(instr.access, state);
-    if (old[i] &&
-        (instr.primitive != Primitive::kLoad || instr.access.offset != store->access.offset ||
-         instr.access.strides != store->access.strides)) {
-      return false;
-    }
-    for (const int operand : instr.operands) old[i] = old[i] || (operand >= 0 && old[operand]);
-    if (i == store->value) old[i] = false;
-  }
-  const auto uses_old = [&](const auto& write) -> bool { return old[write.value]; };
-  return std::ranges::none_of(kernel.stores, uses_old) &&
-         std::ranges::none_of(kernel.reductions, uses_old);
-}
 
 class Fuser {
  public:
@@ -138,7 +108,7 @@ class Fuser {
         }
         if (list_.writers[source].size() > 1) return false;
         const auto built = BuildKernel(graph_, list_, grouper.groups()[group].tasks).built;
-        return built && MayOverwrite(*built, state, source);
+        return built && MayOverwrite(built->kernel, built->buffers, state, source);
       };
       if (buffer.kind == Buffer::Kind::kTemporary &&
           std::ranges::all_of(list_.writers[source], is_late)) {

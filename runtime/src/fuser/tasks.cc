@@ -63,6 +63,16 @@ class TaskMaker {
     for (const Interface::Result& result : interface.results) {
       if (result.carried_to >= 0) list_.buffers[result.carried_to].kind = Buffer::Kind::kState;
     }
+    // Tied weights are in memory once.
+    std::map<std::pair<const std::byte*, int64_t>, int> first_with;
+    for (Buffer& buffer : list_.buffers) {
+      if (buffer.kind != Buffer::Kind::kWeight) continue;
+      const Input& input = graph_.inputs()[buffer.input];
+      const auto [first, is_new] =
+          first_with.try_emplace({input.data.data(), buffer.size_bytes}, buffer.input);
+      list_.buffer_of[input.value.index] = first->second;
+      if (!is_new) buffer.kind = Buffer::Kind::kUnused;
+    }
   }
 
   int NewBuffer(ValueId value) {
