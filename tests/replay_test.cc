@@ -52,11 +52,13 @@ TEST(Replay, FallsBackWithAWarningIfTheCaptureIsSpoiled) {
   const std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator({}));
   int taken = 0;
   for (int run = 0; run < 3; ++run) {
-    Must(backend->TakeSteps([&] {
-      absl::Status status = backend->Finish();
-      taken += status.ok() ? 1 : 0;
-      return status;
-    }));
+    Must(backend->TakeSteps(
+        [&] {
+          absl::Status status = backend->Finish();
+          taken += status.ok() ? 1 : 0;
+          return status;
+        },
+        {}));
   }
   EXPECT_EQ(taken, 3);
   EXPECT_THAT(backend->warnings(), ElementsAre("steps are launched one by one: Synchronize is not "

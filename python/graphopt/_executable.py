@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from graphopt import _core
@@ -72,8 +72,7 @@ class Executable:
         self._written = _core.written_inputs(graph._core)
         self._place = "cpu" if _torch() else "numpy"
         reordered, self._orders = _core.in_memory_order(graph._core)
-        rules, kind = graph._rules, self._device
-        self._compile = lambda threads: _core.compile(reordered, rules, kind, threads, sm, seed)
+        self._compile = partial(_core.compile, reordered, graph._rules, self._device, sm, seed)
 
         @lru_cache(maxsize=64)
         def outputs_for(types: _Types) -> list[tuple[str | None, Any]]:

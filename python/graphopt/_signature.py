@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from graphopt import _core
 
 Tree = dict[str, Any]
-_LEAF: Tree = {"type": None}
+_LEAF: Tree = {"type": None, "context": None, "children_spec": []}
 _SEQUENCES = {"builtins.tuple": tuple, "builtins.list": list}
 _MAPPINGS = {"builtins.dict": dict, "collections.OrderedDict": OrderedDict}
 
@@ -55,7 +55,7 @@ def _registered(tree: Tree) -> Any:
         return None
     if tree["type"] == "collections.namedtuple":
         return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree["context"])
-    children = [{"type": None, "context": None, "children_spec": []}] * len(tree["children_spec"])
+    children = [_LEAF] * len(tree["children_spec"])
     return pytree.treespec_loads(json.dumps([1, {**tree, "children_spec": children}]))
 
 

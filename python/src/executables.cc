@@ -2,9 +2,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 
-#include <algorithm>
+#include <bit>
 
-#include "graphopt/runtime/executable.h"
+#include "graphopt/runtime/run_into.h"
 #include "python/src/bindings.h"
 #include "python/src/memory_order.h"
 #include "runtime/src/engine.h"
@@ -37,17 +37,17 @@ std::map<std::string, std::string> WrittenInputs(const Graph& graph) {
   return written;
 }
 
-Executable Compile(const Graph& graph, const Registry& registry, const std::string& device,
-                   int threads, int sm, uint64_t seed) {
+Executable Compile(const Graph& graph, const Registry& registry, const std::string& device, int sm,
+                   uint64_t seed, int threads) {
   return OrThrow(Executable::Compile(
       graph, registry, {Choose("device", device, Device::kReference), threads, sm, seed}));
 }
 
 void Run(Executable& executable, const TensorMap& inputs, TensorMap results,
          std::optional<uintptr_t> stream) {
-  if (stream) throw Failure(Unimplemented("tensors on a GPU are not supported"));
-  const TensorMap computed = OrThrow(executable.Run(inputs));
-  for (auto& [name, result] : results) std::ranges::copy(computed.at(name).bytes(), result.data());
+  std::optional<CudaStream> on;
+  if (stream) on = CudaStream{std::bit_cast<void*>(*stream)};
+  OrThrow(RunInto(executable, inputs, results, on));
 }
 
 }  // namespace

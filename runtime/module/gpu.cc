@@ -52,6 +52,16 @@ class Gpu final : public Seam {
     return Check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
   }
 
+  // The libraries' handles are tied to our own stream, which also keeps apart the runs that come
+  // from different streams and share the arena.
+  absl::Status EnterStream(void* stream,
+                           std::span<const std::span<const std::byte>> /*memory*/) override {
+    return Order(static_cast<cudaStream_t>(stream), stream_.get());
+  }
+  absl::Status LeaveStream(void* stream) override {
+    return Order(stream_.get(), static_cast<cudaStream_t>(stream));
+  }
+
   absl::Status Mark() override {
     GO_RETURN_IF_ERROR(MakeCurrent());
     if (num_marks_ == events_.size()) {
@@ -113,8 +123,8 @@ class Gpu final : public Seam {
     GO_RETURN_IF_ERROR(MakeCurrent());
     kernels_.clear();
     // The driver copies the image.
-    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary.data(),
-                                        nullptr, nullptr, 0U, nullptr, nullptr, 0U),
+    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary.data(), nullptr,
+                                        nullptr, 0U, nullptr, nullptr, 0U),
                              "cudaLibraryLoadData"));
     for (const std::string& name : names) {
       GO_RETURN_IF_ERROR(
@@ -162,6 +172,18 @@ class Gpu final : public Seam {
 
   absl::Status MakeCurrent() const { return Check(cudaSetDevice(device_), "cudaSetDevice"); }
 
+  // A wait takes the event as it then is, so one event serves all.
+  absl::Status Order(cudaStream_t first, cudaStream_t second) {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    if (!handover_) {
+      GO_RETURN_IF_ERROR(
+          Check(CreateInto(handover_, cudaEventCreateWithFlags, cudaEventDisableTiming),
+                "cudaEventCreateWithFlags"));
+    }
+    GO_RETURN_IF_ERROR(Check(cudaEventRecord(handover_.get(), first), "cudaEventRecord"));
+    return Check(cudaStreamWaitEvent(second, handover_.get(), 0), "cudaStreamWaitEvent");
+  }
+
   absl::Status Transfer(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
     GO_RETURN_IF_ERROR(MakeCurrent());
     return size_bytes == 0 ? absl::OkStatus()
@@ -176,6 +198,7 @@ class Gpu final : public Seam {
   std::vector<cudaKernel_t> kernels_;
   LtMatmuls matmuls_;
   std::unique_ptr<DnnConvolutions> convolutions_;
+  Event handover_;
   std::vector<Event> events_;
   size_t num_marks_ = 0;
   std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;

@@ -33,10 +33,18 @@ class Backend : public Target {
 
   // Called once. Launchers are valid while the back end is.
   virtual absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) = 0;
-  // Called once a run. Unless the device sees host memory, `launch_all` always starts the same
-  // launchers on the same addresses, so that it can be recorded.
-  virtual absl::Status TakeSteps(const std::function<absl::Status()>& launch_all) {
+  // Called once a run. Given the same `addresses`, `launch_all` always starts the same launchers
+  // with the same arguments, so that it can be recorded.
+  virtual absl::Status TakeSteps(const std::function<absl::Status()>& launch_all,
+                                 [[maybe_unused]] const std::vector<void*>& addresses) {
     return launch_all();
+  }
+  // Puts what `work` queues into the order of the caller's stream. It may use the caller's
+  // `memory`.
+  virtual absl::Status OnStream(CudaStream /*stream*/,
+                                std::span<const std::span<const std::byte>> /*memory*/,
+                                const std::function<absl::Status()>& /*work*/) {
+    return Invalid("only cuda and cuda-emu take a stream");
   }
 
   // Notes the time at which the device gets this far.

@@ -2,18 +2,20 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "graphopt/ir/graph.h"
+#include "graphopt/runtime/run_into.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
 
 class Backend;
-class Executable;
+class Session;
 
 // The name, as an input and in the state, of the random number generator's seed and step. Only
 // compiled graphs have it, and it is no result of Executable::Run().
@@ -52,6 +54,10 @@ class Engine {
   // Gives a tensor for each of the interface's results, absent unless it is `wanted`. If none is,
   // the device may still be at work.
   virtual absl::StatusOr<std::vector<Tensor>> Run(const std::vector<bool>& wanted) = 0;
+  // Both of those for graphopt::RunInto(), with a place for each result, filled for those that are
+  // wanted. This one copies them, and takes no stream. Another Run() needs SetInputs() first.
+  virtual absl::Status RunInto(std::span<const Tensor> inputs, std::span<Tensor> results,
+                               std::optional<CudaStream> stream);
 
   // `result` is the position of one that is carried. A new state has its type.
   virtual absl::StatusOr<Tensor> ReadState(size_t result) = 0;
@@ -68,6 +74,8 @@ class Engine {
 // An executable's engine with its inputs set, which stay so while this lives.
 struct BoundEngine {
   static absl::StatusOr<BoundEngine> Of(Executable& executable, const TensorMap& inputs);
+  // The session that takes inputs of these shapes.
+  static absl::StatusOr<Session*> SessionFor(Executable& executable, const TensorMap& inputs);
 
   Engine* engine;
   std::vector<Tensor> inputs;

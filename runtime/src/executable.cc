@@ -229,11 +229,16 @@ absl::StatusOr<TensorMap> Executable::RunSteps(const TensorMap& inputs, int64_t 
   return state_->resizer->current().RunSteps(inputs, steps, after_step);
 }
 
-absl::StatusOr<BoundEngine> BoundEngine::Of(Executable& executable, const TensorMap& inputs) {
+absl::StatusOr<Session*> BoundEngine::SessionFor(Executable& executable, const TensorMap& inputs) {
   const Executable::State& state = *executable.state_;
-  if (!state.resizer) return state.session->Bind(inputs);
+  if (!state.resizer) return state.session.get();
   GO_RETURN_IF_ERROR(state.resizer->SelectFor(inputs));
-  return Of(state.resizer->current(), inputs);
+  return SessionFor(state.resizer->current(), inputs);
+}
+
+absl::StatusOr<BoundEngine> BoundEngine::Of(Executable& executable, const TensorMap& inputs) {
+  GO_ASSIGN_OR_RETURN(Session* const session, SessionFor(executable, inputs));
+  return session->Bind(inputs);
 }
 
 absl::StatusOr<TensorMap> Executable::GetState() {

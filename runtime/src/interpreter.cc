@@ -12,6 +12,7 @@ class Interpreter final : public Engine {
       : plan_(std::move(plan)),
         backend_(std::move(backend)),
         addresses_(plan_.buffers.size()),
+        own_(plan_.buffers.size()),
         held_(plan_.buffers.size()) {}
 
   absl::Status SetUp(const Graph& graph) {
@@ -31,7 +32,9 @@ class Interpreter final : public Engine {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (plan_.buffers[i].kind != Buffer::Kind::kSupplied) continue;
       if (direct) addresses_[i] = const_cast<std::byte*>(inputs[i].data());
-      if (!direct) GO_RETURN_IF_ERROR(backend_->Upload(addresses_[i], inputs[i]));
+      if (direct) continue;
+      GO_RETURN_IF_ERROR(UseOwnMemory(i));
+      GO_RETURN_IF_ERROR(backend_->Upload(addresses_[i], inputs[i]));
     }
     return absl::OkStatus();
   }
@@ -43,6 +46,8 @@ class Interpreter final : public Engine {
     for (size_t i = 0; i < results.size(); ++i) {
       const auto& [buffer, type] = plan_.results[i];
       if (plan_.buffers[buffer].kind == Buffer::Kind::kWeight) continue;
+      if (plan_.buffers[buffer].kind == Buffer::Kind::kResult && !IsWrittenDirectly(buffer))
+        GO_RETURN_IF_ERROR(UseOwnMemory(buffer));
       if (!is_wanted(i) && !IsWrittenDirectly(buffer)) continue;
       if (!held_[buffer] || held_[buffer].shared()) held_[buffer] = Tensor(type);
       if (IsWrittenDirectly(buffer)) addresses_[buffer] = held_[buffer].data();
@@ -63,10 +68,24 @@ class Interpreter final : public Engine {
     }
     if (waits) GO_RETURN_IF_ERROR(backend_->Finish());
     if (plan_.checks.empty()) return results;
-    const int64_t failed = results.back().GetInt(0);
-    if (failed < std::ssize(plan_.checks)) return Invalid(plan_.checks[failed]);
+    GO_RETURN_IF_ERROR(Verdict(results.back()));
     results.pop_back();
     return results;
+  }
+
+  absl::Status RunInto(std::span<const Tensor> inputs, std::span<Tensor> results,
+                       std::optional<CudaStream> stream) override {
+    if (!stream) {
+      return backend_->sees_host_memory() ? RunInPlace(inputs, results)
+                                          : Engine::RunInto(inputs, results, stream);
+    }
+    std::vector<std::span<const std::byte>> memory;
+    for (const std::span<const Tensor> tensors : {inputs, std::span<const Tensor>(results)}) {
+      for (const Tensor& tensor : tensors) {
+        if (HasElements(tensor)) memory.push_back(tensor.bytes());
+      }
+    }
+    return backend_->OnStream(*stream, memory, [&] { return RunInPlace(inputs, results); });
   }
 
   absl::StatusOr<Tensor> ReadState(size_t result) override {
@@ -84,7 +103,8 @@ class Interpreter final : public Engine {
   absl::Status Repeat(const StepHook& after_step) override {
     if (plan_.steps.empty()) return absl::OkStatus();
     if (!after_step)
-      return backend_->TakeSteps([this] { return Launch(plan_.setup.size(), steps_.size()); });
+      return backend_->TakeSteps([this] { return Launch(plan_.setup.size(), steps_.size()); },
+                                 addresses_);
     for (size_t i = plan_.setup.size(); i < steps_.size(); ++i) {
       GO_RETURN_IF_ERROR(Launch(i, i + 1));
       GO_RETURN_IF_ERROR(after_step());
@@ -95,6 +115,51 @@ class Interpreter final : public Engine {
   Backend* backend() const override { return backend_.get(); }
 
  private:
+  static bool HasElements(const Tensor& tensor) { return tensor && tensor.numel() > 0; }
+
+  absl::Status Verdict(const Tensor& first_failed) const {
+    const int64_t failed = first_failed.GetInt(0);
+    return failed < std::ssize(plan_.checks) ? Invalid(plan_.checks[failed]) : absl::OkStatus();
+  }
+
+  // Allocated late, since a caller who brings memory for every input and result needs none.
+  absl::Status UseOwnMemory(size_t buffer) {
+    if (own_[buffer] == nullptr) {
+      GO_ASSIGN_OR_RETURN(own_[buffer], backend_->Allocate(plan_.buffers[buffer].size_bytes));
+    }
+    addresses_[buffer] = own_[buffer];
+    return absl::OkStatus();
+  }
+
+  // The tensors are in memory that steps can use.
+  absl::Status RunInPlace(std::span<const Tensor> inputs, std::span<Tensor> results) {
+    std::vector<void*> lent(plan_.buffers.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (HasElements(inputs[i])) lent[i] = const_cast<std::byte*>(inputs[i].data());
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      const int buffer = plan_.results[i].buffer;
+      if (HasElements(results[i]) && plan_.buffers[buffer].kind == Buffer::Kind::kResult)
+        lent[buffer] = results[i].data();
+    }
+    for (size_t i = 0; i < lent.size(); ++i) {
+      const Buffer::Kind kind = plan_.buffers[i].kind;
+      if (kind != Buffer::Kind::kSupplied && kind != Buffer::Kind::kResult) continue;
+      addresses_[i] = lent[i];
+      if (lent[i] == nullptr) GO_RETURN_IF_ERROR(UseOwnMemory(i));
+    }
+    GO_RETURN_IF_ERROR(Repeat({}));
+    // What is left is an input, a weight, a state, or the same value as another result.
+    for (size_t i = 0; i < results.size(); ++i) {
+      const void* from = addresses_[plan_.results[i].buffer];
+      if (HasElements(results[i]) && from != results[i].data())
+        GO_RETURN_IF_ERROR(backend_->Copy(results[i].data(), from, results[i].type().size_bytes()));
+    }
+    if (plan_.checks.empty()) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(const Tensor first_failed, ReadState(plan_.results.size() - 1));
+    return Verdict(first_failed);
+  }
+
   bool IsWrittenDirectly(size_t buffer) const {
     return backend_->sees_host_memory() && plan_.buffers[buffer].kind == Buffer::Kind::kResult;
   }
@@ -108,9 +173,7 @@ class Interpreter final : public Engine {
       case Buffer::Kind::kTemporary: return buffer.host < 0 ? arena + buffer.offset : nullptr;
       case Buffer::Kind::kInPlace: return addresses_[buffer.input];
       case Buffer::Kind::kSupplied:
-      case Buffer::Kind::kResult:
-        if (direct) return nullptr;
-        break;
+      case Buffer::Kind::kResult: return nullptr;
       case Buffer::Kind::kWeight:
         held_[index] = graph.inputs()[index].data;
         if (direct) return held_[index].data();
@@ -143,8 +206,10 @@ class Interpreter final : public Engine {
   const std::unique_ptr<Backend> backend_;
   std::vector<const Step*> steps_;
   std::vector<Backend::Launcher> launchers_;
-  // By buffer: its address on the device, and on the host its weight or its latest result.
+  // By buffer: its address on the device, our memory there for an input or a result, and on the
+  // host its weight or its latest result.
   std::vector<void*> addresses_;
+  std::vector<void*> own_;
   std::vector<Tensor> held_;
   std::vector<void*> arguments_;
 };

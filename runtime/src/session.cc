@@ -75,6 +75,7 @@ Session::Session(const Graph& graph) : num_inputs_(graph.inputs().size()) {
       state_of_input_[graph.inputs()[result.carried_to].name] = names_.size();
     }
     names_.push_back(result.name);
+    types_.push_back(type);
     visible_.push_back(result.name != kGenerator);
     scalar_outputs_.push_back(result.name.starts_with("output_") && type.numel() == 1);
   }
@@ -139,6 +140,21 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, int64_t steps,
     if (after_step) after_step(step, named(scalar_outputs_));
     if (step == steps) return named(visible_);
   }
+}
+
+absl::Status Session::RunInto(const TensorMap& inputs, TensorMap& results,
+                              std::optional<CudaStream> stream) {
+  GO_ASSIGN_OR_RETURN(const std::vector<Tensor> ordered, InOrder(inputs));
+  std::vector<Tensor> targets(names_.size());
+  for (const auto& [name, tensor] : results) {
+    const size_t i = std::ranges::find(names_, name) - names_.begin();
+    if (i == names_.size() || !visible_[i]) return Invalid("there is no result '", name, "'");
+    if (!tensor) return Invalid("the tensor for the result '", name, "' is missing");
+    if (tensor.type() != types_[i])
+      return Invalid("result '", name, "': expected ", types_[i], ", found ", tensor.type());
+    targets[i] = tensor;
+  }
+  return engine_->RunInto(ordered, targets, stream);
 }
 
 absl::StatusOr<TensorMap> Session::GetState() {

@@ -23,6 +23,8 @@ class Session {
 
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs, int64_t steps,
                                 const Executable::StepCallback& after_step);
+  absl::Status RunInto(const TensorMap& inputs, TensorMap& results,
+                       std::optional<CudaStream> stream);
   absl::StatusOr<TensorMap> GetState();
   absl::Status SetState(const TensorMap& state);
 
@@ -44,6 +46,7 @@ class Session {
   std::map<std::string, size_t> state_of_input_;
   // By result.
   std::vector<std::string> names_;
+  std::vector<TensorType> types_;
   std::vector<bool> visible_;
   std::vector<bool> scalar_outputs_;
   std::unique_ptr<Engine> engine_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "kernels/src/cuda/generator.h"
@@ -12,6 +13,10 @@
 
 namespace graphopt::cuda {
 namespace {
+
+// A caching allocator soon cycles through a few addresses. These bound the cost if it does not.
+constexpr size_t kMostGraphs = 16;
+constexpr size_t kMostRemembered = 64;
 
 // The source of a step's kernel, or an empty string for a library call.
 std::string SourceOf(std::string_view name, const Work& work) {
@@ -81,15 +86,36 @@ class CudaBackend final : public Backend {
     return seam_->TakeIntervalsMs();
   }
 
-  // The first run is the warm-up that the libraries want before a capture, and a graph that runs
-  // only once never pays for one.
-  absl::Status TakeSteps(const std::function<absl::Status()>& launch_all) override {
-    if (runs_++ == 1) {
-      const absl::StatusOr<int> graph = Capture(launch_all);
-      if (graph.ok()) graph_ = *graph;
-      if (!graph.ok()) Warn(At(graph.status(), "steps are launched one by one"));
+  // A CUDA graph holds addresses, so it is captured when they come a second time. The first run is
+  // also the warm-up that the libraries want, and a graph that runs only once never pays for one.
+  absl::Status TakeSteps(const std::function<absl::Status()>& launch_all,
+                         const std::vector<void*>& addresses) override {
+    if (!graphs_.contains(addresses) && may_capture_) {
+      if (seen_once_.erase(addresses) == 0) {
+        if (seen_once_.size() == kMostRemembered) seen_once_.clear();
+        seen_once_.insert(addresses);
+      } else if (const absl::StatusOr<int> graph = Capture(launch_all); graph.ok()) {
+        graphs_[addresses] = *graph;
+      } else {
+        may_capture_ = false;
+        Warn(At(graph.status(), "steps are launched one by one"));
+      }
     }
-    return graph_ ? seam_->Replay(*graph_) : launch_all();
+    const auto graph = graphs_.find(addresses);
+    return graph != graphs_.end() ? seam_->Replay(graph->second) : launch_all();
+  }
+
+  absl::Status OnStream(CudaStream stream, std::span<const std::span<const std::byte>> memory,
+                        const std::function<absl::Status()>& work) override {
+    for (const std::span<const std::byte> bytes : memory) {
+      if (reinterpret_cast<uintptr_t>(bytes.data()) % kBufferAlignment != 0)
+        return Invalid("a tensor in device memory must be aligned to ", kBufferAlignment, " bytes");
+    }
+    GO_RETURN_IF_ERROR(seam_->EnterStream(stream.handle, memory));
+    // Even a failed run may have queued work on memory that the caller is about to free.
+    absl::Status status = work();
+    status.Update(seam_->LeaveStream(stream.handle));
+    return status;
   }
 
   absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) override {
@@ -125,6 +151,8 @@ class CudaBackend final : public Backend {
 
  private:
   absl::StatusOr<int> Capture(const std::function<absl::Status()>& launch_all) {
+    if (graphs_.size() == kMostGraphs)
+      return absl::ResourceExhaustedError("the tensors' addresses keep changing");
     GO_RETURN_IF_ERROR(seam_->BeginCapture());
     const absl::Status launched = launch_all();
     absl::StatusOr<int> graph = seam_->EndCapture();
@@ -184,8 +212,9 @@ class CudaBackend final : public Backend {
 
   const std::unique_ptr<Seam> seam_;
   std::byte* counters_ = nullptr;
-  int64_t runs_ = 0;
-  std::optional<int> graph_;
+  bool may_capture_ = true;
+  std::set<std::vector<void*>> seen_once_;
+  std::map<std::vector<void*>, int> graphs_;
 };
 
 }  // namespace

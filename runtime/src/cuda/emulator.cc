@@ -62,6 +62,16 @@ class Emulator final : public Seam, private EmuHost {
   }
   absl::Status Synchronize() override { return stream_.Outside("Synchronize"); }
 
+  absl::Status EnterStream(void* /*stream*/,
+                           std::span<const std::span<const std::byte>> memory) override {
+    lent_.assign(memory.begin(), memory.end());
+    return stream_.Outside("EnterStream");
+  }
+  absl::Status LeaveStream(void* /*stream*/) override {
+    lent_.clear();
+    return stream_.Outside("LeaveStream");
+  }
+
   absl::Status Mark() override {
     timer_.Mark();
     return stream_.Outside("Mark");
@@ -187,6 +197,11 @@ class Emulator final : public Seam, private EmuHost {
 
   bool IsAllocated(const void* address, size_t size) const {
     const auto* start = static_cast<const std::byte*>(address);
+    for (const std::span<const std::byte> lent : lent_) {
+      const uintptr_t offset =
+          reinterpret_cast<uintptr_t>(start) - reinterpret_cast<uintptr_t>(lent.data());
+      if (offset < lent.size() && size <= lent.size() - offset) return true;
+    }
     const auto after = allocations_.upper_bound(start);
     if (after == allocations_.begin()) return false;
     const auto& [base, allocation] = *std::prev(after);
@@ -236,6 +251,7 @@ class Emulator final : public Seam, private EmuHost {
   EmuStream stream_;
   HostTimer timer_;
   std::map<const std::byte*, Allocation> allocations_;
+  std::vector<std::span<const std::byte>> lent_;
   std::shared_ptr<void> library_;
   std::vector<Entry> kernels_;
   std::unique_ptr<EmuBlock> block_;

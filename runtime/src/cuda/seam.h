@@ -88,6 +88,12 @@ class Seam {
   virtual absl::Status Copy(void* to, const void* from, size_t size_bytes) = 0;
   virtual absl::Status Synchronize() = 0;
 
+  // What is queued between these two comes after the work that the caller's cudaStream_t has now,
+  // and before any that it gets later. The host does not wait. That work may also use `memory`.
+  virtual absl::Status EnterStream(void* stream,
+                                   std::span<const std::span<const std::byte>> memory) = 0;
+  virtual absl::Status LeaveStream(void* stream) = 0;
+
   // Queues a note of the device's time.
   virtual absl::Status Mark() = 0;
   // Waits for the marks, gives the time from each to the next, and forgets them.
@@ -140,6 +146,6 @@ class Module {
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
 // whenever this file or convolution.h does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_4
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_5
 
 }  // namespace graphopt::cuda

@@ -1,0 +1,25 @@
+// Running on the caller's memory, and on its CUDA stream.
+#pragma once
+
+#include <optional>
+
+#include "absl/status/status.h"
+#include "graphopt/runtime/executable.h"
+
+namespace graphopt {
+
+// A cudaStream_t. Null is the default stream.
+struct CudaStream {
+  void* handle = nullptr;
+};
+
+// As Executable::Run(), but it writes into `results`, which holds a tensor for each result that is
+// wanted. None may overlap another, or an input. After an error their contents are undefined.
+//
+// Without a stream the tensors are on the host, where kCpu uses them without a copy. With one, for
+// kCuda and kCudaEmu, they borrow device memory that is aligned to 256 bytes. The run then takes
+// its place in the stream's order, and the call waits for it only if the graph has checks.
+absl::Status RunInto(Executable& executable, const TensorMap& inputs, TensorMap& results,
+                     std::optional<CudaStream> stream = std::nullopt);
+
+}  // namespace graphopt
