@@ -4,11 +4,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
 
-install_missing git clang-format-19 clang-tidy-19 clang-19 libomp-19-dev python3-venv shellcheck
+install_missing git clang-format-19 clang-tidy-19 clang-19 libomp-19-dev python3-venv \
+  python3-dev shellcheck
 
 # Pinned, since a new release may format differently. The marker is written last, so that an
 # interrupted installation is repeated.
-python_tools=(ruff==0.17.8 mypy==2.5.0)
+python_tools=(ruff==0.17.8 mypy==2.5.0 "$(grep '^nanobind==' python/tests/requirements.txt)")
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/graphopt/lint-venv
 if [[ $(cat "$venv/installed" 2>/dev/null) != "${python_tools[*]}" ]]; then
   python3 -m venv --clear "$venv"
@@ -18,6 +19,9 @@ fi
 
 # clang-tidy needs the compile commands and the generated headers.
 tools/setup.sh release graphopt_ir
+if ! grep -q python/src/ build/compile_commands.json; then
+  GRAPHOPT_PYTHON=$venv/bin/python tools/setup.sh release nanobind-static
+fi
 
 failed=()
 # check NAME COMMAND... goes on after a failure, so that one run shows every problem.
@@ -45,9 +49,9 @@ on() {
 
 check clang-format on '*.cc' '*.h' '*.cuh' -- clang-format-19 --dry-run --Werror
 check shellcheck on '*.sh' .ci/run -- shellcheck --external-sources
-check "ruff check" on '*.py' -- "$venv/bin/ruff" check
-check "ruff format" on '*.py' -- "$venv/bin/ruff" format --check
-check mypy on '*.py' ':!tests/' -- "$venv/bin/mypy"
+check "ruff check" on '*.py' '*.pyi' -- "$venv/bin/ruff" check
+check "ruff format" on '*.py' '*.pyi' -- "$venv/bin/ruff" format --check
+check mypy on '*.py' ':!tests/' ':!python/tests/' -- "$venv/bin/mypy"
 check clang-tidy python3 tools/tidy.py
 
 if ((${#failed[@]} > 0)); then

@@ -1,6 +1,11 @@
 # shellcheck shell=bash
 # Sourced by the scripts that install Debian packages.
 
+# What the libraries and the command need.
+# shellcheck disable=SC2034
+build_packages=(g++ cmake ninja-build ccache pkg-config libabsl-dev libprotobuf-dev protobuf-compiler
+  libdnnl-dev libzip-dev rapidjson-dev libcli11-dev zlib1g-dev)
+
 # install_missing PACKAGE... leaves apt alone if all of them are there.
 install_missing() {
   if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then

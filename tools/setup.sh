@@ -3,7 +3,8 @@
 #
 #   tools/setup.sh [release|sanitize] [TARGET...]
 #
-# The CUDA Toolkit is used if it is there, and is never installed.
+# The CUDA Toolkit is used if it is there, and is never installed. The Python package is built if
+# Python has nanobind. GRAPHOPT_PYTHON names the interpreter, which the build then remembers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
@@ -14,12 +15,10 @@ if [[ $preset != release && $preset != sanitize ]]; then
   exit 2
 fi
 
-install_missing g++ cmake ninja-build ccache pkg-config libabsl-dev libprotobuf-dev \
-  protobuf-compiler libdnnl-dev libzip-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev \
-  libbenchmark-dev zlib1g-dev python3
+install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3
 
 targets=("${@:2}")
-cmake --preset "$preset"
+cmake --preset "$preset" ${GRAPHOPT_PYTHON:+"-DPython_EXECUTABLE=$(command -v "$GRAPHOPT_PYTHON")"}
 # Ninja's default of two more jobs than cores only adds to the memory that a small machine needs.
 cmake --build --preset "$preset" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
   --target "${targets[@]:-all}"

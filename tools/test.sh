@@ -2,8 +2,15 @@
 # Sets up, builds and runs the tests.
 #
 #   tools/test.sh [release|sanitize] [CTEST_ARGUMENT...]
+#   tools/test.sh python [PYTEST_ARGUMENT...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+if [[ ${1:-} == python ]]; then
+  python=$(tools/python_env.sh)
+  GRAPHOPT_PYTHON=$python tools/setup.sh release graphopt_cli graphopt_python
+  PYTHONPATH=$PWD/build/python exec "$python" -m pytest "${@:2}"
+fi
 
 preset=${1:-release}
 source tools/packages.sh

@@ -38,8 +38,8 @@ def read_units() -> dict[Path, Unit]:
     units = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         source = Path(entry["directory"], entry["file"]).resolve()
-        if source.is_relative_to(BUILD.resolve()):
-            continue  # Generated.
+        if source.is_relative_to(BUILD.resolve()) or "nanobind" in source.parts:
+            continue  # Generated, or not ours.
         flags = shlex.split(entry["command"])[1:]
         for option in ("-o", "-c"):
             del flags[flags.index(option) : flags.index(option) + 2]

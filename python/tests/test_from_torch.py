@@ -213,3 +213,8 @@ def test_sizes_from_data_and_complex_numbers_are_unsupported():
     )
     assert {"nonzero", "fft_fft"} <= set(reasons)
     assert "add" not in reasons
+
+
+def test_the_manuals_example(request):
+    manual = (request.config.rootpath / "docs" / "python.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], {})
