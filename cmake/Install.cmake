@@ -14,3 +14,12 @@ install(FILES
   ${PROJECT_BINARY_DIR}/package/graphoptConfigVersion.cmake
   ${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake
   DESTINATION ${package_dir})
+
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+install(FILES examples/fp8_mlp.pt2 examples/layernorm_mlp.pt2
+  DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(${CMAKE_CURRENT_LIST_DIR}/Packages.cmake)
+endif()

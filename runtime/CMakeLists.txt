@@ -28,7 +28,7 @@ if(GRAPHOPT_CUDNN_INCLUDE_DIR)
 else()
   message(STATUS "graphopt: building without cuDNN 9; convolutions on a GPU will be matmuls")
 endif()
-install(TARGETS graphopt_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS graphopt_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cuda)
 
 # A program that links the runtime finds the module through its run path. One that is installed
 # just as it is built must not point into the build tree.

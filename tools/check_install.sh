@@ -1,22 +1,58 @@
 #!/usr/bin/env bash
-# Installs a finished build into a temporary prefix, and uses it as another project would.
+# Packs a finished build, and uses the .deb, the tarball and the repository as others would.
 #
 #   tools/check_install.sh [BUILD_DIR]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-build=${1:-$root/build}
+build=$(cd "${1:-$root/build}" && pwd)
+source "$root/tools/packages.sh"
+install_missing dpkg-dev file git
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+cpack --config "$build/CPackConfig.cmake" -B packages >cpack.log || { cat cpack.log; exit 1; }
 
-cmake --install "$build" --prefix "$scratch/prefix" >/dev/null
+# use PREFIX rewrites and runs the installed example.
+use() {
+  "$1/bin/graphopt" opt "$1/share/doc/graphopt/examples/fp8_mlp.pt2" -o example.pb | grep delayed_amax
+  "$1/bin/graphopt" run example.pb --device cpu | grep output_0
+}
+
+echo "== the .deb, which has nothing of CUDA"
+deb=$(echo packages/graphopt_*.deb)
+dpkg-deb --extract "$deb" deb
+depends=$(dpkg-deb --field "$deb" Depends)
+echo "Depends: $depends"
+if grep -iE 'cuda|cublas|nvrtc|nvidia' <<<"$depends $(find deb -name '*.so') $(ldd deb/usr/bin/graphopt)"; then
+  exit 1
+fi
+for library in $(objdump -p deb/usr/bin/graphopt | awk '$1 == "NEEDED" { print $2 }'); do
+  owners=$(dpkg-query --search "*-linux-gnu/$library" | cut -d: -f1)
+  grep -qwF "$owners" <<<"$depends" || { echo "no dependency brings $library" >&2; exit 1; }
+done
+use deb/usr
+
+echo "== the tarball"
+mkdir prefix
+tar -xzf packages/graphopt-*.tar.gz -C prefix --strip-components=1
+use prefix
+
 # A copy, so that nothing else of the source tree is within reach.
-cp -r "$root/examples/compiler" "$scratch/source"
-cmake -S "$scratch/source" -B "$scratch/build" -G Ninja --log-level=WARNING \
-  -DCMAKE_PREFIX_PATH="$scratch/prefix"
-cmake --build "$scratch/build"
+cp -r "$root/examples/compiler" source
 
-graph=$scratch/source/mlp.graph
-"$scratch/build/graphopt_example_compiler"
-"$scratch/build/graphopt_example_rewrite" "$graph" | grep 'acme.swiglu('
-"$scratch/prefix/bin/graphopt" verify "$graph" --device cpu
-echo "the installed package works"
+echo "== find_package"
+cmake -S source -B found -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$scratch/prefix"
+cmake --build found
+found/graphopt_example_compiler
+
+# What is committed, unoptimized, and only as much as the rewriter needs.
+echo "== FetchContent"
+cmake -S source -B fetched -G Ninja --log-level=WARNING \
+  -DGRAPHOPT_URL="file://$root" -DGRAPHOPT_TAG="$(git -C "$root" rev-parse HEAD)"
+cmake --build fetched --parallel "$(nproc)" --target graphopt_example_rewrite >fetched.log ||
+  { cat fetched.log; exit 1; }
+for project in found fetched; do
+  $project/graphopt_example_rewrite source/mlp.graph | grep 'acme.swiglu('
+done
+echo "the packages work"

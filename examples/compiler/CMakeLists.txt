@@ -1,9 +1,14 @@
 # Builds as part of graphopt, or alone against an installed one:
 #   cmake -S . -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
+# With -DGRAPHOPT_URL=URL -DGRAPHOPT_TAG=COMMIT instead, it fetches and builds graphopt.
 cmake_minimum_required(VERSION 3.25)
 project(graphopt_example_compiler LANGUAGES CXX)
 
-if(PROJECT_IS_TOP_LEVEL)
+if(PROJECT_IS_TOP_LEVEL AND GRAPHOPT_URL)
+  include(FetchContent)
+  FetchContent_Declare(graphopt GIT_REPOSITORY ${GRAPHOPT_URL} GIT_TAG ${GRAPHOPT_TAG})
+  FetchContent_MakeAvailable(graphopt)
+elseif(PROJECT_IS_TOP_LEVEL)
   find_package(graphopt 0.1 REQUIRED)
 endif()
 
