@@ -2,7 +2,7 @@
 """Writes layernorm_mlp.pt2: a whole training step in bf16, with nothing of FP8 in it.
 
 The step draws a batch, runs LayerNorm-Linear-GELU-Linear, takes the gradients of a squared error
-against a fixed teacher, and updates f32 weights by Adam. train_fp8.sh runs it under each recipe.
+against a noisy teacher, and updates f32 weights by Adam. train_fp8.sh runs it under each recipe.
 """
 
 import argparse
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 BATCH, WIDTH, HIDDEN = 128, 32, 128
-LEARNING_RATE, BETAS = 3e-3, (0.9, 0.99)
+NOISE = 0.2  # No model can bring the loss below its square.
+LEARNING_RATE, BETAS = 1e-2, (0.9, 0.99)
 # The share of each step in the reported loss, so that one batch does not decide it.
 SMOOTHING = 0.1
 
@@ -73,8 +74,8 @@ class TrainingStep(nn.Module):
         self.register_buffer("tangent", torch.ones(()))
 
     def forward(self) -> Tensor:
-        x = (torch.rand(BATCH, WIDTH) * 4 - 2).bfloat16()
-        target = torch.sin(2 * self.teacher(x))
+        x = torch.randn(BATCH, WIDTH).bfloat16()
+        target = (self.teacher(x).abs() + NOISE * torch.randn(BATCH, WIDTH)).bfloat16()
         weights = list(self.model.buffers())
         loss, *gradients = self.gradients(weights, x, target, self.tangent)
 

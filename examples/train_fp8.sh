@@ -15,7 +15,7 @@ loss_after() {
 first=$(loss_after 1)
 bf16=$(loss_after 200)
 echo "bf16     $bf16  (from $first)"
-awk -v first="$first" -v last="$bf16" 'BEGIN { exit !(last < first / 2) }'
+awk -v first="$first" -v last="$bf16" 'BEGIN { exit !(last < first / 4) }'
 
 for recipe in delayed current rowwise mxfp8; do
   loss=$(loss_after 200 --fp8 "$recipe" --fp8-gradient tangent --fp8-skip teacher)

@@ -73,7 +73,8 @@ TEST(Text, ReadsTheSameAsEditorsSaveIt) {
 TEST(Text, PointsAtTheMistake) {
   const auto error = [](std::string_view text) { return Message(ParseGraph(text, "a.graph")); };
   EXPECT_EQ(error("graph(x: f17[2]) {}"), "a.graph:1:10: expected a dtype, found 'f17'");
-  EXPECT_EQ(error("graph(x: f32[2]) {\n  return conv(x) }"), "a.graph:2:10: unknown op 'conv'");
+  EXPECT_EQ(error("graph(x: f32[2]) {\n  return conv(x) }"),
+            "a.graph:2:10: unknown op 'conv'; did you mean 'graphopt.conv'?");
   EXPECT_EQ(error("graph(x: f32[2]) { return y }"), "a.graph:1:27: 'y' is not defined");
   EXPECT_EQ(error("graph(x: f32[2]) { y: f16[2] = neg(x) return y }"),
             "a.graph:1:20: 'y' is f32[2], not f16[2]");

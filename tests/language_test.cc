@@ -115,7 +115,7 @@ TEST(Loading, PointsAtTheMistakeAndLeavesTheRegistryAsItWas) {
     return message;
   };
   EXPECT_EQ(error("rule r exact { match nag(x) replace x }"),
-            "my.rules:2:22: unknown op or function 'nag'");
+            "my.rules:2:22: unknown op or function 'nag'; did you mean 'neg'?");
   EXPECT_EQ(error("rule r exact { match neg(x) replace y }"),
             "my.rules:2:37: 'y' is not bound by the pattern or a 'let'");
   EXPECT_EQ(error("rule fine exact {"),

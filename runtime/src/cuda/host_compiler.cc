@@ -1,15 +1,11 @@
 #include "runtime/src/cuda/host_compiler.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/utsname.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <vector>
@@ -17,41 +13,25 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "ir/src/file.h"
+#include "ir/src/process.h"
 
 namespace graphopt::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status RunCompiler(std::vector<std::string> words, const std::string& log) {
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  pid_t child = 0;
-  if (const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
-      error != 0) {
-    return absl::FailedPreconditionError(Cat("cuda-emu needs a C++ compiler, and cannot start '",
-                                             words[0], "': ", std::strerror(error),
-                                             "; GRAPHOPT_CXX names another"));
-  }
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return absl::OkStatus();
-  constexpr size_t kShown = 2000;
-  return Internal("the host compiler failed: ", ReadFile(log).value_or("").substr(0, kShown));
-}
-
 std::vector<std::string> Command() {
   const char* compiler = std::getenv("GRAPHOPT_CXX");
   return {compiler != nullptr ? compiler : "c++",
-          "-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions",
-          "-fvisibility=hidden", "-fPIC", "-shared", "-w"};
+          "-std=c++17",
+          "-O1",
+          "-ffp-contract=off",
+          "-fno-strict-aliasing",
+          "-fno-exceptions",
+          "-fvisibility=hidden",
+          "-fPIC",
+          "-shared",
+          "-w"};
 }
 
 // The file that posix_spawnp() would start, without links, or an empty path.
@@ -101,18 +81,21 @@ absl::StatusOr<std::string> CompileForHost(const std::string& source) {
       "kernels.cc", source, [](const std::string& path) -> absl::StatusOr<std::string> {
         std::vector<std::string> words = Command();
         words.insert(words.end(), {path, "-o", path + ".so"});
-        GO_RETURN_IF_ERROR(RunCompiler(std::move(words), path + ".log"));
+        GO_RETURN_IF_ERROR(
+            At(RunProgram(std::move(words)).status(),
+               "cuda-emu needs a working C++ compiler, which GRAPHOPT_CXX may name"));
         return ReadFile(path + ".so");
       });
 }
 
 absl::StatusOr<std::shared_ptr<void>> LoadOnHost(const std::string& binary) {
-  return WithTemporaryFile(
-      "kernels.so", binary, [](const std::string& path) -> absl::StatusOr<std::shared_ptr<void>> {
-        void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-        if (library == nullptr) return Internal("cannot load the compiled kernels: ", dlerror());
-        return std::shared_ptr<void>(library, dlclose);
-      });
+  return WithTemporaryFile("kernels.so", binary,
+                           [](const std::string& path) -> absl::StatusOr<std::shared_ptr<void>> {
+                             void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+                             if (library == nullptr)
+                               return Internal("cannot load the compiled kernels: ", dlerror());
+                             return std::shared_ptr<void>(library, dlclose);
+                           });
 }
 
 }  // namespace graphopt::cuda
