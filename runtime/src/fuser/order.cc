@@ -72,11 +72,15 @@ class Orderer {
       Node& node = nodes_[task];
       const Task& own = list_.tasks[task];
       if (!node.needed) continue;
-      if (!own.work && Numel(task) <= kSmallElements && std::ranges::all_of(node.reads, small) &&
+      // A library's operands that outlive the run do not bear on when it should run.
+      const auto negligible = [&](int buffer) {
+        return small(buffer) || (own.work && TemporaryBytes(buffer) == 0);
+      };
+      if (Numel(task) <= kSmallElements && std::ranges::all_of(node.reads, negligible) &&
           std::ranges::all_of(own.buffers, small)) {
-        node.urgency = Numel(task) == 1 && !own.reduction ? Urgency::kScalar
-                       : node.leads                       ? Urgency::kLeading
-                                                          : Urgency::kTrailing;
+        node.urgency = Numel(task) == 1 && !own.reduction && !own.work ? Urgency::kScalar
+                       : node.leads                                    ? Urgency::kLeading
+                                                                       : Urgency::kTrailing;
       }
       for (const int buffer : node.reads) buffers_[buffer].readers.insert(task);
       for (const int before : node.needs) {
@@ -94,7 +98,7 @@ class Orderer {
       const int state = interface.results[i].carried_to;
       for (const int writer : list_.writers[list_.results[i]]) {
         if (state >= 0 && nodes_[writer].needed_by.empty() &&
-            nodes_[writer].urgency == Urgency::kLarge)
+            (nodes_[writer].urgency == Urgency::kLarge || list_.tasks[writer].work))
           states[writer] = state;
       }
     }
@@ -134,7 +138,7 @@ class Orderer {
   bool MayShareAKernel(int first, int second) const {
     const Task& task = list_.tasks[first];
     if (task.work || nodes_[first].urgency == Urgency::kScalar) return !task.work;
-    return Numel(first) == Numel(second) &&
+    return !list_.tasks[second].work && Numel(first) == Numel(second) &&
            (!task.reduction || Numel(first) <= kMaxReusedRow * graph_.type(task.label).numel());
   }
 
