@@ -5,6 +5,7 @@
 #include "graphopt/runtime/verify.h"
 #include "kernels/src/cuda/generator.h"
 #include "runtime/src/cuda/cuda_backend.h"
+#include "tests/one_pass_graphs.h"
 #include "tests/support.h"
 
 namespace graphopt::test {
@@ -88,7 +89,21 @@ void ExpectTheBytesOfThePlan(std::string_view text) {
   }
 }
 
+// A gradient and its column sum, with scales by rows and with blocks both ways.
+std::string CastsBothWays(const Ints& shape) {
+  const auto named = [](const auto& all, std::string_view name) {
+    return &*std::ranges::find_if(all, [&](const auto& one) { return one.name == name; });
+  };
+  OnePassGraph graph;
+  for (const char* recipe : {"rowwise_both", "mx_both"}) {
+    graph.Add(*named(Producers(), "gelu backward and bias gradient"), named(Recipes(), recipe),
+              DType::kBF16, shape);
+  }
+  return graph.Text();
+}
+
 TEST(Emulator, CountsTheBytesThatThePlanGives) {
+  ExpectTheBytesOfThePlan(CastsBothWays({544, 96}));
   ExpectTheBytesOfThePlan(kEverySchedule);
   ExpectTheBytesOfThePlan(kEveryOtherStep);
 }
@@ -254,6 +269,14 @@ TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
 TEST_F(Nvrtc, CompilesTakesAndRoutinesWithoutFloatAtomics) {
   const std::string ptx = ExpectNoSpills(GpuSource(Parse(kEveryOtherStep)));
   EXPECT_THAT(ptx, Not(::testing::ContainsRegex("(atom|red)\\.[.a-z]*\\.f(32|64)")));
+}
+
+TEST_F(Nvrtc, CompilesReductionsBothWaysWithoutSpills) {
+  ExpectNoSpills(GpuSource(Parse(CastsBothWays({4096, 8192}))));
+  ExpectNoSpills(GpuSource(Parse(R"(graph(d: bf16[4096, 8192], x: bf16[4096, 8192], m: f32[4096, 1],
+                                          r: f32[4096, 1], g: bf16[8192]) {
+    dx, dg, db = native_layer_norm_backward(d, x, [8192], m, r, g, g, [True, True, True])
+    return dx, dg, db })")));
 }
 
 TEST_F(Nvrtc, CompilesEveryPrimitive) {
