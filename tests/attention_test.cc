@@ -44,6 +44,11 @@ TEST(Attention, NeedsMemoryInProportionToTheLength) {
 }
 
 TEST(Attention, NeedsNoMoreForItsGradients) {
+  // No library reads these keys where they lie, so each block copies them.
+  ExpectLinearMemory(R"(a, b, c = unbind(permute(packed, [2, 0, 3, 1, 4]), 0)
+    out, sums = graphopt.attention(a, b, c, is_causal=True)
+    dq, dk, dv = graphopt.attention_backward(a, a, b, c, out, sums, is_causal=True)
+    return dq, dk, dv)");
   ExpectLinearMemory(R"(out, sums = _scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)
     dq, dk, dv = _scaled_dot_product_flash_attention_for_cpu_backward(d, q, k, v, out, sums, 0.0, True)
     return out, dq, dk, dv)");

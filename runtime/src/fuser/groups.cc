@@ -72,7 +72,8 @@ std::optional<int64_t> Grouper::BytesRead(const std::vector<int>& tasks) const {
 }
 
 // A task that runs earlier holds its result for longer, which the loads that it saves must pay for.
-bool Grouper::IsWorthJoining(int task, int group, int64_t bytes_saved) const {
+// Tasks that each take a part of a buffer could together hold many times its size.
+bool Grouper::IsWorthJoining(int task, int group, int64_t bytes_read, int64_t bytes_saved) const {
   int64_t bytes_held = 0;
   for (const int index : list_.tasks[task].buffers) {
     const Buffer& buffer = list_.buffers[index];
@@ -81,7 +82,13 @@ bool Grouper::IsWorthJoining(int task, int group, int64_t bytes_saved) const {
   }
   const int64_t numel = Product(list_.tasks[task].shape);
   if (bytes_held == 0 || group == end() - 1 || numel < groups_[group].numel) return true;
-  if (group < end() - kNearGroups) return bytes_saved >= bytes_held * 3 / 4;
+  if (group < end() - kNearGroups) {
+    int64_t whole_bytes = 0;
+    for (const int index : std::set(reads_[task].begin(), reads_[task].end()))
+      whole_bytes += list_.buffers[index].size_bytes;
+    // A small buffer, as of scales, may be read in part.
+    return bytes_saved >= bytes_held * 3 / 4 && bytes_read >= whole_bytes - whole_bytes / 64;
+  }
   return bytes_saved >= numel / 2 || IsFill(list_.tasks[task]);
 }
 
@@ -121,7 +128,7 @@ void Grouper::Place(int task, int first) {
     const std::optional<int64_t> bytes = BytesRead(together);
     if (!bytes) continue;
     const int64_t saved = groups_[index].bytes_read + alone - *bytes;
-    if (index < first ? saved <= 0 : !IsWorthJoining(task, index, saved)) continue;
+    if (index < first ? saved <= 0 : !IsWorthJoining(task, index, alone, saved)) continue;
     chosen = index < first ? Delay(index) : index;
     groups_[chosen].bytes_read = *bytes;
     break;

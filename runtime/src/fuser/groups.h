@@ -36,7 +36,7 @@ class Grouper {
   int end() const { return static_cast<int>(groups_.size()); }
   std::vector<int> Candidates(int task, int first, bool may_delay) const;
   std::optional<int64_t> BytesRead(const std::vector<int>& tasks) const;
-  bool IsWorthJoining(int task, int group, int64_t bytes_saved) const;
+  bool IsWorthJoining(int task, int group, int64_t bytes_read, int64_t bytes_saved) const;
   int Delay(int group);
   void Add(int task, int group);
 
