@@ -24,3 +24,5 @@ add_test(NAME Fp8Training COMMAND
   ${PROJECT_SOURCE_DIR}/examples/train_fp8.sh $<TARGET_FILE:graphopt_cli> --device cpu)
 add_test(NAME Pictures COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/pictures_test.py $<TARGET_FILE:graphopt_cli>)
+add_test(NAME ListOfRules COMMAND Python3::Interpreter
+  ${PROJECT_SOURCE_DIR}/tools/list_rules.py $<TARGET_FILE:graphopt_cli> --check)
