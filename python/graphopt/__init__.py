@@ -3,6 +3,9 @@
 Importing this package does not import torch.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from graphopt._core import version as __version__
 from graphopt._errors import Error, InvalidError, UnsupportedError
 from graphopt._executable import Executable, run
@@ -10,6 +13,20 @@ from graphopt._graph import Graph, from_torch, load, parse, save, to_torch, unsu
 from graphopt._optimize import Options, explain, optimize
 from graphopt._registry import load_rules
 from graphopt._reports import Explanation, Fp8Product, Plan, Report, Site, Step
+
+# These need torch, so they load on first use, and `import *` leaves them out.
+if TYPE_CHECKING:
+    from graphopt.pattern_matcher import Match as Match
+    from graphopt.pattern_matcher import PatternMatcherPass as PatternMatcherPass
+    from graphopt.pattern_matcher import fwd_only as fwd_only
+    from graphopt.pattern_matcher import register_replacement as register_replacement
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("Match", "PatternMatcherPass", "fwd_only", "register_replacement"):
+            raise AttributeError(f"module 'graphopt' has no attribute '{name}'")
+        return getattr(importlib.import_module("graphopt.pattern_matcher"), name)
+
 
 __all__ = [
     "Error",

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from graphopt import _core
 from graphopt._errors import InvalidError
 from graphopt._graph import Graph, checked
-from graphopt._registry import FilePath, registry
+from graphopt._registry import FilePath, registry, with_replacements
 from graphopt._reports import Explanation, Fp8Product, Report, Site
 
 
@@ -57,7 +57,7 @@ class _Work:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         given = _given(options)
-        self.rules = registry(given.pop("rules", ()))
+        self.rules = with_replacements(registry(given.pop("rules", ())))
         store_weights = given.pop("fp8_store_weights", False)
         self.options = _core.OptimizeOptions()
         fp8 = _core.Fp8Options()

@@ -1,6 +1,7 @@
 """The rules of this process. A registry never changes, so work under way keeps its own."""
 
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,12 @@ def registry(files: Sequence[FilePath] = ()) -> _core.Registry:
     for path in files:
         extended = _with_file(extended, path, loaded)
     return extended
+
+
+def with_replacements(base: _core.Registry) -> _core.Registry:
+    """Adds the rules of register_replacement. There are none until its module has been imported."""
+    module = sys.modules.get("graphopt.pattern_matcher._registration")
+    return module.with_registered(base) if module else base
 
 
 def load_rules(path: FilePath) -> None:

@@ -57,6 +57,7 @@ nb::object ToPython(const Arg& arg);
 void BindTensors(nb::module_& module);
 void BindGraphs(nb::module_& module);
 void BindRules(nb::module_& module);
+void BindTracedRules(nb::module_& module);
 void BindExecutables(nb::module_& module);
 
 }  // namespace graphopt::python

@@ -31,5 +31,6 @@ NB_MODULE(_core, module) {
   python::BindTensors(module);
   python::BindGraphs(module);
   python::BindRules(module);
+  python::BindTracedRules(module);
   python::BindExecutables(module);
 }

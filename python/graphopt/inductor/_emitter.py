@@ -1,0 +1,126 @@
+"""Adds graphopt's new nodes to an FX graph, decomposed as Inductor would have them."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from graphopt import _core
+from graphopt._errors import UnsupportedError
+from graphopt._fx import calls
+from graphopt._fx.fakes import Fakes
+from graphopt._fx.recording import Recording
+from graphopt.pattern_matcher._tracing import inductor_decompositions
+
+# What says where a node came from, and how Inductor is to treat that region.
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "from_node",
+    "seq_nr",
+    "custom",
+    "low_precision_pointwise_barrier",
+)
+
+
+class Emitter:
+    """`unknown` has a node to copy for each call of an op that graphopt does not know."""
+
+    def __init__(
+        self, graph: torch.fx.Graph, fakes: Fakes, unknown: Mapping[tuple[str, str], Node]
+    ) -> None:
+        self._graph = graph
+        self._fakes = fakes
+        self._unknown = unknown
+
+    def emit(
+        self, view: _core.View, node: int, node_of: Callable[[int], Node], source: Node | None
+    ) -> list[Node]:
+        """Gives the node's own results."""
+        name, given = view.op(node), view.args(node)
+        op = calls.find_op(name)
+        if name == "graphopt.opaque":
+            op, args, kwargs = self._unknown_call(given, node_of)
+        elif isinstance(op, str):
+            raise UnsupportedError(f"PyTorch has no {name}")
+        else:
+            args, kwargs = calls.decode(op, given, self._fakes, node_of)
+            if not any(kind.startswith("value") for _, kind, _ in given):
+                kwargs["device"] = self._fakes.device
+            # One of graphopt's ops stands for the overloads that take numbers, too.
+            op = op.overloadpacket
+        results = self.call(lambda a, k: op(*a, **k), (args, kwargs), source)
+        for result, value in zip(results, view.results(node), strict=False):
+            if self._fakes.type_of(result.meta["val"]) != view.type(value):
+                raise UnsupportedError(f"in PyTorch, {name} does not give {view.type_text(value)}")
+        return results
+
+    def _unknown_call(
+        self, given: list[calls.Argument], node_of: Callable[[int], Node]
+    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        target, operands, call, sizes = (held for _, _, held in given[:4])
+        model = self._unknown[target, call]
+        nodes = dict(zip(Recording.tensor_inputs(model), map(node_of, operands), strict=True))
+        integers = map(self._fakes.integer, sizes)
+        args, kwargs = torch.fx.map_arg(
+            (model.args, model.kwargs), lambda old: nodes[old] if old in nodes else next(integers)
+        )
+        return model.target, args, kwargs
+
+    def item(self, whole: Node, index: int) -> Node:
+        node = self._graph.call_function(operator.getitem, (whole, index))
+        node.meta["val"] = whole.meta["val"][index]
+        return node
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], source: Node | None
+    ) -> list[Node]:
+        """Adds the nodes of `function(*args)`, in which nodes stand for tensors."""
+        leaves, structure = pytree.tree_flatten(args)
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Node | torch.SymInt)]
+        nodes = list(dict.fromkeys(leaf for leaf in inputs if isinstance(leaf, Node)))
+        sizes = [leaf for leaf in inputs if isinstance(leaf, torch.SymInt)]
+
+        def flat(*values: Any) -> list[Any]:
+            tensors, integers = dict(zip(nodes, values, strict=False)), iter(values[len(nodes) :])
+            filled = [
+                tensors[leaf]
+                if isinstance(leaf, Node)
+                else next(integers)
+                if isinstance(leaf, torch.SymInt)
+                else leaf
+                for leaf in leaves
+            ]
+            return pytree.tree_leaves(function(*pytree.tree_unflatten(filled, structure)))
+
+        with self._fakes.mode, enable_python_dispatcher(), torch.no_grad():
+            # Two nodes may hold one fake tensor, which the tracer would take for one input.
+            values = [node.meta["val"].detach() for node in nodes]
+            traced = make_fx(flat, inductor_decompositions())(*values, *sizes).graph
+        traced.eliminate_dead_code()
+        copies: dict[Node, Any] = dict(
+            zip(traced.find_nodes(op="placeholder"), nodes + self._sizes(sizes), strict=True)
+        )
+        for node in traced.nodes:
+            if node.op == "get_attr":
+                raise UnsupportedError("a new node needs a constant tensor")
+            if node.op == "call_function":
+                copies[node] = copy = self._graph.node_copy(node, copies.__getitem__)
+                # Inductor has made every view a reshape, which is right for any strides.
+                if copy.target in (
+                    torch.ops.aten.view.default,
+                    torch.ops.aten._unsafe_view.default,
+                ):
+                    copy.target = torch.ops.aten.reshape.default
+                if source is not None:
+                    copy.meta |= {key: source.meta[key] for key in _INHERITED if key in source.meta}
+        return [copies[result] for result in pytree.tree_leaves(traced.output_node().args)]
+
+    def _sizes(self, sizes: list[torch.SymInt]) -> list[Any]:
+        return self._graph.materialize_symints(sizes) if sizes else []
