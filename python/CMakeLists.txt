@@ -1,3 +1,13 @@
+# FindPython and nanobind would keep what they found for another interpreter.
+if(NOT "${Python_EXECUTABLE}" STREQUAL "${GRAPHOPT_LAST_PYTHON}")
+  get_cmake_property(stale CACHE_VARIABLES)
+  list(FILTER stale INCLUDE REGEX "^(_Python_|NB_|nanobind_DIR)")
+  foreach(variable IN LISTS stale)
+    unset(${variable} CACHE)
+  endforeach()
+  set(GRAPHOPT_LAST_PYTHON "${Python_EXECUTABLE}" CACHE INTERNAL "")
+endif()
+
 if(SKBUILD)
   set(needed REQUIRED)
 else()
@@ -7,8 +17,6 @@ find_package(Python 3.11 ${needed} COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  # It belongs to the interpreter, which may have changed.
-  unset(nanobind_DIR CACHE)
   find_package(nanobind CONFIG ${needed} HINTS ${nanobind_folder})
 endif()
 if(NOT nanobind_FOUND)

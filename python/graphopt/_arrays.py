@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 from graphopt import _core
@@ -86,6 +87,7 @@ def place_of(array: Any) -> str | None:
     return "numpy" if numpy and isinstance(array, numpy.ndarray | numpy.generic) else None
 
 
+@cache
 def arrays_at(place: str) -> Arrays:
     if place == "numpy":
         return NumpyArrays()

@@ -215,6 +215,13 @@ def test_sizes_from_data_and_complex_numbers_are_unsupported():
     assert "add" not in reasons
 
 
+def test_the_casts_that_aot_autograd_adds():
+    x = torch.randn(3)
+    module = make_fx(lambda x: torch.ops.prims.convert_element_type(x, torch.float16))(x)
+    assert "prims.convert_element_type" in module.code
+    assert_close(graphopt.run(graphopt.from_torch(module), x), x.half())
+
+
 def test_the_manuals_example(request):
     manual = (request.config.rootpath / "docs" / "python.md").read_text()
     exec(manual.split("```python")[1].split("```")[0], {})

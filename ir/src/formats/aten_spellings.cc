@@ -117,6 +117,9 @@ std::optional<Spelling> FindOutOfPlace(const OpTable& ops, const std::string& na
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target) {
   constexpr std::string_view kAten = "torch.ops.aten.";
   constexpr std::string_view kDefault = ".default";
+  // AOTAutograd adds these where it turns Python's floats into tensors.
+  if (target == "torch.ops.prims.convert_element_type.default" && !ops.Find(target))
+    return Spelling{.op = IdOf(Op::kCast), .arguments = Arguments::kResultDType};
   if (const OpId op = ops.Find(target);
       !target.starts_with(kAten) || (op && OpOf(op) == Op::kCustom)) {
     return op ? std::optional(Spelling{.op = op}) : std::nullopt;

@@ -1,6 +1,7 @@
 """Torch tensors as the inputs and results of a run."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from graphopt._errors import UnsupportedError
 
 # What the runtime's kernels and cuBLASLt's plans take for granted of an address on a GPU.
 _GPU_ALIGNMENT = 256
+
+
+@cache
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def check_plain(tensor: torch.Tensor) -> None:
@@ -31,10 +37,10 @@ class TorchArrays:
 
     def dtype(self, array: torch.Tensor) -> str:
         check_plain(array)
-        return str(array.dtype).removeprefix("torch.")
+        return _name(array.dtype)
 
     def lend(self, array: torch.Tensor, order: Order) -> _core.Tensor:
-        dtype = str(array.dtype).removeprefix("torch.")
+        dtype = _name(array.dtype)
         if array.requires_grad:
             array = array.detach()
         if order is not None:

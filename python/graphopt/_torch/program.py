@@ -5,7 +5,7 @@ and print the graph.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,22 @@ _aten = torch.ops.aten
 
 def to_json(part: Any) -> Any:
     return serde._dataclass_to_dict(part)
+
+
+def type_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that the file would describe alike."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsupportedError("sparse and nested tensors are not supported")
+    sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    exprs = tuple(size if isinstance(size, int) else size.node.expr for size in sizes)
+    return tensor.dtype, tensor.device, tensor.requires_grad, exprs
+
+
+class _Done:
+    """JSON that `to_json` need not go through again."""
+
+    def __init__(self, json: Json) -> None:
+        self.json = json
 
 
 def sizes_in(values: Any, with_numbers: bool = True) -> Iterator[Any]:
@@ -61,6 +77,8 @@ class Program:
         self.serializer.serialize_metadata = lambda node: {
             "stack_trace": node.meta.get("stack_trace") or ""
         }
+        self.serializer.serialize_tensor_output = self._declare
+        self._types: dict[Hashable, _Done] = {}
         self._metadata: dict[str, str] = {}
         self._size_inputs: dict[str, torch.SymInt] = {}
         values = list(values)
@@ -121,10 +139,19 @@ class Program:
                 raise UnsupportedError(
                     f"PyTorch cannot describe '{node.name}' ({node.target}): {error}"
                 ) from error
-        state = self.serializer.graph_state
-        for name, size in self._size_inputs.items():
-            state.tensor_values[name].sizes[0] = serde.serialize_sym_int(size)
-        return to_json(state)
+        return to_json(self.serializer.graph_state)
+
+    def _declare(self, name: str, tensor: torch.Tensor) -> Any:
+        """Describing types takes the most time, and few of them differ."""
+        size = self._size_inputs.pop(name, None)
+        key = type_key(tensor) if size is None else name
+        if key not in self._types:
+            meta = serde.serialize_tensor_meta(tensor)
+            if size is not None:
+                meta.sizes[0] = serde.serialize_sym_int(size)
+            self._types[key] = _Done(to_json(meta))
+        self.serializer.graph_state.tensor_values[name] = self._types[key]
+        return serde.TensorArgument(name=name)
 
     def read(
         self,
@@ -141,7 +168,7 @@ class Program:
             "guards_code": list(guards),
         }
         return _core.read_program(
-            json.dumps(program, cls=serde.EnumEncoder),
+            json.dumps(program, default=lambda done: done.json),
             {name: _borrowed(name, tensor) for name, tensor in weights.items()},
             self._metadata,
         )

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError
-from graphopt._torch.program import SYMBOLIC, Program, flat_signature, sizes_in, value_of
+from graphopt._torch.program import SYMBOLIC, Program, flat_signature, sizes_in, type_key, value_of
 
 
 def find_unsupported(program: Any, rules: _core.Registry) -> dict[str, str]:
@@ -49,8 +49,12 @@ def _key(module: GraphModule, node: Node) -> Hashable:
     def describe(value: Any) -> Any:
         if isinstance(value, Node):
             return "node", describe(_value(module, value))
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            return repr((value.dtype, value.device, value.shape, value.stride()))
+        if (
+            isinstance(value, torch.Tensor)
+            and value.layout == torch.strided
+            and not value.is_nested
+        ):
+            return type_key(value)
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
         if isinstance(value, dict):
