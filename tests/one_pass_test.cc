@@ -55,8 +55,8 @@ Effort Expected(const Producer& producer, const Recipe& recipe, DType dtype) {
   const auto copies = static_cast<double>(recipe.copies.size());
   const bool padded = recipe.name == "delayed_padded_both" || recipe.name == "delayed_then_cat";
   const Effort one_pass = {1, padded ? 2 : 0, read + copies};
-  // The second pass starts from the operands again, or from a stored y.
-  const double again = std::min(read, 2.0 * SizeBytes(dtype));
+  // The second pass reads a lone operand again. Otherwise y may be stored for it.
+  const double again = producer.loads == 1 ? read : 2.0 * SizeBytes(dtype);
   const Effort two_passes = {2, one_pass.small_steps + 1, one_pass.bytes_per_element + again};
   // A scale for the whole tensor or a whole column is known only after a pass.
   if (recipe.name.starts_with("current") || recipe.name == "rowwise_both") return two_passes;

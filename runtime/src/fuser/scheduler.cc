@@ -80,12 +80,13 @@ void MergeDims(Kernel& kernel) {
 }
 
 // A dim other than the last along which some access runs through memory, or -1. With
-// `whole_only`, an access that is the same along some dim, as that of a block's scale is, does not
-// count.
-int FindTransposedDim(Kernel& kernel, bool whole_only) {
+// `skip_scales`, an access that is the same throughout a block does not count.
+int FindTransposedDim(Kernel& kernel, bool skip_scales) {
   int found = -1;
   ForEachAccess(kernel, [&](const Access& access) {
-    if (whole_only && std::ranges::count(access.strides, 0) > 0) return;
+    for (size_t i = 0; skip_scales && i < kernel.dims.size(); ++i) {
+      if (kernel.dims[i] == kBlockSide && access.strides[i] == 0) return;
+    }
     const auto dim = std::ranges::find(access.strides, 1) - access.strides.begin();
     if (found < 0 && access.buffer >= 0 && access.strides.back() > 1 &&
         dim < std::ssize(access.strides) &&
