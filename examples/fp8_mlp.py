@@ -79,10 +79,10 @@ class Fp8Linear(nn.Module):
 
 
 class TrainingStep(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH, hidden: int = HIDDEN) -> None:
         super().__init__()
-        self.up = Fp8Linear(WIDTH, HIDDEN)
-        self.down = Fp8Linear(HIDDEN, WIDTH)
+        self.up = Fp8Linear(width, hidden)
+        self.down = Fp8Linear(hidden, width)
 
     def forward(self, x: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         hidden, saved_up = self.up(x)
