@@ -8,8 +8,9 @@ graphopt_embed(graphopt_kernels device_sources.inc ${device_sources})
 # No flag here changes a result: the first two only promise that errno and exception flags are not
 # read, which lets loops with comparisons and square roots be vectorized. Buffers are bytes that
 # loops view as elements.
-set_source_files_properties(src/cpu/map_loops.cc src/cpu/reduce_loops.cc src/cpu/routines.cc
-  src/cpu/small_product.cc src/cpu/worker.cc PROPERTIES
+file(GLOB loops CONFIGURE_DEPENDS src/cpu/*_loops.cc)
+set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/small_product.cc
+  src/cpu/worker.cc PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3")
 
 include(CheckLibraryExists)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/src/dtypes.h"
+#include "ir/src/huge_pages.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -33,6 +34,7 @@ Tensor::Tensor(TensorType type) : type_(std::move(type)) {
   const auto size = static_cast<size_t>(type_.size_bytes());
   data_.reset(static_cast<std::byte*>(::operator new(size, kAlignment)),
               [](std::byte* data) { ::operator delete(data, kAlignment); });
+  PreferHugePages(data(), size);
   std::memset(data(), 0, size);
 }
 

@@ -55,19 +55,29 @@ struct SmallFloat {
   static constexpr bool kOneZero = Overflow == kSign;
   static constexpr int kDropped = 23 - Fraction;
   static constexpr I32 kRebias = (127 - Bias) << 23;
+  // The bits of two f32s. What lies above the second has its code.
+  static constexpr I32 kLeastNormal = kRebias + (1 << 23);
+  static constexpr I32 kCap = kRebias + (Overflow << kDropped);
   // The last place of this f32 is worth the format's least subnormal.
   static constexpr I32 kAligner = kRebias + ((kDropped + 1) << 23);
 
+  // One addition rounds: the other term is so large that its last place is the format's at this
+  // exponent. The sum's low bits then count those places, from a start that takes off the bias.
   GO_INLINE static I32 Encode(F32 value) {
-    const I32 bits = BitCast<I32>(value);
-    const I32 magnitude = bits & kMagnitudeMask;
-    const I32 subnormal = BitCast<I32>(BitCast<F32>(magnitude) + BitCast<F32>(kAligner)) - kAligner;
-    const I32 half = (1 << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1);
-    I32 code =
-        magnitude < kRebias + (1 << 23) ? subnormal : (magnitude - kRebias + half) >> kDropped;
-    code = code > Largest ? Overflow : code;
-    if constexpr (!kOneZero) code = magnitude > kInfinityBits ? kSign - 1 : code;
-    return kOneZero && code == 0 ? 0 : code | ((bits >> 31) & kSign);
+    constexpr I32 kCodeMask = 2 * kSign - 1;
+    constexpr I32 kStart = (kDropped << 23) + (-(kLeastNormal >> kDropped) & kCodeMask);
+    const I32 magnitude = BitCast<I32>(value) & kMagnitudeMask;
+    const I32 capped = magnitude < kCap ? magnitude : kCap;
+    const I32 power = capped & kInfinityBits;
+    const I32 exponent = power > kLeastNormal ? power : kLeastNormal;
+    const I32 code = BitCast<I32>(BitCast<F32>(capped) + BitCast<F32>(exponent + kStart)) +
+                     (exponent >> kDropped);
+    // The parts meet in the top bits, or a vectorizer would narrow each of them on its own.
+    const U32 sign = BitCast<U32>(value) ^ magnitude;
+    const U32 top = static_cast<U32>(code) << (32 - Width);
+    const U32 nan = magnitude > kInfinityBits ? kMagnitudeMask : 0;
+    if constexpr (kOneZero) return top == 0 ? 0 : static_cast<I32>((top | sign) >> (32 - Width));
+    return static_cast<I32>((top | nan | sign) >> (32 - Width));
   }
 
   GO_INLINE static F32 Decode(I32 code) {
@@ -98,8 +108,9 @@ template <>
 struct Format<BF16> {
   GO_INLINE static I32 Encode(F32 value) {
     const U32 bits = BitCast<U32>(value);
-    const auto rounded = static_cast<I32>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
-    return value != value ? 0x7FFF : rounded;
+    const U32 rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+    const U32 nan = value != value ? ~0U : 0;
+    return static_cast<I32>(((rounded | nan) ^ nan << 31) >> 16);
   }
   GO_INLINE static F32 Decode(I32 code) { return BitCast<F32>(static_cast<U32>(code) << 16); }
 };

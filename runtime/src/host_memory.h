@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "ir/src/huge_pages.h"
 #include "runtime/src/plan.h"
 
 namespace graphopt {
@@ -19,6 +20,7 @@ inline absl::StatusOr<HostMemory> AllocateOnHost(int64_t size_bytes) {
   void* memory = std::aligned_alloc(kBufferAlignment, RoundUp(size_bytes + 1, kBufferAlignment));
   if (memory == nullptr)
     return absl::ResourceExhaustedError(Cat("out of memory for ", size_bytes, " bytes"));
+  PreferHugePages(memory, size_bytes);
   return HostMemory(static_cast<std::byte*>(memory));
 }
 

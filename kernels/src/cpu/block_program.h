@@ -1,12 +1,16 @@
-// Runs a kernel on the CPU, a block at a time: one vector loop per instruction, inside the cache.
+// Runs a kernel on the CPU, a block at a time: one vector loop after another, inside the cache.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
+#include "kernels/src/cpu/layout.h"
 #include "kernels/src/cpu/loops.h"
+#include "kernels/src/cpu/tables.h"
 #include "kernels/src/kernel.h"
 
 namespace graphopt::cpu {
@@ -29,20 +33,59 @@ class BlockProgram {
     int64_t rows = 1;
     int64_t columns = 1;
   };
-  // An instruction, with the register that it writes.
+  // A load, a store, an index or a reduction's output.
+  struct Port {
+    Layout layout;
+    int buffer;
+    int size;  // of an element
+    CopyLoop copy;
+    // A transposed access goes through a panel, at this place in a worker's memory for those.
+    int64_t panel = -1;
+    // To the buffer. It is not `copy` when it streams.
+    CopyLoop write = nullptr;
+    int value = -1;  // that a store takes
+  };
+  // Makes a value in a register. Values are numbered as instructions. A row's value is held once
+  // for each row of the block; Spread() numbers its copy with one for each element.
   struct Step {
-    int instr;
-    int target;
+    enum class Kind : uint8_t {
+      kMap,
+      kLoad,
+      kConstant,
+      kIndex,
+      kTake,
+      kLookup,
+      kReduced,
+      kBlockMax,
+      kSpread
+    };
+
+    Kind kind;
+    int value;
+    int size;  // of an element
+    CopyLoop copy;
+    Selection selection = {};
+    const std::byte* table = nullptr;
+    int target = -1;
+    // What it reads, or else a store whose memory it writes in place of a register if it can.
+    int port = -1;
   };
   struct Pass {
     std::vector<Step> per_row;
+    std::vector<Step> spreads;
     std::vector<Step> per_element;
-    std::vector<int> stores;
+    // Ports.
     std::vector<int> fixed_stores;
+    std::vector<int> row_stores;
+    std::vector<int> stores;
     std::vector<int> reductions;
   };
   struct Reducer {
     ReduceLoops loops;
+    int value;
+    int size;  // of that value's elements
+    CopyLoop copy;
+    std::vector<int> outputs;  // ports
     // Its partial results are `pieces` runs of `results` each, from this one on.
     int64_t first_partial;
     int64_t results;
@@ -50,11 +93,19 @@ class BlockProgram {
   };
 
   void CutIntoBlocks();
-  void PlanSteps();
-  std::vector<Step> AssignRegisters(const std::vector<int>& instrs, const Pass& pass, int first);
+  int AddPort(const Access& access, DType dtype);
+  void PlanStores();
   void PlanReducers();
+  void PlanSteps();
+  Step PlainStep(int instr);
+  void PlanElementSteps(int number);
+  int Spread(int instr);
+  void AssignRegisters(Pass& pass, int first);
+  void PlanPanelsAndPrefetches();
+
   int64_t RegisterBytes() const;
   int64_t ColumnBytes() const;
+  int64_t PanelStride(const Port& port) const { return panel_.columns + kLineBytes / port.size; }
   int64_t WorkerBytes() const;
   int64_t PartialBytes() const { return RoundUp(num_partials_ * int64_t{sizeof(Partial)}, 64); }
 
@@ -62,13 +113,22 @@ class BlockProgram {
   Isa isa_;
   Extent whole_;
   Extent block_;  // what fits a register
+  Extent panel_;  // what is transposed at a time, or else the same as an item
   Extent item_;   // what one thread takes at a time
   Extent items_;  // how many of those there are
-  int num_registers_ = 0;
+  // If not 0, blocks of one row end at its multiples, where a broadcast operand changes.
+  int64_t line_ = 0;
+  int num_registers_ = 1;  // the first is a spare
+  std::map<int, Table> tables_;
+  std::vector<Port> ports_;
+  std::vector<int> port_of_;  // by instruction
+  std::vector<int> panel_loads_;
+  std::vector<int> panel_stores_;
+  std::vector<int> prefetched_;
+  int64_t panel_bytes_ = 0;
   std::vector<Step> per_kernel_;
   std::vector<Pass> passes_;
-  std::vector<MapLoop> map_loops_;    // by instruction
-  std::vector<CopyLoop> copy_loops_;  // by instruction, for its dtype
+  std::vector<bool> is_spread_;  // by instruction
   std::vector<Reducer> reducers_;
   int64_t num_partials_ = 0;
 };

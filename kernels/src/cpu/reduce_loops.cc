@@ -109,6 +109,36 @@ struct Plain {
   }
 };
 
+// Magnitudes are in the order of their bits, with NaNs last, so narrow ones need no widening.
+template <typename T>
+struct Amax : Plain<ops::Maximum, float> {
+  using Key = std::conditional_t<sizeof(T) == 4, ops::I32, ops::I16>;
+
+  GO_INLINE static Key KeyOf(Key bits) { return bits & std::numeric_limits<Key>::max(); }
+  GO_INLINE static double ValueOf(Key key) { return ops::Convert<float>::Apply(BitCast<T>(key)); }
+
+  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
+    Key top = 0;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) {
+      const Key key = KeyOf(static_cast<const Key*>(data)[i]);
+      top = key > top ? key : top;
+    }
+    return {count, BitCast<int64_t>(ValueOf(top))};
+  }
+
+  GO_INLINE static void AddRow(void* data, double* /*squares*/, int64_t rows, const void* row,
+                               int64_t count) {
+    auto* __restrict tops = static_cast<int64_t*>(data);
+    const auto* __restrict elements = static_cast<const Key*>(row);
+    for (int64_t i = 0; rows == 0 && i < count; ++i) tops[i] = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const auto bits = BitCast<int64_t>(ValueOf(KeyOf(elements[i])));
+      tops[i] = bits > tops[i] ? bits : tops[i];
+    }
+  }
+};
+
 template <typename T>
 struct Variance {
   static ops::Moments<double> Unpack(const Partial& partial) {
@@ -171,6 +201,11 @@ ReduceLoops LoopsFor(Reduction::Kind kind, Isa isa) {
 
 BlockMaxLoop FindBlockMaxLoop(Primitive primitive, Isa isa) {
   return primitive == Primitive::kMaxDown ? ForIsa<MaxDown>(isa) : ForIsa<MaxAcross>(isa);
+}
+
+ReduceLoops FindAmaxLoops(DType dtype, Isa isa) {
+  if (dtype == DType::kF32) return LoopsOf<Amax<ops::F32>>(isa);
+  return dtype == DType::kBF16 ? LoopsOf<Amax<ops::BF16>>(isa) : LoopsOf<Amax<ops::F16>>(isa);
 }
 
 ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa) {

@@ -67,6 +67,32 @@ decltype(Body) ForIsa([[maybe_unused]] Isa isa) {
   return Targets<Body>::Baseline;
 }
 
+// The current run of each operand of a MapLoop.
+struct Runs {
+  template <typename T>
+  GO_INLINE T Get(int operand, int64_t i) const {
+    return reinterpret_cast<const T*>(data[operand])[i];
+  }
+
+  const std::byte* data[kMaxOperands];
+};
+
+// A MapLoop whose elements are Expression::At(runs, i).
+template <typename Expression>
+GO_INLINE void MapRuns(void* out, const Operands& operands, int64_t count) {
+  const auto [a, b, c, d] = operands;
+  Runs runs{{a.data, b.data, c.data, d.data}};
+  auto* results = static_cast<decltype(Expression::At(runs, 0))*>(out);
+  for (; count > 0; count -= kLoopStep, results += kLoopStep) {
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+    for (int i = 0; i < kLoopStep; ++i) results[i] = Expression::At(runs, i);
+    runs = {{runs.data[0] + a.step, runs.data[1] + b.step, runs.data[2] + c.step,
+             runs.data[3] + d.step}};
+  }
+}
+
 // Calls `visit` with a value of the type that holds `dtype`.
 template <typename F>
 auto WithType(DType dtype, const F& visit) {

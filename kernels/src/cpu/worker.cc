@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "kernels/src/cpu/block_program.h"
+#include "kernels/src/cpu/prefetcher.h"
 
 namespace graphopt::cpu {
 
@@ -20,32 +20,23 @@ class Worker {
         register_bytes_(program.RegisterBytes()),
         registers_(scratch + program.PartialBytes() + thread * program.WorkerBytes()),
         column_bytes_(program.ColumnBytes()),
-        values_(reinterpret_cast<const std::byte**>(
-            ColumnValues(static_cast<int>(program.reducers_.size())))) {
-    Compute(program_.per_kernel_, {0, 0, program_.block_.rows, program_.block_.columns});
+        panels_(ColumnValues(static_cast<int>(program.reducers_.size()))),
+        values_(reinterpret_cast<Operand*>(panels_ + program.panel_bytes_)) {
+    Compute(program_.per_kernel_, {0, 0, 1, 1});
   }
 
   void RunItem(int64_t item) {
     item_ = item;
-    const auto [block_rows, block_columns] = program_.block_;
-    const Block area = Area();
-    ResetPartials(area);
-    for (int64_t row = area.row; row < area.row + area.rows; row += block_rows) {
-      const int64_t rows = std::min(block_rows, area.row + area.rows - row);
-      for (const BlockProgram::Pass& pass : program_.passes_) {
-        Compute(pass.per_row, {row, 0, rows, block_columns});
-        if (row == 0 && area.column == 0) Store(pass.fixed_stores, {0, 0, 1, 1});
-        for (int64_t column = area.column; column < area.column + area.columns;
-             column += block_columns) {
-          const Block block{row, column, rows,
-                            std::min(block_columns, area.column + area.columns - column)};
-          Compute(pass.per_element, block);
-          Store(pass.stores, block);
-          for (const int reduction : pass.reductions) Reduce(reduction, block, area);
-        }
-      }
+    const auto [rows, columns] = program_.item_;
+    area_ = Clipped({item / program_.items_.columns * rows,
+                     item % program_.items_.columns * columns, rows, columns});
+    ResetPartials();
+    for (int64_t row = 0; row < area_.rows; row += panel_.rows) {
+      panel_ = {area_.row + row, area_.column, std::min(program_.panel_.rows, area_.rows - row),
+                area_.columns};
+      RunPanel();
     }
-    KeepColumns(area);
+    KeepColumns();
   }
 
   // Merges the pieces of up to kLoopStep results, and stores them.
@@ -59,188 +50,253 @@ class Worker {
         reducer.loops.merge(totals[i], totals[piece * reducer.results + i]);
     }
     const DType dtype = kernel_.instrs[reduction.value].dtype;
+    const int size = SizeBytes(dtype);
     const Block block = reduction.extent == Reduction::Extent::kColumn ? Block{0, first, 1, count}
                                                                        : Block{first, 0, count, 1};
-    for (const Reduction::Output& output : reduction.outputs) {
+    for (size_t number = 0; number < reduction.outputs.size(); ++number) {
+      const Reduction::Output& output = reduction.outputs[number];
       alignas(64) std::array<std::byte, kLoopStep * 8> wide{};
       alignas(64) std::array<std::byte, kLoopStep * 8> converted;
-      for (int64_t i = 0; i < count; ++i) {
-        reducer.loops.finish(totals[i], output.result, reduction.correction,
-                             &wide[i * SizeBytes(dtype)]);
-      }
+      for (int64_t i = 0; i < count; ++i)
+        reducer.loops.finish(totals[i], output.result, reduction.correction, &wide[i * size]);
       const Primitive convert = output.dtype == dtype ? Primitive::kBitcast : Primitive::kConvert;
-      FindMapLoop(convert, dtype, output.dtype, program_.isa_)(converted.data(), wide.data(),
-                                                               nullptr, nullptr, kLoopStep);
-      Scatter(output.access, output.dtype, FindCopyLoop(output.dtype, program_.isa_),
-              converted.data(), block);
-    }
-  }
-
- private:
-  // A register holds a block row by row, without gaps.
-  struct Block {
-    int64_t row;
-    int64_t column;
-    int64_t rows;
-    int64_t columns;
-
-    int64_t size() const { return rows * columns; }
-  };
-  // A part of a block over which an access has fixed strides.
-  struct Piece {
-    int64_t in_block;
-    int64_t in_buffer;
-    Grid block_grid;
-    Grid buffer_grid;
-    int64_t rows;
-    int64_t columns;
-  };
-
-  std::byte* Register(int64_t index) const { return registers_ + index * register_bytes_; }
-  std::byte* Buffer(const Access& access) const {
-    return static_cast<std::byte*>(buffers_[access.buffer]);
-  }
-
-  Block Area() const {
-    const auto [rows, columns] = program_.item_;
-    const int64_t row = item_ / program_.items_.columns * rows;
-    const int64_t column = item_ % program_.items_.columns * columns;
-    return {row, column, std::min(rows, program_.whole_.rows - row),
-            std::min(columns, program_.whole_.columns - column)};
-  }
-
-  // The offset of point `index` of dims [first, end), and how many points follow it in a line.
-  std::pair<int64_t, int64_t> Locate(const Access& access, int first, int end,
-                                     int64_t index) const {
-    if (first == end) return {0, 1};
-    if (first + 1 == end) return {index * access.strides[first], kernel_.dims[first] - index};
-    const int64_t run = kernel_.dims[end - 1] - index % kernel_.dims[end - 1];
-    int64_t offset = 0;
-    for (int dim = end; dim-- > first; index /= kernel_.dims[dim])
-      offset += index % kernel_.dims[dim] * access.strides[dim];
-    return {offset, run};
-  }
-
-  template <typename F>
-  void ForEachPiece(const Access& access, const Block& block, const F& visit) const {
-    const int split = kernel_.num_row_dims;
-    const Grid grid{split > 0 ? access.strides[split - 1] : 0, access.strides.back()};
-    for (int64_t row = 0, rows = 0; row < block.rows; row += rows) {
-      const auto [row_offset, row_run] = Locate(access, 0, split, block.row + row);
-      rows = std::min(row_run, block.rows - row);
-      for (int64_t column = 0, columns = 0; column < block.columns; column += columns) {
-        const auto [offset, run] =
-            Locate(access, split, static_cast<int>(kernel_.dims.size()), block.column + column);
-        columns = std::min(run, block.columns - column);
-        Piece piece{row * block.columns + column,
-                    access.offset + row_offset + offset,
-                    {block.columns, 1},
-                    grid,
-                    rows,
-                    columns};
-        // The inner loop should walk along memory.
-        if (grid.row_stride == 1 && (grid.column_stride > 1 || columns == 1)) {
-          piece = {piece.in_block,          piece.in_buffer, {1, block.columns},
-                   {grid.column_stride, 1}, columns,         rows};
-        }
-        visit(piece);
-      }
-    }
-  }
-
-  // Gives the buffer's own memory when the block lies there just as it would in the register.
-  const std::byte* Load(const Instr& instr, CopyLoop copy, std::byte* target,
-                        const Block& block) const {
-    const int size = SizeBytes(instr.dtype);
-    const std::byte* loaded = target;
-    ForEachPiece(instr.access, block, [&](const Piece& piece) {
-      const std::byte* source = Buffer(instr.access) + piece.in_buffer * size;
-      if (piece.rows * piece.columns == block.size() && block.size() % kLoopStep == 0 &&
-          piece.buffer_grid.column_stride == 1 && piece.block_grid.column_stride == 1 &&
-          (piece.rows == 1 || piece.buffer_grid.row_stride == piece.block_grid.row_stride)) {
-        loaded = source;
-      } else {
-        copy(target + piece.in_block * size, piece.block_grid, source, piece.buffer_grid,
-             piece.rows, piece.columns);
-      }
-    });
-    return loaded;
-  }
-
-  void Scatter(const Access& access, DType dtype, CopyLoop copy, const std::byte* source,
-               const Block& block) const {
-    const int size = SizeBytes(dtype);
-    ForEachPiece(access, block, [&](const Piece& piece) {
-      copy(Buffer(access) + piece.in_buffer * size, piece.buffer_grid,
-           source + piece.in_block * size, piece.block_grid,
-           piece.buffer_grid.row_stride == 0 ? 1 : piece.rows,
-           piece.buffer_grid.column_stride == 0 ? 1 : piece.columns);
-    });
-  }
-
-  void Store(const std::vector<int>& stores, const Block& block) const {
-    for (const int index : stores) {
-      const auto& [value, access] = kernel_.stores[index];
-      Scatter(access, kernel_.instrs[value].dtype, program_.copy_loops_[value], values_[value],
+      FindMapLoop(convert, dtype, output.dtype, program_.isa_)(converted.data(), {{{wide.data()}}},
+                                                               kLoopStep);
+      Scatter(program_.ports_[reducer.outputs[number]], converted.data(), {block.columns, 1},
               block);
     }
   }
 
-  void WriteIndices(const Access& access, std::byte* target, const Block& block) const {
-    ForEachPiece(access, block, [&](const Piece& piece) {
-      for (int64_t row = 0; row < piece.rows; ++row) {
-        for (int64_t column = 0; column < piece.columns; ++column) {
-          const auto at = [&](const Grid& grid) {
-            return row * grid.row_stride + column * grid.column_stride;
-          };
-          reinterpret_cast<int64_t*>(target)[piece.in_block + at(piece.block_grid)] =
-              piece.in_buffer + at(piece.buffer_grid);
+ private:
+  using Pass = BlockProgram::Pass;
+  using Port = BlockProgram::Port;
+  using Step = BlockProgram::Step;
+
+  std::byte* Register(int64_t index) const { return registers_ + index * register_bytes_; }
+  std::byte* Buffer(int buffer) const { return static_cast<std::byte*>(buffers_[buffer]); }
+
+  Block Clipped(const Block& block) const {
+    return {block.row, block.column, std::min(block.rows, program_.whole_.rows - block.row),
+            std::min(block.columns, program_.whole_.columns - block.column)};
+  }
+
+  void RunPanel() {
+    for (const int index : program_.panel_loads_) {
+      const Port& port = program_.ports_[index];
+      Gather(port, panels_ + port.panel, program_.PanelStride(port), panel_);
+    }
+    const int64_t end = panel_.row + panel_.rows;
+    for (int64_t row = panel_.row; row < end; row += program_.block_.rows) {
+      for (const Pass& pass : program_.passes_)
+        RunPass(pass, row, std::min(program_.block_.rows, end - row));
+    }
+    for (const int index : program_.panel_stores_) {
+      const Port& port = program_.ports_[index];
+      Scatter(port, panels_ + port.panel, {program_.PanelStride(port), 1}, panel_);
+    }
+  }
+
+  void RunPass(const Pass& pass, int64_t row, int64_t rows) {
+    Compute(pass.per_row, {row, 0, rows, 1});
+    if (area_.column == 0) {
+      if (row == 0) Store(pass.fixed_stores, {0, 0, 1, 1});
+      Store(pass.row_stores, {row, 0, rows, 1});
+    }
+    Compute(pass.spreads, {row, 0, rows, program_.block_.columns});
+    if (pass.stores.empty() && pass.reductions.empty()) return;
+    const int64_t end = area_.column + area_.columns;
+    const int64_t line = program_.line_;
+    for (Block block{row, area_.column, rows, 0}; block.column < end;
+         block.column += block.columns) {
+      block.columns = std::min(program_.block_.columns, end - block.column);
+      if (line > 0) block.columns = std::min(block.columns, line - block.column % line);
+      if (!program_.prefetched_.empty()) LookAhead(pass, block);
+      Compute(pass.per_element, block);
+      Store(pass.stores, block);
+      for (const int reduction : pass.reductions) Reduce(reduction, block);
+    }
+  }
+
+  // A kernel that comes back to a row, or stays within some columns, goes on below.
+  void LookAhead(const Pass& pass, const Block& block) {
+    prefetcher_.Clear();
+    Block next = block;
+    if (kernel_.num_passes > 1 || kernel_.schedule == Kernel::Schedule::kTile) {
+      next.row += block.rows;
+    } else if (next.column += block.columns; next.column == program_.whole_.columns) {
+      next = {block.row + block.rows, 0, block.rows, block.columns};
+    }
+    next = Clipped(next);
+    for (const int index : program_.prefetched_) {
+      const Port& port = program_.ports_[index];
+      port.layout.ForEachPiece(next, [&](const Piece& piece) {
+        const bool dense = piece.grid.row_stride == piece.part.columns;
+        for (int64_t row = 0; row < (dense ? 1 : piece.part.rows); ++row) {
+          prefetcher_.Add(
+              Buffer(port.buffer) + (piece.offset + row * piece.grid.row_stride) * port.size,
+              (dense ? piece.part.size() : piece.part.columns) * port.size);
         }
+      });
+    }
+    prefetcher_.SpreadOver(std::ssize(pass.per_element) + std::ssize(pass.reductions) + 1);
+  }
+
+  // `stride` is from one row of the target to the next.
+  void Gather(const Port& port, std::byte* target, int64_t stride, const Block& block) const {
+    port.layout.ForEachPiece(block, [&](const Piece& piece) {
+      const auto [row, column, rows, columns] = piece.part;
+      port.copy(target + (row * stride + column) * port.size, {stride, 1},
+                Buffer(port.buffer) + piece.offset * port.size, piece.grid, rows, columns);
+    });
+  }
+
+  void Scatter(const Port& port, const std::byte* source, Grid grid, const Block& block) const {
+    port.layout.ForEachPiece(block, [&](const Piece& piece) {
+      const auto [row, column, rows, columns] = piece.part;
+      port.write(Buffer(port.buffer) + piece.offset * port.size, piece.grid,
+                 source + (row * grid.row_stride + column * grid.column_stride) * port.size, grid,
+                 piece.grid.row_stride == 0 ? 1 : rows,
+                 piece.grid.column_stride == 0 ? 1 : columns);
+    });
+  }
+
+  std::byte* InPanel(const Port& port, const Block& block) const {
+    const int64_t row = block.row - panel_.row;
+    return panels_ + port.panel +
+           (row * program_.PanelStride(port) + block.column - panel_.column) * port.size;
+  }
+
+  // Where a loop can write a store's block itself, or null.
+  std::byte* DirectTarget(const Port& port, const Block& block) const {
+    if (block.size() % kLoopStep != 0) return nullptr;
+    if (port.panel >= 0) return block.rows == 1 ? InPanel(port, block) : nullptr;
+    if (port.write != port.copy) return nullptr;
+    const Piece piece = port.layout.PieceAt(block);
+    return IsDense(piece, block) ? Buffer(port.buffer) + piece.offset * port.size : nullptr;
+  }
+
+  void Store(const std::vector<int>& stores, const Block& block) {
+    prefetcher_.TakeTurn();
+    for (const int index : stores) {
+      const Port& port = program_.ports_[index];
+      const Operand value = values_[port.value];
+      if (value.step != 0 && value.data == DirectTarget(port, block)) continue;
+      const Grid grid = value.step == 0 ? Grid{0, 0} : Grid{block.columns, 1};
+      if (port.panel < 0) {
+        Scatter(port, value.data, grid, block);
+      } else {
+        port.copy(InPanel(port, block), {program_.PanelStride(port), 1}, value.data, grid,
+                  block.rows, block.columns);
+      }
+    }
+  }
+
+  static Operand Uniform(const Step& step, std::byte* target, const void* element) {
+    step.copy(target, {0, 1}, element, {0, 0}, 1, kLoopStep);
+    return {target, 0};
+  }
+
+  // Gives the buffer's own memory when the block lies there just as it would in the register, and
+  // what loops read past its end is in the buffer too.
+  Operand Load(const Step& step, std::byte* target, const Block& block) const {
+    const Port& port = program_.ports_[step.port];
+    const int64_t run_bytes = kLoopStep * port.size;
+    if (port.panel >= 0) {
+      port.copy(target, {block.columns, 1}, InPanel(port, block), {program_.PanelStride(port), 1},
+                block.rows, block.columns);
+      return {target, run_bytes};
+    }
+    const Piece piece = port.layout.PieceAt(block);
+    const std::byte* source = Buffer(port.buffer) + piece.offset * port.size;
+    if (IsUniform(piece, block)) return Uniform(step, target, source);
+    if (IsDense(piece, block) &&
+        piece.offset + RoundUp(block.size(), kLoopStep) <= port.layout.end()) {
+      return {source, run_bytes};
+    }
+    Gather(port, target, block.columns, block);
+    return {target, run_bytes};
+  }
+
+  void WriteIndices(const Port& port, int64_t* target, const Block& block) const {
+    port.layout.ForEachPiece(block, [&](const Piece& piece) {
+      for (int64_t row = 0; row < piece.part.rows; ++row) {
+        int64_t* line = target + (piece.part.row + row) * block.columns + piece.part.column;
+        int64_t index = piece.offset + row * piece.grid.row_stride;
+        const int64_t columns = piece.part.columns;
+        const int64_t stride = piece.grid.column_stride;
+        for (int64_t column = 0; column < columns; ++column, index += stride) line[column] = index;
       }
     });
   }
 
-  void WriteReduced(const Instr& instr, CopyLoop copy, std::byte* target,
-                    const Block& block) const {
+  Operand Reduced(const Step& step, std::byte* target, const Block& block) const {
+    const Instr& instr = kernel_.instrs[step.value];
     const BlockProgram::Reducer& reducer = program_.reducers_[instr.reduction];
     for (int64_t row = 0; row < block.rows; ++row) {
-      alignas(8) std::array<std::byte, 8> value;
       reducer.loops.finish(partials_[reducer.first_partial + block.row + row], instr.result,
-                           kernel_.reductions[instr.reduction].correction, value.data());
-      copy(target + row * block.columns * SizeBytes(instr.dtype), {0, 1}, value.data(), {0, 0}, 1,
-           block.columns);
+                           kernel_.reductions[instr.reduction].correction,
+                           target + row * step.size);
     }
+    return block.rows == 1 ? Uniform(step, target, target) : Operand{target, kLoopStep * step.size};
   }
 
-  void Compute(const std::vector<BlockProgram::Step>& steps, const Block& block) {
-    for (const auto [index, target_index] : steps) {
-      const Instr& instr = kernel_.instrs[index];
-      const CopyLoop copy = program_.copy_loops_[index];
-      std::byte* target = Register(target_index);
-      values_[index] = target;
-      const auto operand = [&](int i) {
-        return instr.operands[i] < 0 ? nullptr : values_[instr.operands[i]];
-      };
-      switch (instr.primitive) {
-        case Primitive::kLoad: values_[index] = Load(instr, copy, target, block); break;
-        case Primitive::kConstant:
-          copy(target, {0, 1}, &instr.bits, {0, 0}, 1, block.size());
-          break;
-        case Primitive::kIndex: WriteIndices(instr.access, target, block); break;
-        case Primitive::kTake:
-          program_.map_loops_[index](target, operand(0), Buffer(instr.access), &instr.bits,
-                                     RoundUp(block.size(), kLoopStep));
-          break;
-        case Primitive::kMaxAcross:
-        case Primitive::kMaxDown:
-          FindBlockMaxLoop(instr.primitive, program_.isa_)(target, operand(0), block.rows,
-                                                           block.columns);
-          break;
-        case Primitive::kReduced: WriteReduced(instr, copy, target, block); break;
-        default:
-          program_.map_loops_[index](target, operand(0), operand(1), operand(2),
-                                     RoundUp(block.size(), kLoopStep));
-      }
+  // All of a value's elements, in the spare register if it is uniform.
+  const std::byte* Elements(int value, CopyLoop copy, const Block& block) const {
+    if (values_[value].step != 0) return values_[value].data;
+    copy(Register(0), {0, 1}, values_[value].data, {0, 0}, 1, block.size());
+    return Register(0);
+  }
+
+  // Uniform operands give a uniform result, which takes one run.
+  Operand Map(const Step& step, std::byte* target, const Block& block) const {
+    Operands in;
+    bool uniform = true;
+    for (int i = 0; i < kMaxOperands; ++i) {
+      if (step.selection.operands[i] >= 0) in[i] = values_[step.selection.operands[i]];
+      uniform = uniform && in[i].step == 0;
+    }
+    if (step.kind == Step::Kind::kLookup) in[1].data = step.table;
+    if (step.kind == Step::Kind::kTake) {
+      const Instr& instr = kernel_.instrs[step.value];
+      in[1].data = Buffer(instr.access.buffer);
+      in[2].data = reinterpret_cast<const std::byte*>(&instr.bits);
+    }
+    if (step.port >= 0 && !uniform) {
+      if (std::byte* direct = DirectTarget(program_.ports_[step.port], block)) target = direct;
+    }
+    step.selection.loop(target, in, uniform ? kLoopStep : RoundUp(block.size(), kLoopStep));
+    return {target, uniform ? 0 : kLoopStep * step.size};
+  }
+
+  Operand Execute(const Step& step, const Block& block) const {
+    std::byte* target = Register(step.target);
+    const int operand = step.selection.operands[0];
+    switch (step.kind) {
+      case Step::Kind::kLoad: return Load(step, target, block);
+      case Step::Kind::kConstant: return Uniform(step, target, &kernel_.instrs[step.value].bits);
+      case Step::Kind::kReduced: return Reduced(step, target, block);
+      case Step::Kind::kIndex:
+        WriteIndices(program_.ports_[step.port], reinterpret_cast<int64_t*>(target), block);
+        if (block.size() == 1) return Uniform(step, target, target);
+        break;
+      case Step::Kind::kBlockMax:
+        FindBlockMaxLoop(kernel_.instrs[step.value].primitive, program_.isa_)(
+            target, Elements(operand, step.copy, block), block.rows, block.columns);
+        break;
+      case Step::Kind::kSpread:
+        if (values_[operand].step == 0) return values_[operand];
+        step.copy(target, {block.columns, 1}, values_[operand].data, {1, 0}, block.rows,
+                  block.columns);
+        break;
+      default: return Map(step, target, block);
+    }
+    return {target, kLoopStep * step.size};
+  }
+
+  void Compute(const std::vector<Step>& steps, const Block& block) {
+    for (const Step& step : steps) {
+      prefetcher_.TakeTurn();
+      values_[step.value] = Execute(step, block);
     }
   }
 
@@ -262,39 +318,40 @@ class Worker {
     return reinterpret_cast<double*>(ColumnValues(index) + column_bytes_);
   }
 
-  void ResetPartials(const Block& area) const {
+  void ResetPartials() const {
     for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
       if (kernel_.reductions[i].extent == Reduction::Extent::kAll) *PartialsOf(i) = {};
       if (kernel_.reductions[i].extent == Reduction::Extent::kRow)
-        std::fill_n(PartialsOf(i) + area.row, area.rows, Partial{});
+        std::fill_n(PartialsOf(i) + area_.row, area_.rows, Partial{});
     }
   }
 
-  void Reduce(int index, const Block& block, const Block& area) const {
-    const Reduction& reduction = kernel_.reductions[index];
-    const ReduceLoops& loops = program_.reducers_[index].loops;
-    const std::byte* elements = values_[reduction.value];
-    if (reduction.extent == Reduction::Extent::kAll)
-      return loops.merge(*PartialsOf(index), loops.reduce(elements, block.size()));
+  void Reduce(int index, const Block& block) {
+    prefetcher_.TakeTurn();
+    const Reduction::Extent extent = kernel_.reductions[index].extent;
+    const BlockProgram::Reducer& reducer = program_.reducers_[index];
+    const ReduceLoops& loops = reducer.loops;
+    const std::byte* elements = Elements(reducer.value, reducer.copy, block);
     Partial* partials = PartialsOf(index);
-    const int64_t row_bytes = block.columns * SizeBytes(kernel_.instrs[reduction.value].dtype);
-    for (int64_t row = 0; row < block.rows; ++row, elements += row_bytes) {
-      if (reduction.extent == Reduction::Extent::kRow) {
+    if (extent == Reduction::Extent::kAll)
+      return loops.merge(*partials, loops.reduce(elements, block.size()));
+    for (int64_t row = 0; row < block.rows; ++row, elements += block.columns * reducer.size) {
+      if (extent == Reduction::Extent::kRow) {
         loops.merge(partials[block.row + row], loops.reduce(elements, block.columns));
       } else {
-        const int64_t first = block.column - area.column;
+        const int64_t first = block.column - area_.column;
         loops.add_row(ColumnValues(index) + first * 8, ColumnSquares(index) + first,
-                      block.row - area.row + row, elements, block.columns);
+                      block.row - area_.row + row, elements, block.columns);
       }
     }
   }
 
-  void KeepColumns(const Block& area) const {
+  void KeepColumns() const {
     for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
       if (kernel_.reductions[i].extent != Reduction::Extent::kColumn) continue;
-      Partial* partials = PartialsOf(i) + area.column;
-      for (int64_t column = 0; column < area.columns; ++column) {
-        partials[column] = {area.rows, reinterpret_cast<const int64_t*>(ColumnValues(i))[column],
+      Partial* partials = PartialsOf(i) + area_.column;
+      for (int64_t column = 0; column < area_.columns; ++column) {
+        partials[column] = {area_.rows, reinterpret_cast<const int64_t*>(ColumnValues(i))[column],
                             ColumnSquares(i)[column]};
       }
     }
@@ -307,8 +364,12 @@ class Worker {
   int64_t register_bytes_;
   std::byte* registers_;
   int64_t column_bytes_;
-  const std::byte** values_;  // by instruction: where its current block is
+  std::byte* panels_;
+  Operand* values_;  // where each value's current block is
+  Prefetcher prefetcher_;
   int64_t item_ = 0;
+  Block area_ = {};  // of that item
+  Block panel_ = {};
 };
 
 void BlockProgram::Run(std::span<void* const> buffers, std::byte* scratch, int threads) const {
@@ -316,9 +377,14 @@ void BlockProgram::Run(std::span<void* const> buffers, std::byte* scratch, int t
 #pragma omp parallel num_threads(threads) if (num_items > 1)
   {
     Worker worker(*this, buffers, scratch, omp_get_thread_num());
-#pragma omp for schedule(static)
+#pragma omp for schedule(static) nowait
     for (int64_t item = 0; item < num_items; ++item) worker.RunItem(item);
+    FinishStreaming();
+    if (!reducers_.empty()) {
+#pragma omp barrier
+    }
     for (int i = 0; i < std::ssize(reducers_); ++i) {
+      if (reducers_[i].outputs.empty()) continue;
 #pragma omp for schedule(static) nowait
       for (int64_t first = 0; first < reducers_[i].results; first += kLoopStep)
         worker.FinishReduction(i, first);
