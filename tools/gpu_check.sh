@@ -63,7 +63,7 @@ cp -r tests/fixtures "$stage/fixtures"
 cp examples/fp8_mlp.pt2 "$stage"
 # The comparison imports one of the examples.
 mkdir "$stage"/{bench,examples}
-cp -r bench/compare_runtimes.py bench/runtime "$stage/bench"
+cp -r bench/compare_runtimes.py bench/comparison "$stage/bench"
 cp examples/*.py "$stage/examples"
 cp tools/gpu_check_run.sh "$stage/run.sh"
 for folder in "${folders[@]}"; do
