@@ -90,6 +90,41 @@ def test_meets_an_op_whole_and_decomposed(shape, core):
     assert fired(lambda x, w: F.silu(F.linear(x, w)), *inputs, core=core) == 1
 
 
+def test_a_replacement_may_be_one_of_pytorchs_composite_ops():
+    def norm(x, weight):
+        y = x.float()
+        return (y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype) * weight
+
+    graphopt.register_replacement(
+        norm, lambda x, w: F.rms_norm(x, x.shape[-1:], eps=1e-6) * w, [*MATRIX, torch.empty(8)]
+    )
+    assert fired(norm, torch.randn(2, 3, 16).bfloat16(), torch.randn(16).bfloat16()) == 1
+    dims = ({0: Dim("batch"), 1: Dim("length")}, None)
+    assert fired(norm, torch.randn(2, 3, 16), torch.randn(16), dims=dims) == 1
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_fuses_attention(core):
+    def attend(q, k, v, root):
+        return (q @ k.transpose(-2, -1)).div(root).softmax(-1) @ v
+
+    graphopt.register_replacement(
+        attend,
+        lambda q, k, v, root: F.scaled_dot_product_attention(q, k, v, scale=1 / root),
+        [torch.empty(2, 4, 8, 16)] * 3,
+        scalar_workaround={"root": 0.66},
+    )
+    inputs = [torch.randn(3, 2, 5, 8) for _ in range(3)]
+    assert fired(lambda *qkv: attend(*qkv, 3.0), *inputs, core=core) == 1
+
+
+def test_functions_may_write_their_own_tensors_and_make_constants():
+    graphopt.register_replacement(
+        lambda x: (x * torch.tensor(2.0)).add_(1), lambda x: 2 * (x + 0.5), MATRIX
+    )
+    assert fired(lambda x: x * torch.full((), 2.0) + 1, torch.randn(5)) == 1
+
+
 def test_fires_on_symbolic_sizes():
     graphopt.register_replacement(
         lambda x: x.sum(0) / x.shape[0], lambda x: x.reshape(1, x.shape[0], -1).mean((0, 1)), MATRIX

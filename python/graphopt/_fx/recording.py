@@ -35,6 +35,14 @@ def mutates(node: Node) -> bool:
     return node.op == "call_module" or (node.op.startswith("call_") and (writing or in_place))
 
 
+def _draws(op: Any, named: dict[str, Any]) -> bool:
+    if any(param.name == "dropout_p" for param in op._schema.arguments):
+        return named.get("dropout_p", 0) != 0
+    if "dropout" in op.name() and (named.get("train") is False or named.get("p") == 0):
+        return False
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 class Recording:
     """`values` has the value of each FX node, or those of its items. None is an absent item."""
 
@@ -75,11 +83,11 @@ class Recording:
         op = node.target
         if not isinstance(op, torch._ops.OpOverload):
             raise UnsupportedError("it is not an operator")
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        named, positional = calls.given_arguments(node)
+        if _draws(op, named):
             raise UnsupportedError("it draws random numbers")
         if any(word in op.name() for word in _OF_MEMORY):
             raise UnsupportedError("its result depends on memory")
-        named, positional = calls.given_arguments(node)
         if op is torch.ops.prims.convert_element_type.default:
             op, named = (
                 torch.ops.aten._to_copy.default,
@@ -90,8 +98,9 @@ class Recording:
         types = [None if item is None else self.fakes.type_of(item) for item in results]
         args = calls.encode(named, self.fakes, self.value_of)
         tensors = [*results, *(operand.meta.get("val") for operand in node.all_input_nodes)]
-        devices = {item.device for item in tensors if isinstance(item, torch.Tensor)}
-        if not any(types) or devices != {self.fakes.device}:
+        # A traced function may make a scalar on the CPU, which any device can take.
+        placed = [t for t in tensors if isinstance(t, torch.Tensor) and (one_node or t.dim())]
+        if not any(types) or any(tensor.device != self.fakes.device for tensor in placed):
             raise UnsupportedError(f"it does not compute a tensor on {self.fakes.device} alone")
         made = iter(self.draft.add_call(f"torch.ops.{op}", args, positional, types, one_node))
         self._define(node, [next(made) if type_ else None for type_ in types])

@@ -74,8 +74,11 @@ class Emitter:
         return model.target, args, kwargs
 
     def item(self, whole: Node, index: int) -> Node:
+        items = whole.meta["val"]
+        if not isinstance(items, list | tuple) or items[index] is None:
+            raise UnsupportedError(f"{whole.name} has no result {index} in PyTorch")
         node = self._graph.call_function(operator.getitem, (whole, index))
-        node.meta["val"] = whole.meta["val"][index]
+        node.meta["val"] = items[index]
         return node
 
     def call(

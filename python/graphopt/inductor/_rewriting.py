@@ -49,6 +49,7 @@ def _is_on_side_stream(node: Node) -> bool:
 
 class Rewriting(Host):
     dialects = (INDUCTOR, ATEN, EXPORT)
+    written = (INDUCTOR,)
 
     def __init__(self, graph: torch.fx.Graph) -> None:
         self._graph = graph

@@ -10,8 +10,10 @@ from graphopt.pattern_matcher._tracing import ATEN, CORE_ATEN, EXPORT, Dialect
 class Host:
     """One of graphopt's own graphs. Inductor's pass overrides this."""
 
-    # Those in which patterns are sought. Replacements are in the first.
+    # Those in which patterns are sought, the likeliest first.
     dialects: tuple[Dialect, ...] = (ATEN, EXPORT, CORE_ATEN)
+    # Those for replacements, the best first. Whole ops are the same on every device.
+    written: tuple[Dialect, ...] = (EXPORT, ATEN)
 
     def device(self, view: _core.View) -> torch.device:
         return torch.device(view.device())

@@ -5,6 +5,7 @@ dtypes and compute constants from them, so the trace for a candidate's own types
 trace is made once.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -291,13 +292,28 @@ class Rule:
         if not staying:
             return []
         try:
-            new = self._traced("replace_fn", leaves, host.dialects[0], host.device(view)).canonical
+            new = self._both_sides(leaves, host.written, host.device(view))[0].canonical
         except Exception:
             return staying
         numbering = Numbering()
         needed = set(numbering.number(new, new.inputs(), new.nodes()).values())
         found = numbering.number(view, values, view.matched())
         return [value for value in staying if found[value] not in needed]
+
+    def _both_sides(
+        self, leaves: Leaves, dialects: Sequence[Dialect], device: torch.device
+    ) -> tuple[Trace, Trace]:
+        """The replacement and the pattern, in the first dialect whose ops graphopt knows."""
+        if len(dialects) > 1:
+            with contextlib.suppress(Exception):
+                new, old = self._both_sides(leaves, dialects[:1], device)
+                if not new.unknown:
+                    return new, old
+            return self._both_sides(leaves, dialects[1:], device)
+        new = self._sound_trace("replace_fn", leaves, dialects[0], device)
+        old = self._traced("search_fn", leaves, dialects[0], device)
+        _check_types(new, old)
+        return new, old
 
     def _build(
         self, view: _core.LiveMatch, pattern: Pattern, dialects: Sequence[Dialect], host: Host
@@ -306,11 +322,8 @@ class Rule:
         assert confirmed is not None, "the check has passed"
         bound, leaves, roots = confirmed
         values = [bound[position] for position in self._tensors]
-        dialect, device = host.dialects[0], host.device(view)
         try:
-            new = self._sound_trace("replace_fn", leaves, dialect, device)
-            old = self._traced("search_fn", leaves, dialect, device)
-            _check_types(new, old)
+            new, old = self._both_sides(leaves, host.written, host.device(view))
         except Exception as error:
             return [], f"replace_fn fails on these inputs: {error}"
         graph, kept = new.canonical, new.canonical.agrees(old.canonical)

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from graphopt._fx import calls
 from graphopt._fx.fakes import Fakes, dtype_name
 from graphopt._fx.recording import Recording, mutates
 
+aten = torch.ops.aten
 Decompositions = Callable[[], Mapping[Any, Any]]
 
 
@@ -82,9 +85,25 @@ class Trace:
 
 
 @contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log each error that they raise, and a rule is tried on types that it refuses."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_elsewhere)
+
+
+@contextlib.contextmanager
 def _alone() -> Iterator[None]:
     """A rule is traced in the midst of other compilations, whose modes must not reach it."""
     with (
+        _quietly(),
         tracing(None),
         _disable_current_modes(),
         torch._C._DisableAutocast(),
@@ -112,8 +131,12 @@ def _to_fx(
 
     with _alone():
         module = run(flat)
+        # torch.tensor() makes these, and they mean nothing without autograd.
+        for node in module.graph.find_nodes(op="call_function", target=aten.detach_.default):
+            node.target = aten.detach.default
+        # The trace is what shows the writes inside PyTorch's own ops, such as rms_norm.
         if any(map(mutates, module.graph.nodes)) and not dialect.pre_dispatch:
-            module = run(torch.func.functionalize(flat))
+            module = run(torch.func.functionalize(torch.fx.Interpreter(module).run))
     for node in filter(mutates, module.graph.nodes):
         raise UnsupportedError(f"it writes an argument, by {node.target}")
     if guard := fakes.guarded():
