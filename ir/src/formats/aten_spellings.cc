@@ -120,6 +120,8 @@ std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target
   // AOTAutograd adds these where it turns Python's floats into tensors.
   if (target == "torch.ops.prims.convert_element_type.default" && !ops.Find(target))
     return Spelling{.op = IdOf(Op::kCast), .arguments = Arguments::kResultDType};
+  // The torch.compile back end defines this op in PyTorch.
+  if (target == "torch.ops.graphopt.gemm.default") return Spelling{.op = IdOf(Op::kGemm)};
   if (const OpId op = ops.Find(target);
       !target.starts_with(kAten) || (op && OpOf(op) == Op::kCustom)) {
     return op ? std::optional(Spelling{.op = op}) : std::nullopt;
