@@ -1,0 +1,117 @@
+"""The `options` of torch.compile."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch.distributed as dist
+
+import graphopt
+from graphopt import InvalidError
+
+from ._delayed import Recipe
+from ._gathers import RULE
+from ._weights import Filter
+
+_REWRITING = ("rules", "numerics", "only", "disable")
+# With the one recipe that each is for.
+_FP8 = {
+    "fp8_format": None,
+    "fp8_only": None,
+    "fp8_skip": None,
+    "fp8_margin": "delayed",
+    "fp8_history": "delayed",
+    "fp8_amax": "delayed",
+    "fp8_reduce_amax": "delayed",
+    "fp8_mx_rounding": "mxfp8",
+}
+_NAMES = ("fp8", *_FP8, *_REWRITING, "device", "fallback_random")
+_DEVICES = ("cpu", "cuda", "cuda-emu", "reference")
+_DEFAULT_HISTORY = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    rewriting: Mapping[str, Any]  # for graphopt.optimize
+    fp8: Mapping[str, Any]  # likewise, and empty without a recipe
+    layers: Filter
+    delayed: Recipe | None
+    moves_quantize: bool
+    device: str | None
+    fallback_random: bool
+
+
+def _globs(given: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    globs = given.get(name, ())
+    if isinstance(globs, str):
+        return (globs,)
+    if not isinstance(globs, list | tuple) or not all(isinstance(glob, str) for glob in globs):
+        raise InvalidError(f"expected a list of strings for the option '{name}', found {globs!r}")
+    return tuple(globs)
+
+
+def _amax_group(choice: object) -> Any:
+    if isinstance(choice, bool):
+        return dist.group.WORLD if choice and dist.is_available() else None
+    if dist.is_available() and isinstance(choice, dist.ProcessGroup):
+        return choice
+    raise InvalidError(
+        f"expected a bool or a ProcessGroup for the option 'fp8_reduce_amax', found {choice!r}"
+    )
+
+
+def _check_names(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in _NAMES:
+            near = difflib.get_close_matches(str(name), _NAMES, n=1)
+            hint = f"did you mean '{near[0]}'?" if near else f"it has {', '.join(_NAMES)}"
+            raise InvalidError(f"graphopt has no option '{name}'; {hint}")
+        if name in _FP8 and (given.get("fp8") is None or _FP8[name] not in (None, given["fp8"])):
+            recipe = f"'{_FP8[name]}'" if _FP8[name] else "a recipe"
+            raise InvalidError(f"the option '{name}' needs 'fp8' to be {recipe}")
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    _check_names(given)
+    if given.get("device") not in (None, *_DEVICES):
+        raise InvalidError(f"expected a device of {', '.join(_DEVICES)}, found {given['device']!r}")
+    if not isinstance(given.get("fallback_random", False), bool):
+        raise InvalidError("expected a bool for the option 'fallback_random'")
+
+    rewriting = {name: given[name] for name in _REWRITING if name in given}
+    only, disable = _globs(given, "only"), _globs(given, "disable")
+    # The rule engine takes a glob that matches none of its own rules for a mistake.
+    topic = RULE.partition(".")[0] + "."
+    ours = [
+        glob for glob in (*only, *disable) if glob.startswith(topic) and fnmatchcase(RULE, glob)
+    ]
+    rewriting["only"] = [glob for glob in only if glob not in ours]
+    rewriting["disable"] = [glob for glob in disable if glob not in ours]
+    if only and not rewriting["only"]:
+        rewriting["disable"] = ["*"]
+
+    settings = ("fp8", "fp8_format", "fp8_margin", "fp8_history", "fp8_amax", "fp8_mx_rounding")
+    fp8 = {name: given[name] for name in settings if given.get(name) is not None}
+    # This checks the values, even if no graph turns out to need them.
+    graphopt.optimize(graphopt.parse("graph(x: f32[]) { return x }"), **rewriting, **fp8)
+    delayed = None
+    if fp8.get("fp8") == "delayed":
+        delayed = Recipe(
+            margin=fp8.get("fp8_margin", 0),
+            history=fp8.get("fp8_history", _DEFAULT_HISTORY),
+            by_max=fp8.get("fp8_amax", "max") == "max",
+            hybrid=fp8.get("fp8_format") != "e4m3",
+            group=_amax_group(given.get("fp8_reduce_amax", True)),
+        )
+    return Options(
+        rewriting=rewriting,
+        fp8=fp8,
+        layers=Filter(_globs(given, "fp8_only"), _globs(given, "fp8_skip")),
+        delayed=delayed,
+        moves_quantize=(not only or any(fnmatchcase(RULE, glob) for glob in only))
+        and not any(fnmatchcase(RULE, glob) for glob in disable),
+        device=given.get("device"),
+        fallback_random=given.get("fallback_random", False),
+    )

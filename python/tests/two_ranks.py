@@ -1,0 +1,155 @@
+"""Run by test_backend_distributed.py under torchrun. Each rank saves what it saw, for the tests."""
+
+import contextlib
+import datetime
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
+from llama import batch, make_llama, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from graphopt import backend
+
+RANK = int(os.environ["RANK"])
+RULE = "distributed.quantize_before_all_gather"
+STEPS = 4
+
+
+def compiled(model, **options):
+    torch._dynamo.reset()
+    backend.clear_report()
+    return torch.compile(model, backend="graphopt", options=options)
+
+
+@contextlib.contextmanager
+def traffic():
+    """Gives the bytes of each all-gather that gloo is asked for, and the number of all-reduces."""
+    seen = {}
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield seen
+    sizes = {"unsigned char": 1, "c10::BFloat16": 2, "float": 4}
+    events = profile.events()
+    seen["gathered"] = [
+        torch.Size(event.input_shapes[0]).numel() * sizes[event.input_dtypes[0]]
+        for event in events
+        if event.name == "gloo:all_gather"
+    ]
+    seen["reduces"] = sum(event.name == "gloo:all_reduce" for event in events)
+
+
+def gather(x, dim=0):
+    return collectives.all_gather_single(x, dim, dist.group.WORLD)
+
+
+def quantize(x, scale):
+    return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def data_parallel(**options):
+    model = make_llama(depth=1)
+    # Buckets this small make Dynamo cut the graph.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 16384
+    wrapped = compiled(DistributedDataParallel(model, bucket_cap_mb=0.02), **options)
+    losses = train(wrapped, [[x.chunk(2)[RANK] for x in batch(i)] for i in range(STEPS)])
+    return {
+        "losses": losses,
+        "weights": model.state_dict(),
+        "state": backend.fp8_state_dict(wrapped),
+        "graphs": len(backend.report().graphs),
+    }
+
+
+def gathers():
+    def reduced(scale):
+        return collectives.all_reduce(scale, "min", dist.group.WORLD)
+
+    def both_dtypes(x, scale):
+        whole = gather(x)
+        return quantize(whole, reduced(scale)).float() + whole
+
+    def current(x, _):
+        whole = gather(x)
+        return quantize(whole, 448 / whole.abs().max().float())
+
+    functions = {
+        "reduced": lambda x, scale: quantize(gather(x), reduced(scale)),
+        "columns": lambda x, scale: quantize(gather(x, 1).t(), reduced(scale)),
+        "constant": lambda x, _: quantize(gather(x), 3.0),
+        "current": current,
+        "input": lambda x, scale: quantize(gather(x), scale),
+        "local_amax": lambda x, _: quantize(gather(x), 448 / x.abs().max().float()),
+        "rank_constant": lambda x, _: quantize(gather(x), 3.0 + RANK),
+        "both_dtypes": both_dtypes,
+    }
+    torch.manual_seed(RANK)
+    inputs = torch.randn(8, 16, dtype=torch.bfloat16), torch.tensor(5.0 + RANK)
+    seen = {}
+    for name, function in functions.items():
+        optimized = compiled(function)
+        optimized(*inputs).float()
+        with traffic() as sent:
+            result = optimized(*inputs).float()
+        seen[name] = sent | {
+            "result": result,
+            "expected": function(*inputs).float().clone(),
+            "moved": backend.report().rules.get(RULE, 0),
+            "report": str(backend.report()),
+        }
+    return seen
+
+
+class Sharded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(16, 16, dtype=torch.bfloat16))
+        self.down = nn.Parameter(torch.randn(8, 32, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        x = F.linear(x, gather(self.up)).relu()
+        torch._dynamo.graph_break()
+        return F.linear(x, gather(self.down))
+
+
+def sharded(loaded_scale=None, **options):
+    torch.manual_seed(RANK)
+    model = Sharded()
+    if loaded_scale:
+        state = {"scale": torch.tensor(loaded_scale), "amax_history": torch.ones(1)}
+        backend.load_fp8_state_dict(model, {f"fp8.up.weight_{k}": v for k, v in state.items()})
+    optimized = compiled(model, fp8="delayed", **options)
+
+    def step():
+        result = optimized(torch.randn(16, 16, dtype=torch.bfloat16))
+        return result.detach(), torch.autograd.grad(result.sum(), list(model.parameters()))
+
+    results = [step(), step()]
+    with traffic() as sent:
+        results.append(step())
+    return sent | {"results": results, "state": backend.fp8_state_dict(model)}
+
+
+def main(folder):
+    timeout = datetime.timedelta(minutes=1)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=RANK)
+    seen = {
+        "ddp": data_parallel(),
+        "ddp_fp8": data_parallel(fp8="delayed", fp8_skip="head"),
+        "gathers": gathers(),
+        "sharded": sharded(),
+        "sharded_bf16": sharded(disable=[RULE]),
+        "sharded_local": sharded(fp8_reduce_amax=False),
+        "resumed_apart": sharded(loaded_scale=2.0 + RANK),
+        "resumed_alike": sharded(loaded_scale=2.0),
+    }
+    torch.save(seen, folder / f"{RANK}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
