@@ -31,6 +31,9 @@ target_compile_definitions(graphopt_python PRIVATE GRAPHOPT_VERSION="${PROJECT_V
 target_link_libraries(graphopt_python PRIVATE graphopt::runtime)
 # PyTorch has copies of its own of some of our dependencies, so export nothing but the module.
 target_link_options(graphopt_python PRIVATE LINKER:--exclude-libs,ALL)
+# A RUNPATH would hide the interpreter's own folders. A conda environment would then get the system's
+# libstdc++, which is too old for its PyTorch, and a second OpenMP.
+target_link_options(graphopt_python PRIVATE LINKER:--disable-new-dtags)
 
 # With this folder on PYTHONPATH, the build tree serves as the installed package would.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/graphopt)

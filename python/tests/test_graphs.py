@@ -16,7 +16,7 @@ RULE = "rule mine.undo lossy { match sinh(asinh(x)) replace x }"
 
 
 def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_works_without_importing_torch(example):
