@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from rule_support import DELAYED, FP8, assert_same, quantize, register_delayed
+from safetensors.torch import load_file
 
 import graphopt
 from graphopt.pattern_matcher import clear_replacements
@@ -36,8 +37,6 @@ def corpus():
 
 
 def results(graph, case):
-    from safetensors.torch import load_file
-
     executable = graphopt.Executable(graph, device="reference")
     return executable(**load_file(case / "inputs.safetensors")), dict(executable.state)
 

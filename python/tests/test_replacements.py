@@ -7,6 +7,7 @@ from rule_support import DELAYED, assert_same, cast_and_amax, quantize, register
 from torch.export import Dim
 
 import graphopt
+from graphopt import backend
 from graphopt.pattern_matcher import clear_replacements, fwd_only, joint_fwd_bwd
 
 aten = torch.ops.aten
@@ -271,6 +272,15 @@ def test_a_replacement_that_fails_at_other_types_is_a_refusal():
     graphopt.register_replacement(lambda x: x.sum(), lambda x: x.sum(1).sum(0), MATRIX)
     report = graphopt.optimize(exported(torch.sum, torch.randn(5))).report
     assert "replace_fn fails" in report.refused["python.lambda"]
+
+
+def test_applies_in_the_back_end():
+    register_delayed()
+    inputs = torch.randn(3, 5), torch.tensor(3.0)
+    torch.compiler.reset()
+    backend.clear_report()
+    assert_same(torch.compile(cast_and_amax, backend="graphopt")(*inputs), cast_and_amax(*inputs))
+    assert backend.report().rules[DELAYED] == 1
 
 
 def in_place(x):
