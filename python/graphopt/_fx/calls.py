@@ -18,6 +18,9 @@ _PLACEMENT = (torch.device, torch.layout, torch.memory_format)
 def find_op(name: str) -> Any:
     """PyTorch's overload for a name such as "aten.mul.Tensor", or else the name."""
     namespace, op, overload = [*name.split("."), "default", "default"][:3]
+    # The back end's ops in this namespace are not the graph's ops of the same names.
+    if namespace == "graphopt":
+        return name
     return getattr(getattr(getattr(torch.ops, namespace), op, None), overload, name)
 
 
