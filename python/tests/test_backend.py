@@ -10,7 +10,9 @@ from llama import batch, make_llama, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import graphopt
 from graphopt import backend
+from graphopt.pattern_matcher import clear_replacements
 
 calls = []
 
@@ -138,6 +140,15 @@ def test_inputs_are_written_also_when_they_overlap():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_as_strided_sees_the_storage_of_an_input():
+    def function(x):
+        return x.as_strided((2, 2), (1, 2), 1) * 2
+
+    optimized, whole = compiled(function), torch.randn(20)
+    for x in (whole[:6], whole[5:11]):
+        torch.testing.assert_close(optimized(x), function(x))
+
+
 def test_batch_norm_updates_its_statistics():
     def make():
         torch.manual_seed(0)
@@ -195,6 +206,31 @@ def test_fallback_random_draws_what_eager_does():
     result = optimized(x)
     torch.manual_seed(1)
     torch.testing.assert_close(result, function(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_rule_may_put_in_a_custom_op(dynamic, request):
+    def search(x):
+        return x.sinh() / x.sinh() * x * 2
+
+    def replace(x):
+        return twice(x, "rule")
+
+    def function(x, total):
+        y = search(x.cos() + 2).t().exp()
+        total.add_(y.sum())
+        return y
+
+    request.addfinalizer(clear_replacements)
+    graphopt.register_replacement(search, replace, [torch.randn(3, 4)])
+    optimized = compiled(function, dynamic)
+    for rows in (3, 5 if dynamic else 3):
+        calls.clear()
+        assert_like_eager(function, optimized, torch.randn(rows, 4), torch.ones(()))
+        assert calls == [("rule", (4, 1))]
+    assert computed_by_pytorch()[0] == "backend_test.twice.default"
+    assert not {"aten.cos.default", "aten.exp.default"} & set(computed_by_pytorch())
+    assert [graph.segments for graph in backend.report().graphs] == [2]
 
 
 @pytest.mark.parametrize(

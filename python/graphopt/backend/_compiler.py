@@ -1,69 +1,23 @@
 """From the graph that Dynamo captured, through AOTAutograd, to segments."""
 
 import itertools
-import operator
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.graph import _BoxedCodeGen
 
-from graphopt import InvalidError, UnsupportedError
+from graphopt import InvalidError
 
 from . import _fp8, _gathers, _training
-from ._fx import is_dense, is_view, outside_tracing, source_line, tensors
+from ._fx import outside_tracing
 from ._options import Options, read_options
-from ._placement import COLLECTIVE, find_staying
-from ._reports import Fallback, GraphReport, publish
-from ._runner import Runner, compile_segment
-from ._segments import Segment, Split
+from ._reports import GraphReport, publish
+from ._runner import Work, compile_module
 from ._weights import describe_arguments
 
 _numbers = itertools.count()
-
-
-def _compile_segments(
-    module: GraphModule, staying: dict[Node, str], options: Options
-) -> tuple[Split, dict[Segment, Runner]]:
-    """Adds to `staying` what only shows once the graph is cut."""
-    compiled: dict[tuple[tuple[Node, ...], ...], Runner] = {}
-    while True:
-        split = Split(module, staying)
-        gapped = [
-            n for s in split.segments for n in s.outputs if not all(map(is_dense, tensors(n)))
-        ]
-        for node in gapped:
-            producer = node.args[0] if node.target is operator.getitem else node
-            parts = [user for user in producer.users if user.target is operator.getitem]
-            staying.update(
-                dict.fromkeys([producer, *parts], "its result must have gaps or overlap")
-            )
-        if gapped:
-            continue
-        runners = {}
-        for segment in split.segments:
-            key = (tuple(segment.nodes), tuple(segment.inputs), tuple(segment.outputs))
-            try:
-                if key not in compiled:
-                    compiled[key] = compile_segment(segment, options)
-                runners[segment] = compiled[key]
-            except UnsupportedError as error:
-                staying.update(dict.fromkeys(segment.members, f"its segment was refused: {error}"))
-        if len(runners) == len(split.segments):
-            return split, runners
-
-
-def _fallback(node: Node, staying: Mapping[Node, str]) -> Fallback:
-    if node in staying:
-        reason = staying[node]
-    elif is_view(node):
-        reason = "it is a view that PyTorch needs, which moves no data"
-    else:
-        reason = "it is arithmetic on sizes, which moves no data"
-    op = str(node.target) if hasattr(node.target, "namespace") else node.target.__name__
-    return Fallback(node.name, op, reason, source_line(node))
 
 
 class _Compilation:
@@ -122,12 +76,10 @@ class _Compilation:
     def backward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return self._compile(module, "backward")
 
-    def _compile(self, original: GraphModule, kind: str) -> Callable[..., Any]:
+    def _compile(self, module: GraphModule, kind: str) -> Callable[..., Any]:
         with outside_tracing():
-            staying = find_staying(original, self._options.fallback_random)
-            split, runners = _compile_segments(original, staying, self._options)
-            linked = split.link({segment: runner.run for segment, runner in runners.items()})
-        self._report(original, kind, split, staying, list(runners.values()))
+            linked, work = compile_module(module, self._options)
+        self._report(kind, work)
 
         # With its arguments in a list that it empties, a backward pass frees what was saved.
         linked.graph.set_codegen(_BoxedCodeGen())
@@ -140,37 +92,24 @@ class _Compilation:
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    def _report(
-        self,
-        module: GraphModule,
-        kind: str,
-        split: Split,
-        staying: Mapping[Node, str],
-        runners: Sequence[Runner],
-    ) -> None:
-        def counts(node: Node) -> bool:
-            return node.op == "call_function" and "graphopt_bookkeeping" not in node.meta
-
-        outside = list(filter(counts, split.outside()))
-        rules = sum((Counter(runner.rules) for runner in runners), Counter[str]())
-        notes = [note for runner in runners for note in runner.notes]
+    def _report(self, kind: str, work: Work) -> None:
         # What was done before the graph was cut in two is told with its first half.
         first = kind != "backward"
         if first and self._moved:
-            rules[_gathers.RULE] = self._moved
+            work.rules[_gathers.RULE] = self._moved
+        notes = [f"{count} x {note}" for note, count in work.notes.items()]
         report = GraphReport(
             name=self._name,
             kind=kind,
-            nodes=sum(map(counts, module.graph.nodes)),
-            segments=len(runners),
-            fallbacks=tuple(_fallback(node, staying) for node in outside),
-            rules=dict(sorted(rules.items())),
+            nodes=work.nodes,
+            segments=work.segments,
+            fallbacks=tuple(work.fallbacks),
+            rules=dict(sorted(work.rules.items())),
             fp8_converted=tuple(self._conversion.converted if first else ()),
             fp8_skipped=tuple(self._conversion.skipped if first else ()),
-            notes=tuple(dict.fromkeys(self._notes + notes if first else notes)),
+            notes=tuple(self._notes + notes if first else notes),
         )
-        computes = [n for n in outside if tensors(n) and not is_view(n)]
-        publish(report, warn=any(staying[node] != COLLECTIVE for node in computes))
+        publish(report, warn=work.pytorch_computes)
 
 
 def compile_graph(

@@ -88,6 +88,11 @@ def find_staying(module: GraphModule, fallback_random: bool) -> dict[Node, str]:
             staying[node] = staying[node.args[0]]
         elif node.name in refused:
             staying[node] = refused[node.name]
+        elif "as_strided" in str(node.target):
+            # Dynamo does not guard an input's offset in its storage.
+            base = base_of(node.args[0])
+            if base.op != "call_function" or base in staying:
+                staying[node] = "it addresses the storage of a tensor from PyTorch"
 
     # A segment sees neither that two of its inputs share memory, nor that set_ gave one another.
     viewed = {base_of(node) for node in staying if is_view(node)}
