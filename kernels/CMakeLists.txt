@@ -12,6 +12,9 @@ file(GLOB loops CONFIGURE_DEPENDS src/cpu/*_loops.cc)
 set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/small_product.cc
   src/cpu/worker.cc PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3")
+# A product's terms are never rounded on their own.
+set_source_files_properties(src/cpu/wide_product.cc PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=fast;-fno-strict-aliasing;-O3")
 
 include(CheckLibraryExists)
 check_library_exists(mvec _ZGVdN8v_erff "" GRAPHOPT_HAVE_LIBMVEC)

@@ -5,6 +5,7 @@
 
 #include "graphopt/runtime/verify.h"
 #include "ir/src/dtypes.h"
+#include "kernels/src/cpu/block_program.h"
 #include "kernels/src/cpu/loops.h"
 #include "kernels/src/cpu/tables.h"
 #include "runtime/src/backend.h"
@@ -154,6 +155,64 @@ TEST(CpuLoops, LookUpWhatTheyWouldComputeForEveryArgument) {
     const TensorMap computed = run(kCodes, 0);
     for (const auto& [name, tensor] : run(8 * kCodes, 3))
       ExpectSameBits(tensor, computed.at(name), name);
+  }
+}
+
+TEST(CpuLoops, LookUpAnArgumentBeforeAStoreGoesOverIt) {
+  Graph graph = Parse(R"(graph(x: bf16[524288], y: f32[524288]) {
+    t = tanh(x)
+    return t, mul(cast(t, f32), y) })");
+  TensorMap inputs = RandomInputs(graph, 4);
+  const TensorMap expected = RunOn(Device::kCpu, graph, inputs);
+  const Plan plan = Must(MakePlan(graph, *MakeCpuBackend(1)));
+  ASSERT_EQ(plan.steps.size(), 1);
+  Tensor product(expected.at("output_1").type());
+  std::vector<void*> addresses;
+  for (const int buffer : plan.steps[0].buffers) {
+    Tensor& tensor =
+        buffer == plan.results[1].buffer ? product : inputs.at(buffer == 1 ? "y" : "x");
+    addresses.push_back(tensor.data());
+  }
+  const cpu::BlockProgram program(std::get<Kernel>(plan.steps[0].work), cpu::BestIsa());
+  program.Run(addresses, Tensor({DType::kU8, {program.ScratchBytes(1)}}).data(), 1);
+  ExpectSameBits(inputs.at("x"), expected.at("output_0"), "t");
+  ExpectSameBits(product, expected.at("output_1"), "product");
+}
+
+// Small integers, so that every order of a sum gives the same bits.
+TensorMap IntegerInputs(const Graph& graph) {
+  TensorMap inputs = RandomInputs(graph, 3);
+  for (auto& [name, tensor] : inputs) {
+    auto* values = reinterpret_cast<float*>(tensor.data());
+    for (float& value : std::span(values, tensor.numel())) value = std::round(3 * value) + 0.0F;
+  }
+  return inputs;
+}
+
+TEST(CpuLoops, MultiplyFewRowsByAWideMatrixInEveryLayout) {
+  const Graph graph = Parse(R"(graph(a: f32[9, 261], at: f32[261, 9], b: f32[261, 203],
+                                     bt: f32[203, 261], bias: f32[203]) {
+    return mm(a, b), linear(a, bt, bias), addmm(bias, permute(at, [1, 0]), b, alpha=2) })");
+  ExpectTheReferencesBits(graph, IntegerInputs(graph));
+}
+
+TEST(CpuLoops, ConvolveALargeBatchInParts) {
+  const Graph graph = Parse(R"(graph(x: f32[4, 2, 400, 400], w: f32[1, 2, 1, 1]) {
+    return conv2d(x, w) })");
+  auto executable =
+      Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu, .threads = 1}));
+  TensorMap inputs = IntegerInputs(graph);
+  const auto* x = reinterpret_cast<const float*>(inputs.at("x").data());
+  constexpr int64_t kPixels = int64_t{400} * 400;
+  for (const float factor : {2.0F, 5.0F}) {
+    inputs["w"] = Tensor(inputs.at("w").type(), {1, factor});
+    Tensor expected({DType::kF32, {4 * kPixels}});
+    auto* sums = reinterpret_cast<float*>(expected.data());
+    for (int64_t i = 0; i < 4 * kPixels; ++i) {
+      const float* pixel = x + i / kPixels * kPixels + i;
+      sums[i] = pixel[0] + factor * pixel[kPixels];
+    }
+    ExpectSameBits(Must(executable.Run(inputs)).at("output_0"), expected, "conv");
   }
 }
 

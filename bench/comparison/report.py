@@ -32,7 +32,7 @@ def runners_of(rows: list[Row]) -> list[str]:
 
 def table(rows: list[Row], copy_gb_per_s: float) -> str:
     runners = runners_of(rows)
-    lines = []
+    lines: list[str] = []
     for row in rows:
         cells = {"Model" if row.is_model else "Workload": row.name}
         cells |= {f"{runner}, ms": row.time(runner) for runner in runners}

@@ -32,7 +32,7 @@ class CpuBackend final : public Backend {
     return Cat(CpuConvolution::Choose(convolution, threads_).status().message());
   }
 
-  Cost CostOf(const Gemm& gemm) const override { return {CpuTraffic(gemm)}; }
+  Cost CostOf(const Gemm& gemm) const override { return CpuCost(gemm, threads_); }
 
   // Its scratch memory is small, stays in the cache, and is not part of the plan.
   Cost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }

@@ -46,6 +46,26 @@ bool IsTooLarge(const Convolution& problem) {
          std::ranges::any_of(problem.dilation, is_large);
 }
 
+// A few images at a time keep the reordered tensors small, and in the cache. A weight's gradient
+// sums over all of them.
+int64_t CountParts(const Convolution& problem, int threads) {
+  constexpr int64_t kBytesPerThread = int64_t{2} << 20;
+  if (problem.result == kWeight) return 1;
+  const int64_t images = problem.shapes[kInput][0];
+  const int64_t image_bytes = (problem.size_bytes(kInput) + problem.size_bytes(kOutput)) / images;
+  const int64_t most = std::clamp<int64_t>(kBytesPerThread * threads / image_bytes, 1, images);
+  // Parts are equal. Much smaller ones would starve the threads.
+  for (int64_t size = most; 2 * size >= most && size > 0; --size) {
+    if (images % size == 0) return images / size;
+  }
+  return 1;
+}
+
+Convolution PartOf(Convolution problem, int64_t parts) {
+  for (const Convolution::Role role : {kInput, kOutput}) problem.shapes[role][0] /= parts;
+  return problem;
+}
+
 // The direct algorithm, since Winograd's is less accurate and spreads a NaN.
 absl::Status Describe(const Convolution& problem, Convolution::Role result,
                       const std::array<dnnl_memory_desc_t, 3>& layouts,
@@ -87,7 +107,9 @@ absl::Status CpuConvolution::Create(Owned<T>& owner, std::string_view what, Func
 }
 
 CpuConvolution::CpuConvolution(Convolution problem, int threads)
-    : problem_(std::move(problem)), threads_(threads) {}
+    : parts_(CountParts(problem, threads)),
+      problem_(PartOf(std::move(problem), parts_)),
+      threads_(threads) {}
 
 absl::StatusOr<std::shared_ptr<CpuConvolution>> CpuConvolution::Choose(const Convolution& problem,
                                                                        int threads) {
@@ -161,6 +183,8 @@ void CpuConvolution::PlanScratch() {
     cost_.traffic.bytes_read += size_bytes;
     cost_.traffic.bytes_written += size_bytes;
   }
+  cost_.traffic.bytes_read *= parts_;
+  cost_.traffic.bytes_written *= parts_;
 }
 
 absl::Status CpuConvolution::CompileReorder(Convolution::Role role) {
@@ -199,7 +223,7 @@ absl::Status CpuConvolution::Compile() {
 
 absl::Status CpuConvolution::Reorder(Convolution::Role role) {
   const Operand& operand = operands_[role];
-  if (!operand.reordered || (IsKept(role) && weight_is_ready_)) return absl::OkStatus();
+  if (!operand.reordered || (role == kWeight && weight_is_ready_)) return absl::OkStatus();
   std::array<dnnl_exec_arg_t, 2> arguments = {
       {{DNNL_ARG_FROM, operand.dense.get()}, {DNNL_ARG_TO, operand.chosen.get()}}};
   if (role == problem_.result) std::swap(arguments[0].memory, arguments[1].memory);
@@ -210,6 +234,14 @@ absl::Status CpuConvolution::Reorder(Convolution::Role role) {
 
 absl::Status CpuConvolution::Run(std::span<void* const> buffers) {
   const LibraryThreads scope(threads_);
+  for (int64_t part = 0; part < parts_; ++part) {
+    GO_RETURN_IF_ERROR(RunPart(buffers, part));
+    weight_is_ready_ = IsKept(kWeight) || part + 1 < parts_;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CpuConvolution::RunPart(std::span<void* const> buffers, int64_t part) {
   const auto bind = [](const Owned<dnnl_memory>& memory, void* address) {
     return Check(dnnl_memory_set_data_handle(memory.get(), address), "a tensor's address");
   };
@@ -220,13 +252,14 @@ absl::Status CpuConvolution::Run(std::span<void* const> buffers) {
   for (const Convolution::Role role : Convolution::kRoles) {
     const Operand& operand = operands_[role];
     arguments[role] = {NamesOf(role, problem_.result).argument, operand.chosen.get()};
-    GO_RETURN_IF_ERROR(bind(operand.reordered ? operand.dense : operand.chosen, buffers[role]));
+    const int64_t offset = role == kWeight ? 0 : part * problem_.size_bytes(role);
+    GO_RETURN_IF_ERROR(bind(operand.reordered ? operand.dense : operand.chosen,
+                            static_cast<std::byte*>(buffers[role]) + offset));
     if (operand.reordered)
       GO_RETURN_IF_ERROR(bind(
           operand.chosen, IsKept(role) ? kept_weight_.get() : scratch + operand.scratch_offset));
     if (role != problem_.result) GO_RETURN_IF_ERROR(Reorder(role));
   }
-  weight_is_ready_ = true;
   GO_RETURN_IF_ERROR(Check(
       dnnl_primitive_execute(primitive_.get(), stream_.get(), arguments.size(), arguments.data()),
       "the convolution"));

@@ -70,8 +70,10 @@ class CpuConvolution {
   bool IsKept(Convolution::Role role) const;
   absl::Status CompileReorder(Convolution::Role role);
   absl::Status Reorder(Convolution::Role role);
+  absl::Status RunPart(std::span<void* const> buffers, int64_t part);
 
-  const Convolution problem_;
+  const int64_t parts_;        // of the batch, which run in turn
+  const Convolution problem_;  // one of those
   const int threads_;
   Cost cost_;
   Owned<dnnl_engine> engine_;

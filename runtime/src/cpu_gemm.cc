@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "kernels/src/cpu/small_product.h"
+#include "kernels/src/cpu/wide_product.h"
 #include "runtime/src/cpu_convolution.h"
 #include "runtime/src/gemms.h"
 
@@ -34,19 +35,37 @@ void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) 
   }
 }
 
-void RunSmall(const Gemm& gemm, std::span<void* const> buffers) {
-  for (int64_t item = 0; item < gemm.batch; ++item) {
-    const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-      return cpu::SmallProduct::Matrix{
-          static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
-          operand.column_major ? 1 : operand.leading_stride,
-          operand.column_major ? operand.leading_stride : 1};
-    };
-    cpu::Multiply({gemm.m, gemm.n, gemm.k, static_cast<float>(gemm.alpha), gemm.bias || gemm.addend,
-                   matrix(gemm.a, Gemm::kA), matrix(gemm.b, Gemm::kB),
-                   static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n},
-                  cpu::BestIsa());
-  }
+cpu::SmallProduct ProductOf(const Gemm& gemm, std::span<void* const> buffers, int64_t item) {
+  const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
+    return cpu::SmallProduct::Matrix{
+        static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
+        operand.column_major ? 1 : operand.leading_stride,
+        operand.column_major ? operand.leading_stride : 1};
+  };
+  return {gemm.m,
+          gemm.n,
+          gemm.k,
+          static_cast<float>(gemm.alpha),
+          gemm.bias || gemm.addend,
+          matrix(gemm.a, Gemm::kA),
+          matrix(gemm.b, Gemm::kB),
+          static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n};
+}
+
+bool IsSmall(const Gemm& gemm) { return cpu::IsSmallProduct(gemm.batch, gemm.m, gemm.n, gemm.k); }
+
+bool IsWide(const Gemm& gemm) {
+  return !IsSmall(gemm) && cpu::IsWideProduct(gemm.m, gemm.n, gemm.k, cpu::BestIsa());
+}
+
+absl::Status RunInLibrary(const Gemm& gemm, const cpu::SmallProduct& product, int threads) {
+  const LibraryThreads scope(threads);
+  const dnnl_status_t status =
+      dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
+                 gemm.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
+                 gemm.b.leading_stride, product.accumulates ? 1 : 0, product.result, gemm.n);
+  if (status == dnnl_success) return absl::OkStatus();
+  return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
 }
 
 }  // namespace
@@ -61,34 +80,26 @@ std::string CpuRefusal(const Gemm& gemm) {
 }
 
 // The result's start is written and read again. That is an upper bound for a sum in place.
-Traffic CpuTraffic(const Gemm& gemm) {
+Cost CpuCost(const Gemm& gemm, int threads) {
   Traffic traffic = LeastTraffic(gemm);
   if (gemm.bias || gemm.addend) {
     traffic.bytes_read += traffic.bytes_written;
     traffic.bytes_written *= 2;
   }
-  return traffic;
+  return {traffic, IsWide(gemm) ? cpu::WideScratchBytes(gemm.m, gemm.k, threads) : 0};
 }
 
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
   StartResult(gemm, buffers, threads);
-  if (cpu::IsSmallProduct(gemm.batch, gemm.m, gemm.n, gemm.k)) {
-    RunSmall(gemm, buffers);
-    return absl::OkStatus();
-  }
-  const LibraryThreads scope(threads);
   for (int64_t item = 0; item < gemm.batch; ++item) {
-    const auto start = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-      return static_cast<const float*>(buffers[buffer]) + operand.offset +
-             item * operand.batch_stride;
-    };
-    const dnnl_status_t status = dnnl_sgemm(
-        gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n, gemm.k,
-        static_cast<float>(gemm.alpha), start(gemm.a, Gemm::kA), gemm.a.leading_stride,
-        start(gemm.b, Gemm::kB), gemm.b.leading_stride, gemm.bias || gemm.addend ? 1 : 0,
-        static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n, gemm.n);
-    if (status != dnnl_success)
-      return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
+    const cpu::SmallProduct product = ProductOf(gemm, buffers, item);
+    if (IsSmall(gemm)) {
+      cpu::Multiply(product, cpu::BestIsa());
+    } else if (IsWide(gemm)) {
+      cpu::MultiplyWide(product, cpu::BestIsa(), buffers.back(), threads);
+    } else {
+      GO_RETURN_IF_ERROR(RunInLibrary(gemm, product, threads));
+    }
   }
   return absl::OkStatus();
 }

@@ -1,4 +1,4 @@
-// Products on oneDNN.
+// Products on the CPU: on oneDNN, unless they are tiny or have few rows.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@ namespace graphopt {
 
 // As Target::Refusal().
 std::string CpuRefusal(const Gemm& gemm);
-Traffic CpuTraffic(const Gemm& gemm);
+Cost CpuCost(const Gemm& gemm, int threads);
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads);
 
 }  // namespace graphopt

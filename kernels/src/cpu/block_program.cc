@@ -192,6 +192,8 @@ void BlockProgram::PlanElementSteps(int number) {
     }
   }
   for (const auto& [value, table] : tables_) uses[value] = 0;
+  // A store may go over a load. Of the steps after its value's, only a lookup can still read that.
+  bool lookup_follows = false;
   for (const int i : std::views::reverse(instrs)) {
     if (!needed[i]) continue;
     Step step = PlainStep(i);
@@ -208,8 +210,9 @@ void BlockProgram::PlanElementSteps(int number) {
       if (operand >= 0) needed[operand] = true;
     }
     for (const int store : pass.stores) {
-      if (step.selection.loop && ports_[store].value == i) step.port = store;
+      if (step.selection.loop && ports_[store].value == i && !lookup_follows) step.port = store;
     }
+    lookup_follows = lookup_follows || step.kind == Step::Kind::kLookup;
     pass.per_element.push_back(step);
   }
   std::ranges::reverse(pass.per_element);

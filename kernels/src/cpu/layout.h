@@ -76,7 +76,8 @@ class Layout {
   };
 
   // The offset of a point, and how many points lie in a line from it on.
-  static std::pair<int64_t, int64_t> Locate(const std::vector<Dim>& dims, int64_t index) {
+  [[gnu::always_inline]] static std::pair<int64_t, int64_t> Locate(const std::vector<Dim>& dims,
+                                                                   int64_t index) {
     if (dims.size() == 1) return {index * dims[0].stride, dims[0].size - index};
     const int64_t run = dims.back().size - index % dims.back().size;
     int64_t offset = 0;

@@ -46,7 +46,7 @@ class Prefetcher {
     int64_t lines;
   };
 
-  std::array<Span, 64> spans_;
+  std::array<Span, 256> spans_;
   int64_t count_ = 0;
   int64_t next_ = 0;
   int64_t lines_ = 0;  // in all, and after SpreadOver() in a turn

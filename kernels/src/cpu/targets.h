@@ -51,7 +51,7 @@ template <auto Body, typename R, typename... Params>
 struct Targets<Body, R (*)(Params...)> {
   static R Baseline(Params... params) { return Body(params...); }
 #ifdef __x86_64__
-  [[gnu::target("avx2")]] static R Avx2(Params... params) { return Body(params...); }
+  [[gnu::target("avx2,fma")]] static R Avx2(Params... params) { return Body(params...); }
   [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static R Avx512(Params... params) {
     return Body(params...);
   }
