@@ -15,7 +15,7 @@ if [[ $preset != release && $preset != sanitize ]]; then
   exit 2
 fi
 
-install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3
+install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz
 
 targets=("${@:2}")
 cmake --preset "$preset" ${GRAPHOPT_PYTHON:+"-DPython_EXECUTABLE=$(command -v "$GRAPHOPT_PYTHON")"}

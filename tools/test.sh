@@ -14,6 +14,6 @@ fi
 
 preset=${1:-release}
 source tools/packages.sh
-install_missing graphviz chromium
+install_missing chromium
 tools/setup.sh "$preset"
 ctest --preset "$preset" --parallel "$(nproc)" --no-tests=error "${@:2}"

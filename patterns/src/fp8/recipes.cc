@@ -29,7 +29,8 @@ ValueId Amax(Builder& add, ValueId x, const Ints& dims = {}) {
 
 // One division, correctly rounded. PyTorch would take a number over a tensor in two steps.
 ValueId Over(Builder& add, double number, ValueId divisor) {
-  return add(Op::kDiv, {add(Op::kFull, {Ints(0), number, DType::kF32}), divisor});
+  const ValueId dividend = add.Reshape(add(Op::kFull, {Ints{1}, number, DType::kF32}), {});
+  return add(Op::kDiv, {dividend, divisor});
 }
 
 // torchao's least amax keeps the scale of a tensor of zeros finite.
