@@ -179,8 +179,11 @@ class Checker {
          ++attempt) {
       GO_RETURN_IF_ERROR(TryTheme(RandomTheme(random_)).status());
     }
+    // A long vector seldom fits a pattern of products or norms, and each failure takes many tries.
+    const bool wants_vectors =
+        rule_.info.numerics == Numerics::kExact || met_pointwise_ || check_.instances == 0;
     for (const DTypeInfo& info : AllDTypes()) {
-      if (info.size_bytes > 2 || defines_ || is_hopeless()) continue;
+      if (info.size_bytes > 2 || defines_ || is_hopeless() || !wants_vectors) continue;
       const Theme every_value{
           {info.dtype, {info.dtype == DType::kBool ? 2 : 1 << 8 * info.size_bytes}}, true};
       // A rule may have several forms for one dtype, and the 8-bit ones cost little.
@@ -241,6 +244,7 @@ class Checker {
       refusal_ = Cat(": ", report.refusals.begin()->second.first_reason);
     if (report.rules.empty()) return false;
     ++check_.instances;
+    met_pointwise_ = met_pointwise_ || IsPointwise(before);
     if (rule_.info.numerics == Numerics::kLossy) return true;
     // The reference device would run the first graph by this very rule.
     if (defines_) return true;
@@ -318,6 +322,7 @@ class Checker {
 
   // Whether the rule replaces a library op, which has no other meaning.
   bool defines_ = false;
+  bool met_pointwise_ = false;
 };
 
 }  // namespace
