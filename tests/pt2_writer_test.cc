@@ -310,6 +310,13 @@ TEST(Pt2Writer, LetsAnUnknownOpWriteOnlyWhatNothingElseNeeds) {
     user_output clone_1)"));
 }
 
+TEST(Pt2Writer, KeepsTheFp8RecipeForStateFiles) {
+  Graph graph = Parse("graph(x: f32[2]) { return neg(x) }");
+  EXPECT_FALSE(Reloaded(graph).metadata().contains("fp8.recipe"));
+  graph.metadata()["fp8.recipe"] = "delayed";
+  EXPECT_EQ(Reloaded(graph).metadata().at("fp8.recipe"), "delayed");
+}
+
 TEST(Pt2Writer, KeepsUnknownOpsInOrder) {
   Graph graph = Must(LoadGraph(Fixtures() / "programs/unknown.pt2"));
   Must(Optimize(graph, BuiltinRules()));

@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::string_view kCpu = "cpu";
 constexpr std::string_view kUserOutput = "user_output";
+constexpr const char* kRecipe = "fp8.recipe";
+constexpr std::string_view kCustomRecipe = "graphopt.recipe";
 constexpr std::string_view kNamedTuple = "torch.named_tuple.";
 
 std::string InputKey(const Input& input, std::string_view trait) {
@@ -59,11 +61,20 @@ class Keeper {
     KeepNesting();
     for (const Input& input : graph_.inputs()) KeepInput(input);
     KeepOutputs();
+    KeepRecipe();
   }
 
  private:
   void Keep(const std::string& key, std::string_view value, std::string_view usual = "") {
     if (value != usual) graph_.metadata()[key] = value;
+  }
+
+  // The rest of the custom metadata is the user's, and may be anything.
+  void KeepRecipe() {
+    rapidjson::Document document;
+    const absl::StatusOr<Json> custom =
+        ParseJson(module_["metadata"]["custom"].String().value_or("{}"), document);
+    if (custom.ok()) Keep(kRecipe, (*custom)[kCustomRecipe].String().value_or(""));
   }
 
   void KeepNesting() {
@@ -229,6 +240,11 @@ absl::StatusOr<Convention> ConventionOf(const Graph& graph) {
   Convention convention;
   GO_RETURN_IF_ERROR(ReadNesting(graph, convention));
   convention.device = Lookup(graph, "torch.device", kCpu);
+  if (const std::string recipe = Lookup(graph, kRecipe); !recipe.empty()) {
+    JsonWriter json;
+    json.Object([&] { json.Field(kCustomRecipe, recipe); });
+    convention.custom = json.text();
+  }
 
   std::map<std::string, int> inputs;
   for (const Input& input : graph.inputs()) {

@@ -39,6 +39,8 @@ struct Convention {
   // The fields of the named tuples in the specs, by type.
   std::vector<std::pair<std::string, std::vector<std::string>>> named_tuples;
   std::string device;  // where the program computes: "cpu" or "cuda:0"
+  // The module's meta["custom"] as JSON, or empty. It holds the FP8 recipe, for state files.
+  std::string custom;
   std::vector<InputTraits> inputs;
   std::vector<OutputTraits> outputs;
 };

@@ -216,10 +216,13 @@ std::string Signature::Finish(const Bindings& tensors) {
   Members named_tuples;
   for (const auto& [type, fields] : convention_.named_tuples)
     named_tuples.emplace_back(type, Tagged("field_names", List(fields, Quoted)));
+  Members metadata;
+  if (!convention_.custom.empty()) metadata.emplace_back("custom", Quoted(convention_.custom));
   return Object({{"graph", program_.Finish(inputs, outputs_)},
                  {"signature", Object({{"input_specs", List(input_specs)},
                                        {"output_specs", List(output_specs_)}})},
                  {"module_call_graph", CallGraphJson()},
+                 {"metadata", Object(metadata)},
                  {"treespec_namedtuple_fields", Object(named_tuples)}});
 }
 
