@@ -102,8 +102,21 @@ TEST(Fp8Layers, FindsWeightsInEverySpelling) {
                           "left forward e4m3fn[1, 32] e4m3fn[32, 16]"));
 }
 
-TEST(Fp8Layers, SaysWhyEachOtherProductIsLeft) {
+// As AOTAutograd decomposes einsum("bsk,nk->bsn"), with no gradient for the input.
+TEST(Fp8Layers, FindsALayerInBatchesOfOne) {
   EXPECT_THAT(Converted(R"(
+    graph(w: f32[48, 32], x: f32[2, 8, 32], tangent: f32[2, 8, 48]) {
+      rows = view(permute(unsqueeze(x, 3), [0, 1, 2, 3]), [1, 16, 32])
+      turned = view(permute(view(w, [48, 32, 1, 1]), [1, 2, 0, 3]), [1, 32, 48])
+      return bmm(rows, turned), bmm(transpose(rows, 1, 2), view(tangent, [1, 16, 48]))
+    })"),
+              ElementsAre("w forward e4m3fn[16, 32] e4m3fn[32, 48]",
+                          "w weight_gradient e4m3fn[32, 16] e5m2[16, 48]"));
+}
+
+TEST(Fp8Layers, SaysWhyEachOtherProductIsLeft) {
+  EXPECT_THAT(
+      Converted(R"(
     graph(x: f32[2, 4, 4], w: f32[4, 4], d: f64[4, 4], q: e4m3fn[4, 4], s: f32[], e: f32[0, 4],
           turns: f32[4] = buffer("rotary"), tangent: f32[4, 4]) {
       scores = bmm(x, x)
@@ -114,14 +127,24 @@ TEST(Fp8Layers, SaysWhyEachOtherProductIsLeft) {
       narrow = _scaled_mm(q, q, s, s)
       vector = matmul(w, turns)
       empty = mm(e, w)
-      other = einsum("ij,jk->ik", [h, w])
-      return scores, gram, angles, wide, narrow, vector, empty, other
+      left = matmul(w, x)
+      heads = einsum("bij,bjk->bik", [x, x])
+      middle = einsum("bjs,nj->bns", [x, w])
+      crossed = einsum("bij,jik->bk", [x, reshape(cat([x, x]), [4, 4, 4])])
+      trace = einsum("ii,ik->k", [h, w])
+      other = baddbmm(x, x, x)
+      return scores, gram, angles, wide, narrow, vector, empty, left, heads, middle, crossed, trace,
+             other
     })"),
-              ElementsAre("scores: it multiplies two batches of matrices",
-                          HasSubstr("gram: neither operand is a weight"),
-                          HasSubstr("angles: neither operand is a weight"), "wide: it is in f64",
-                          "narrow: it is in FP8 already", "vector: it multiplies by a vector",
-                          "empty: it is empty", HasSubstr("not einsum")));
+      ElementsAre("scores: it multiplies two batches of matrices",
+                  HasSubstr("gram: neither operand is a weight"),
+                  HasSubstr("angles: neither operand is a weight"), "wide: it is in f64",
+                  "narrow: it is in FP8 already", "vector: it multiplies by a vector",
+                  "empty: it is empty", "left: its right operand is a batch of matrices",
+                  "heads: it multiplies two batches of matrices",
+                  HasSubstr("middle: its dims do not merge"),
+                  HasSubstr("crossed: its dims do not merge"),
+                  HasSubstr("trace: its dims do not merge"), "other: baddbmm is not converted"));
 }
 
 TEST(Fp8Layers, NeverMultipliesE5m2ByE5m2) {

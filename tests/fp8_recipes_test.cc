@@ -223,6 +223,26 @@ TEST(Fp8Graphs, SymbolicSizesArePaddedForEachRun) {
   }
 }
 
+// Equal sizes let no type error catch a dim that is taken for another.
+TEST(Fp8Graphs, ContractionsAndPermutedOperandsMatchF64) {
+  const auto layers = [](std::string_view dtype) {
+    return Parse(absl::StrReplaceAll(R"(
+      graph(x: T[4, 4, 4], w: T[4, 4, 4] = parameter("w"), v: T[4, 4] = parameter("v")) {
+        return einsum("btd,dhk->bthk", [x, w]), einsum("bhk,hkd->bd", [x, w]),
+               einsum("nk,...k->...n", [v, x]), einsum("kbs,nk->nbs", [x, v]),
+               tensordot(x, w, [0, 1], [1, 2]), inner(x, v),
+               linear(permute(x, [1, 2, 0]), v), linear(permute(x, [2, 0, 1]), v),
+               linear(permute(x, [1, 0, 2]), v),
+               bmm(view(x, [1, 4, 16]), view(contiguous(permute(w, [1, 2, 0])), [1, 16, 4]))
+      })",
+                                     {{"T[", Cat(dtype, "[")}}));
+  };
+  const TensorMap inputs = RandomInputs(layers("f32"), 6);
+  const TensorMap exact = RunOn(Device::kReference, layers("f64"), InF64(inputs));
+  for (const Recipe recipe : {Recipe::kCurrent, Recipe::kRowwise, Recipe::kMxfp8})
+    ExpectFp8Error(RunOn(Device::kCpu, InFp8(layers("f32"), {recipe}), inputs), exact);
+}
+
 TEST(Fp8Graphs, AnOptimizedGraphConvertsLikeTheOriginal) {
   const Graph plain = Parse(R"(
     graph(x: f32[5, 16], w: f32[24, 16], b: f32[24], z: f32[5, 24]) {

@@ -11,11 +11,6 @@ namespace {
 
 using Role = Fp8Report::Role;
 
-Matrix Transposed(Matrix matrix) {
-  matrix.transposed = !matrix.transposed;
-  return matrix;
-}
-
 // The operands, each with the dim that is summed as its second.
 std::pair<Matrix, Matrix> AlongSum(const MatrixProduct& product) {
   return {product.a, Transposed(product.b)};

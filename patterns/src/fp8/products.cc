@@ -2,14 +2,28 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <string_view>
+#include <utility>
+#include <vector>
 
+#include "ir/src/library/contraction.h"
 #include "ir/src/ops.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
+#include "ir/src/views.h"
 
 namespace graphopt::fp8 {
 namespace {
+
+constexpr std::string_view kBatched = "it multiplies two batches of matrices";
+constexpr std::string_view kByVector = "it multiplies by a vector";
+constexpr std::string_view kScrambled = "its dims do not merge into those of two matrices";
+
+Ints Joined(Ints first, const Ints& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
 
 // Whether the node gives the elements of its operand in their order.
 bool KeepsOrder(const Graph& graph, NodeId node) {
@@ -23,46 +37,61 @@ bool KeepsOrder(const Graph& graph, NodeId node) {
     case Op::kUnflatten:
     case Op::kSqueeze:
     case Op::kUnsqueeze: return true;
-    case Op::kCast:
-    case Op::kExpand: return graph.type(graph.operand(node, 0)) == graph.type(graph.result(node));
+    case Op::kCast: return graph.type(graph.operand(node, 0)) == graph.type(graph.result(node));
+    case Op::kExpand:
+      return graph.type(graph.operand(node, 0)).numel() == graph.type(graph.result(node)).numel();
     default: return false;
   }
 }
 
-bool TransposesMatrix(const Graph& graph, NodeId node) {
-  const auto is_first = [](int64_t dim) { return dim % 2 == 0; };
-  if (graph.type(graph.result(node)).rank() != 2) return false;
-  switch (OpOf(graph, node)) {
-    case Op::kT: return true;
-    case Op::kPermute: return !is_first(graph.arg(node, 1).ints()[0]);
-    case Op::kTranspose:
-      return is_first(graph.arg(node, 1).integer()) != is_first(graph.arg(node, 2).integer());
-    default: return false;
-  }
+// Whether the operand's elements keep their order if the first `moved` dims of the result go last.
+bool IsRotation(Ints order, const Ints& operand_shape, int moved) {
+  std::ranges::rotate(order, order.begin() + moved);
+  const auto is_unit = [&](int64_t dim) { return operand_shape[dim] == 1; };
+  return std::is_sorted(order.begin(), std::remove_if(order.begin(), order.end(), is_unit));
 }
 
-// All dims but the last are its rows.
-Matrix AsMatrix(const Graph& graph, ValueId value) {
+int64_t Leading(const Ints& shape, int64_t dims) {
+  return Product(Ints(shape.begin(), shape.begin() + dims));
+}
+
+// The first `row_dims` dims are its rows.
+Matrix AsMatrix(const Graph& graph, ValueId value, int64_t row_dims) {
   const Ints& shape = graph.type(value).shape;
-  Matrix matrix{value, Product(Ints(shape.begin(), shape.end() - 1)), shape.back()};
+  Matrix matrix{value, Leading(shape, row_dims),
+                Product(Ints(shape.begin() + row_dims, shape.end()))};
   for (NodeId node; (node = graph.producer(matrix.root)); matrix.root = graph.operand(node, 0)) {
     if (KeepsOrder(graph, node)) continue;
-    if (graph.type(matrix.root).shape != Ints{matrix.rows, matrix.columns} ||
-        !TransposesMatrix(graph, node))
+    const Args args = graph.args(node);
+    const std::optional<Ints> order = PermutationOf(OpOf(graph, node), Call(graph, args));
+    if (!order) break;
+    const Ints& from = graph.type(graph.operand(node, 0)).shape;
+    const auto transposes_at = [&](int split) {
+      return Leading(graph.type(matrix.root).shape, split) == matrix.rows &&
+             IsRotation(*order, from, split);
+    };
+    if (std::ranges::any_of(std::views::iota(1, std::max<int>(1, std::ssize(from))),
+                            transposes_at)) {
+      std::swap(matrix.rows, matrix.columns);
+      matrix.transposed = !matrix.transposed;
+    } else if (!IsRotation(*order, from, 0)) {
       break;
-    std::swap(matrix.rows, matrix.columns);
-    matrix.transposed = !matrix.transposed;
+    }
   }
   return matrix;
 }
 
-// The one matrix that a batch repeats, as when a linear layer is decomposed to bmm.
+Matrix AsMatrix(const Graph& graph, ValueId value) {
+  return AsMatrix(graph, value, graph.type(value).rank() - 1);
+}
+
+// The one matrix that a batch repeats, as when a linear layer or an einsum is decomposed to bmm.
 ValueId RepeatedMatrix(const Graph& graph, ValueId value) {
   const auto last_two = [&](ValueId of) {
     const Ints& shape = graph.type(of).shape;
     return Ints(shape.end() - std::min<ptrdiff_t>(std::ssize(shape), 2), shape.end());
   };
-  while (graph.type(value).rank() > 2) {
+  while (Leading(graph.type(value).shape, std::max(graph.type(value).rank() - 2, 0)) != 1) {
     const NodeId node = graph.producer(value);
     if (!node || !(KeepsOrder(graph, node) || OpOf(graph, node) == Op::kExpand) ||
         last_two(graph.operand(node, 0)) != last_two(value))
@@ -76,16 +105,67 @@ std::string ObstacleIn(const TensorType& a, const TensorType& b) {
   if (IsFp8(a.dtype)) return "it is in FP8 already";
   if (a.dtype != DType::kF32 && a.dtype != DType::kBF16 && a.dtype != DType::kF16)
     return Cat("it is in ", a.dtype);
-  if (b.rank() < 2) return "it multiplies by a vector";
+  if (b.rank() < 2) return std::string(kByVector);
   if (Evaluate(a.numel()) == 0 || Evaluate(b.numel()) == 0) return "it is empty";
   return "";
 }
 
-// Library ops that are products too, and are listed so that none is left out silently.
-bool IsOtherProduct(std::string_view name) {
-  constexpr std::array<std::string_view, 9> kNames = {
-      "einsum", "tensordot", "baddbmm", "addbmm", "bilinear", "_trilinear", "inner", "mv", "addmv"};
-  return std::ranges::count(kNames, name) > 0;
+// An einsum, tensordot or inner, whose operands must be matrices once dims are merged.
+MatrixProduct ReadContraction(const Graph& graph, NodeId node, const Contraction& contraction) {
+  MatrixProduct product{node};
+  const auto refused = [&](std::string why) { return MatrixProduct{node, std::move(why)}; };
+  if (contraction.operands.size() != 2) return refused("it is no product of two tensors");
+  std::array<Matrix, 2> matrices;  // with the summed dims second
+  std::array<Ints, 2> kept;
+  std::array<Ints, 2> summed;
+  for (const int side : {0, 1}) {
+    const Ints& labels = contraction.operands[side];
+    const ValueId value = graph.operand(node, side);
+    for (const int64_t label : labels) {
+      const bool stays = std::ranges::count(contraction.result, label) > 0;
+      const bool shared = std::ranges::count(contraction.operands[1 - side], label) > 0;
+      if (stays && shared) return refused(std::string(kBatched));
+      if (stays == shared || std::ranges::count(labels, label) > 1)
+        return refused(std::string(kScrambled));
+      (stays ? kept : summed)[side].push_back(label);
+    }
+    const bool sums_last = labels == Joined(kept[side], summed[side]);
+    if ((!sums_last && labels != Joined(summed[side], kept[side])) ||
+        contraction.Shape(labels) != graph.type(value).shape)
+      return refused(std::string(kScrambled));
+    matrices[side] = AsMatrix(graph, value, std::ssize(sums_last ? kept[side] : summed[side]));
+    if (!sums_last) matrices[side] = Transposed(matrices[side]);
+  }
+  if (summed[0].empty()) return refused("it sums nothing");
+  if (kept[0].empty() || kept[1].empty()) return refused(std::string(kByVector));
+  const int left = contraction.result == Joined(kept[0], kept[1]) ? 0 : 1;
+  if (summed[0] != summed[1] || contraction.result != Joined(kept[left], kept[1 - left]))
+    return refused(std::string(kScrambled));
+  product.obstacle =
+      ObstacleIn(graph.type(graph.operand(node, 0)), graph.type(graph.operand(node, 1)));
+  product.a = matrices[left];
+  product.b = Transposed(matrices[1 - left]);
+  return product;
+}
+
+// Those that are never converted are listed too, so that none is left out silently.
+std::optional<MatrixProduct> ReadLibraryProduct(const Graph& graph, NodeId node) {
+  const std::string& name = graph.op_def(node).short_name;
+  constexpr std::array<std::string_view, 6> kOthers = {"baddbmm",    "addbmm", "bilinear",
+                                                       "_trilinear", "mv",     "addmv"};
+  if (std::ranges::count(kOthers, name) > 0)
+    return MatrixProduct{node, Cat(name, " is not converted")};
+  if (name != "einsum" && name != "tensordot" && name != "inner") return std::nullopt;
+  std::vector<Ints> shapes(graph.num_operands(node));
+  for (int i = 0; i < std::ssize(shapes); ++i) shapes[i] = graph.type(graph.operand(node, i)).shape;
+  const auto dims = [&](int index) {
+    return name == "inner" ? Ints{-1} : graph.arg(node, index).ints();
+  };
+  const absl::StatusOr<Contraction> contraction =
+      name == "einsum" ? ParseEinsum(graph.arg(node, 0).text(), shapes)
+                       : PairDims(shapes[0], shapes[1], dims(2), dims(3));
+  if (!contraction.ok()) return MatrixProduct{node, Cat(contraction.status().message())};
+  return ReadContraction(graph, node, *contraction);
 }
 
 }  // namespace
@@ -113,12 +193,7 @@ std::optional<MatrixProduct> ReadProduct(const Graph& graph, NodeId node) {
       product.addend = graph.value_arg(node, gemm_arg::kAddend);
       product.activation = graph.arg(node, gemm_arg::kActivation).text();
       break;
-    default: {
-      const std::string& name = graph.op_def(node).short_name;
-      if (!IsLibraryOp(op) || !IsOtherProduct(name)) return std::nullopt;
-      return MatrixProduct{node,
-                           Cat("only linear, mm, addmm and matmul are converted, not ", name)};
-    }
+    default: return IsLibraryOp(op) ? ReadLibraryProduct(graph, node) : std::nullopt;
   }
   const int first = op == Op::kAddmm ? 1 : 0;
   const ValueId a = graph.value_arg(node, first);
@@ -128,12 +203,14 @@ std::optional<MatrixProduct> ReadProduct(const Graph& graph, NodeId node) {
   if (b) {
     product.a = AsMatrix(graph, a);
     product.b = AsMatrix(graph, b);
-    if (product.is_linear) product.b.transposed = !product.b.transposed;
+    if (product.is_linear) product.b = Transposed(product.b);
   }
   // Where the batch comes from b alone, the result has more rows than a.
   if (!b || graph.type(graph.result(node)).numel() !=
                 Product({product.a.shape()[0], product.b.shape()[1]}))
-    return MatrixProduct{node, "it multiplies two batches of matrices"};
+    return MatrixProduct{node, graph.type(a).rank() > 2
+                                   ? std::string(kBatched)
+                                   : "its right operand is a batch of matrices"};
   return product;
 }
 

@@ -20,10 +20,15 @@ struct Matrix {
   auto operator<=>(const Matrix&) const = default;
 };
 
+inline Matrix Transposed(Matrix matrix) {
+  matrix.transposed = !matrix.transposed;
+  return matrix;
+}
+
 // activation(alpha * a @ b + beta * bias + addend), reshaped to the node's result.
 struct MatrixProduct {
   NodeId node;
-  // If not empty, why it cannot become an FP8 matmul. The rest is then unset.
+  // If not empty, why it cannot become an FP8 matmul. The rest then means nothing.
   std::string obstacle = {};
   Matrix a = {};
   Matrix b = {};
