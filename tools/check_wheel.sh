@@ -12,9 +12,9 @@ scratch=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$scratch" "$root/build-wheel"' EXIT
 unset PYTHONPATH
 export PIP_DISABLE_PIP_VERSION_CHECK=1 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-# The release preset's flags, and a build folder as deep as its own.
+# The release preset's flags and name for the compiler, and a build folder as deep as its own.
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_ARGS="-DGRAPHOPT_WERROR=ON ${CMAKE_ARGS:-}"
-export SKBUILD_BUILD_DIR=build-wheel
+export CXX=${CXX:-c++} SKBUILD_BUILD_DIR=build-wheel
 cp examples/fp8_mlp.pt2 tools/use_package.py "$scratch"
 cd "$scratch"
 
