@@ -23,7 +23,8 @@ class Logits(nn.Module):
 def gpt2(sizes: Sizes) -> Case:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(n_layer=sizes.pick(12, 12, 1), use_cache=False)
+    # graphopt drops the embeddings of unused positions, which would pass for fewer activations.
+    config = GPT2Config(n_layer=sizes.pick(12, 12, 1), n_positions=128, use_cache=False)
     tokens = torch.randint(config.vocab_size, (1, 128))
     return Case(Logits(GPT2LMHeadModel(config)), (tokens,), 1e-4)
 
