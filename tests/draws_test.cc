@@ -45,10 +45,11 @@ TEST_P(Draws, BitsAreThreefry) {
     return tensor;
   };
   const Graph graph = Parse("graph(c: i64[3], k: i64[3]) { return graphopt.random_bits(c, k) }");
-  ExpectSame(RunOn(GetParam(), graph,
-                   {{"c", words({0, UINT64_MAX, 0x85a308d3'243f6a88})},
-                    {"k", words({0, UINT64_MAX, 0x03707344'13198a2e})}}),
-             {{"output_0", words({0x99ba4efe'6b200159, 0xbb002be7'1cb996fc, 0x483df7a0'c4923a9c})}});
+  ExpectSame(
+      RunOn(GetParam(), graph,
+            {{"c", words({0, UINT64_MAX, 0x85a308d3'243f6a88})},
+             {"k", words({0, UINT64_MAX, 0x03707344'13198a2e})}}),
+      {{"output_0", words({0x99ba4efe'6b200159, 0xbb002be7'1cb996fc, 0x483df7a0'c4923a9c})}});
 }
 
 TEST_P(Draws, AreTheSameOnEveryDeviceAndAfterRewriting) {
@@ -118,8 +119,9 @@ TEST(Dropout, DiffersBetweenCallsStepsAndSeeds) {
 TEST(Dropout, DropsItsShareAndItsGradientUsesTheSameMask) {
   constexpr int64_t kCount = 10007;
   for (const double p : {0.0625, 0.5, 0.75}) {
-    const Graph graph = Optimized(Parse(Cat("graph(x: f32[", kCount, "]) { y, kept = native_dropout(x, ",
-        std::to_string(p), ", True) return y, kept, native_dropout_backward(x, kept, 4.0) }")));
+    const Graph graph = Optimized(
+        Parse(Cat("graph(x: f32[", kCount, "]) { y, kept = native_dropout(x, ", std::to_string(p),
+                  ", True) return y, kept, native_dropout_backward(x, kept, 4.0) }")));
     const TensorMap inputs = RandomInputs(graph, 1);
     const TensorMap results = RunOn(Device::kCpu, graph, inputs);
     const Tensor& kept = results.at("output_1");
@@ -166,7 +168,8 @@ TEST(Dropout, InAttentionDropsTheWeights) {
     scores = add(mul(matmul(q, transpose(keys)), 0.5), triu(full([5, 6], -inf), 1))
     return matmul(dropout(softmax(scores, -1), 0.4, True), values) })");
   const TensorMap inputs = RandomInputs(fused, 1);
-  ExpectClose(fused, RunOn(Device::kCpu, fused, inputs), RunOn(Device::kReference, spelled, inputs));
+  ExpectClose(fused, RunOn(Device::kCpu, fused, inputs),
+              RunOn(Device::kReference, spelled, inputs));
 }
 
 TEST(RandomOps, HaveTheirMeansAndVariances) {
@@ -177,8 +180,8 @@ TEST(RandomOps, HaveTheirMeansAndVariances) {
         bernoulli.p(x, 0.2), alpha_dropout(x, 0.3, True) })");
   const TensorMap results = RunOn(Device::kCpu, graph, RandomInputs(graph, 1));
   const std::vector<std::pair<double, double>> expected = {
-      {0.5, 1.0 / 12}, {2, 3}, {0, 1}, {0, 1}, {3, 4}, {0, 5}, {0.25, 1.0 / 16}, {3.5, 1.25},
-      {0.2, 0.16}, {0, 1}};
+      {0.5, 1.0 / 12}, {2, 3},           {0, 1},      {0, 1},      {3, 4},
+      {0, 5},          {0.25, 1.0 / 16}, {3.5, 1.25}, {0.2, 0.16}, {0, 1}};
   for (size_t i = 0; i < expected.size(); ++i) {
     const auto [mean, variance] = expected[i];
     const Tensor& drawn = results.at(Cat("output_", i));

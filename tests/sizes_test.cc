@@ -69,9 +69,10 @@ TEST(Sizes, AreInferredAndStored) {
 }
 
 TEST(Sizes, LetAProductTakeItsEpilogue) {
-  EXPECT_THAT(Rewritten(WithSymbols(R"(graph(x: f32[b, n, 4], w: f32[4, 4], c: f32[4], z: f32[b, n, 4]) {
+  EXPECT_THAT(
+      Rewritten(WithSymbols(R"(graph(x: f32[b, n, 4], w: f32[4, 4], c: f32[4], z: f32[b, n, 4]) {
     return relu(add(linear(x, w, c), z)) })")),
-              ::testing::ContainsRegex("gemm.*bias=c, addend=.*relu"));
+      ::testing::ContainsRegex("gemm.*bias=c, addend=.*relu"));
 }
 
 TEST(Sizes, LetARuleFireOnlyIfItIsRightForAll) {

@@ -12,8 +12,8 @@ ROOT = Path(__file__).resolve().parent.parent
 INTRODUCTION = """# Built-in rules
 
 `tools/list_rules.py` writes this page from `graphopt rules list`. Each file says why its rules are
-sound, and `graphopt rules list --text --only NAME` prints one. [The rule language](rule-language.md)
-explains numerics and phases.
+sound, and `graphopt rules list --text --only NAME` prints one.
+[The rule language](rule-language.md) explains numerics and phases.
 
 | File | Phases | Numerics | Rules |
 |---|---|---|---|

@@ -27,8 +27,12 @@ absl::StatusOr<std::string> Fetch(nvrtcProgram program, GetSize get_size, Get ge
 // Without --fmad=false, a * b + c would round once where the graph rounds twice. Warning 177 is for
 // a lambda's unused parameter.
 std::vector<std::string> Options(int compute_capability) {
-  return {Cat("-arch=sm_", compute_capability), "--std=c++17", "--fmad=false", "-default-device",
-          "--ptxas-options=-v", "-diag-suppress=177"};
+  return {Cat("-arch=sm_", compute_capability),
+          "--std=c++17",
+          "--fmad=false",
+          "-default-device",
+          "--ptxas-options=-v",
+          "-diag-suppress=177"};
 }
 
 }  // namespace

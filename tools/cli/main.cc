@@ -179,13 +179,15 @@ int Main(int argc, char** argv) {
   CLI::App* plan = add(app, "plan", Plan, "Show the steps that run would take; needs no GPU",
                        "plan model.pt2 --device cuda");
 
-  CLI::App* bench = add(app, "bench", Bench, "Rewrite a graph and time its runs",
-                        "bench model.pt2 --per-step");
+  CLI::App* bench =
+      add(app, "bench", Bench, "Rewrite a graph and time its runs", "bench model.pt2 --per-step");
   bench->add_flag("--per-step", flags.bench.per_step, "Also time each step, and a plain copy");
-  bench->add_option("--runs", flags.bench.runs, "How many runs to time; by default about a second's")
+  bench
+      ->add_option("--runs", flags.bench.runs, "How many runs to time; by default about a second's")
       ->check(CLI::Range(1, 1'000'000));
   for (CLI::App* sub : {plan, bench}) sub->add_flag("--json", flags.json, "As JSON");
-  for (CLI::App* sub : {run, plan, bench}) sub->add_flag("--no-opt", flags.no_opt, "Only lower the graph");
+  for (CLI::App* sub : {run, plan, bench})
+    sub->add_flag("--no-opt", flags.no_opt, "Only lower the graph");
 
   add(app, "print", Print, "Show a graph as text", "print model.pt2")
       ->add_flag("--weights", flags.weights, "With the weights, as a .graph file has them");

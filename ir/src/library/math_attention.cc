@@ -130,7 +130,8 @@ Result KernelAttentionBackward(Op /*op*/, const Call& call) {
 }
 
 Result AttentionRows(Op /*op*/, const Call& call) {
-  const bool has_heads = std::min({call.type(0).rank(), call.type(1).rank(), call.type(2).rank()}) > 2;
+  const bool has_heads =
+      std::min({call.type(0).rank(), call.type(1).rank(), call.type(2).rank()}) > 2;
   GO_ASSIGN_OR_RETURN(const TensorType whole, Attended(call, {.query = 0, .mask = 3}, has_heads));
   GO_ASSIGN_OR_RETURN(const TensorType out, FirstRows(whole, call[6].integer()));
   return ResultTypes{out, {ComputeDType(out.dtype), {out.shape.begin(), out.shape.end() - 1}}};
