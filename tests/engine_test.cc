@@ -86,7 +86,7 @@ TEST(Engine, ObeysGlobsAndRefusesOneThatMatchesNothing) {
             "clone = clone(x)\ny = permute(clone, [1, 0])\nreturn y\n");
   Graph graph = Parse(kGraph);
   EXPECT_EQ(Message(Optimize(graph, BuiltinRules(), {.only = {"veiw.*"}})),
-            "no rule's name matches 'veiw.*'");
+            "no rule's name matches 'veiw.*'; did you mean 'view.*'?");
 }
 
 std::shared_ptr<OpTable> AcmeOps() {

@@ -147,6 +147,8 @@ void KeepLoads(const Kernel& kernel, Geometry& geometry) {
 
 // What does not fit shared memory is gathered or scattered directly.
 void StageTransposes(const Kernel& kernel, Geometry& geometry) {
+  // A sum of one term leaves a tile with no rows to run down.
+  if (kernel.num_row_dims == 0) return;
   int widest_bytes = 1;
   const auto stage = [&](std::map<int, int>& staged, int key, const Access& access, DType dtype) {
     const int bytes =
