@@ -102,7 +102,7 @@ def _symbols(operands: list[Any], result: Any) -> dict[str, torch.SymInt]:
         env = size.node.shape_env
         for symbol in sorted(size.node.expr.free_symbols, key=str):
             if symbol.is_integer and (symbol in given or not has_free_unbacked_symbols(symbol)):
-                hint = None if env.is_unbacked_symint(symbol) else int(env.size_hint(symbol))
+                hint = None if env.is_unbacked_symint(symbol) else env.optimization_hint(symbol)
                 symbols[str(symbol)] = env.create_symintnode(symbol, hint=hint)
     return symbols
 
