@@ -20,6 +20,8 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads > 0 ? threads : omp_get_max_threads()) {}
 
+  bool ReusesLongRows() const override { return true; }
+
   std::string name() const override {
     constexpr std::array kNames = {"baseline", "AVX2", "AVX-512"};
     return Cat(threads_, threads_ == 1 ? " thread, " : " threads, ",

@@ -120,6 +120,8 @@ class Target {
   // Why the device's library cannot do this product, or an empty string.
   virtual std::string Refusal(const Gemm& gemm) = 0;
   virtual std::string Refusal(const Convolution& convolution) = 0;
+  // Whether few threads share a large cache, so that one of them can pass twice over a long row.
+  virtual bool ReusesLongRows() const { return false; }
   virtual Cost CostOf(const Gemm& gemm) const = 0;
   virtual Cost CostOf(const Kernel& kernel) const = 0;
   // One for each stage, of which the last writes the result. All ask for the same scratch memory.

@@ -39,7 +39,9 @@ class Fuser {
   absl::Status MakeBuildableTasks() {
     std::vector<bool> forced(graph_.value_id_limit());
     for (bool blocked = true; std::exchange(blocked, false);) {
-      list_ = MakeTasks(graph_, interface_, ChooseStorage(graph_, interface_, forced), target_);
+      list_ =
+          MakeTasks(graph_, interface_,
+                    ChooseStorage(graph_, interface_, forced, target_.ReusesLongRows()), target_);
       const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
       for (int i = 0; i < std::ssize(list_.tasks); ++i) {

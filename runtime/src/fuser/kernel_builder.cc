@@ -258,7 +258,9 @@ BuildOutcome Build(const Graph& graph, const TaskList& list, std::span<const int
     Attempt attempt(graph, list, tasks, dims, approaches);
     if (attempt.Run()) {
       // Dropping dead writes can change the schedule, but must not turn a kernel down.
-      if (!ScheduleKernel(attempt.kernel, live, live == nullptr && tasks.size() > 1)) return {};
+      if (!ScheduleKernel(attempt.kernel, live, live == nullptr && tasks.size() > 1,
+                          list.long_rows))
+        return {};
       return {Package(std::move(attempt.kernel))};
     }
     const auto [view, dim, size] = attempt.failure;

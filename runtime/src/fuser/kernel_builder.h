@@ -33,7 +33,7 @@ BuildOutcome BuildKernel(const Graph& graph, const TaskList& list, std::span<con
 
 // Drops dead work, merges and orders the dims, and picks the schedule. With `picky`, gives
 // false for a kernel that would run badly, as it always does for one that no schedule can run.
-bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky);
+bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky, bool long_rows);
 
 // Calls `visit` on each access of the kernel that has strides.
 template <typename F>

@@ -138,8 +138,11 @@ class Orderer {
   bool MayShareAKernel(int first, int second) const {
     const Task& task = list_.tasks[first];
     if (task.work || nodes_[first].urgency == Urgency::kScalar) return !task.work;
-    return !list_.tasks[second].work && Numel(first) == Numel(second) &&
-           (!task.reduction || Numel(first) <= kMaxReusedRow * graph_.type(task.label).numel());
+    if (list_.tasks[second].work || Numel(first) != Numel(second)) return false;
+    if (!task.reduction) return true;
+    const int64_t rows = graph_.type(task.label).numel();
+    return Numel(first) <= kMaxReusedRow * rows ||
+           (list_.long_rows && IsReusableLongRow(rows, Numel(first) / rows, Numel(first) / rows));
   }
 
   void Finish(int task) {

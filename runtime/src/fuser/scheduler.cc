@@ -224,7 +224,7 @@ bool ScheduleBlocks(Kernel& kernel) {
   return true;
 }
 
-bool ScheduleWhole(Kernel& kernel, bool picky) {
+bool ScheduleWhole(Kernel& kernel, bool picky, bool long_rows) {
   std::vector<bool> is_row;
   if (!FindKeptDims(kernel, is_row)) return false;
   const int transposed = FindTransposedDim(kernel, false);
@@ -244,6 +244,8 @@ bool ScheduleWhole(Kernel& kernel, bool picky) {
   }
   const bool rows_are_runs = std::ranges::is_sorted(is_row, std::greater());
   OrderDims(kernel, is_row, kernel.schedule == Kernel::Schedule::kTile ? transposed : -1);
+  if (long_rows && IsReusableLongRow(kernel.rows(), kernel.columns(), kernel.dims.back()))
+    return true;
   // One block must take a whole row, which is slow if rows are long and so few.
   return !(picky && reuses && (kernel.columns() > kMaxReusedRow || (large && !rows_are_runs)));
 }
@@ -259,7 +261,7 @@ bool Try(Kernel& kernel, const F& schedule) {
 
 }  // namespace
 
-bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky) {
+bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky, bool long_rows) {
   const auto is_dead = [&](const auto& write) {
     return live != nullptr && !(*live)[write.access.buffer];
   };
@@ -271,10 +273,11 @@ bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky) {
   const bool has_blocks = std::ranges::any_of(kernel.reductions, [&](const Reduction& reduction) {
     return BlockDim(kernel, reduction) >= 0;
   });
-  if (!has_blocks || !Try(kernel, [](Kernel& one) { return ScheduleWhole(one, true); })) {
+  if (!has_blocks ||
+      !Try(kernel, [&](Kernel& one) { return ScheduleWhole(one, true, long_rows); })) {
     if (has_blocks && Try(kernel, ScheduleBlocks)) {
       DropDeadWork(kernel, is_dead);
-    } else if (!ScheduleWhole(kernel, picky)) {
+    } else if (!ScheduleWhole(kernel, picky, long_rows)) {
       return false;
     }
   }

@@ -27,11 +27,13 @@ void Include(std::vector<ValueId>& set, const std::vector<ValueId>& more) {
 
 class Chooser {
  public:
-  Chooser(const Graph& graph, const std::vector<bool>& forced)
+  Chooser(const Graph& graph, const std::vector<bool>& forced, bool long_rows)
       : graph_(graph),
+        long_rows_(long_rows),
         forced_(forced),
         stored_(forced),
         recomputed_(forced.size()),
+        from_rows_(forced.size()),
         funnels_(forced.size()),
         recipes_(graph.value_id_limit()) {}
 
@@ -47,7 +49,7 @@ class Chooser {
       for (int i = 0; IsInlined(node) && i < graph_.num_results(node); ++i)
         Weigh(node, graph_.result(node, i));
     }
-    return {std::move(stored_), std::move(recomputed_), forced_};
+    return {std::move(stored_), std::move(recomputed_), forced_, long_rows_};
   }
 
  private:
@@ -125,12 +127,22 @@ class Chooser {
     }
   }
 
+  // Or a value of the same size that is computed from one.
   bool IsRowReduction(ValueId value) const {
+    if (from_rows_[value.index]) return true;
     const NodeId node = graph_.producer(value);
     if (!node || !IsReduction(OpOf(graph_, node))) return false;
     const Args args = graph_.args(node);
     const Call call(graph_, args);
     const Ints dims = ReducedDimsOf(OpOf(graph_, node), call)->dims;
+    if (long_rows_ && graph_.type(value).numel() > 0) {
+      const TensorType& type = call.type(0);
+      int64_t run = 1;
+      for (int dim = type.rank(); dim-- > 0 && std::ranges::count(dims, dim) > 0;)
+        run *= type.shape[dim];
+      const int64_t rows = graph_.type(value).numel();
+      if (IsReusableLongRow(rows, type.numel() / rows, run)) return true;
+    }
     return !dims.empty() && dims[0] + std::ssize(dims) == call.type(0).rank() &&
            call.type(0).numel() <= kMaxReusedRow * graph_.type(value).numel();
   }
@@ -173,6 +185,10 @@ class Chooser {
         Include(recipe.loads, recipes_[operand.index].loads);
       }
     }
+    from_rows_[value.index] =
+        long_rows_ && std::ranges::any_of(recipe.loads, [&](ValueId load) {
+          return graph_.type(load).numel() == type.numel() && IsRowReduction(load);
+        });
     int64_t bytes_loaded = 0;
     for (const ValueId load : recipe.loads) bytes_loaded += graph_.type(load).size_bytes();
     // Storing costs a write and a read. If all users land in one kernel, it is dropped again.
@@ -191,9 +207,11 @@ class Chooser {
   }
 
   const Graph& graph_;
+  bool long_rows_;
   const std::vector<bool>& forced_;
   std::vector<bool> stored_;
   std::vector<bool> recomputed_;
+  std::vector<bool> from_rows_;
   std::vector<ValueId> funnels_;
   std::vector<Recipe> recipes_;
 };
@@ -201,8 +219,8 @@ class Chooser {
 }  // namespace
 
 Storage ChooseStorage(const Graph& graph, const Interface& interface,
-                      const std::vector<bool>& forced) {
-  return Chooser(graph, forced).Run(interface);
+                      const std::vector<bool>& forced, bool long_rows) {
+  return Chooser(graph, forced, long_rows).Run(interface);
 }
 
 }  // namespace graphopt

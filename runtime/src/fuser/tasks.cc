@@ -399,7 +399,9 @@ bool HasOwnStep(Op op) {
 
 TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target) {
-  return TaskMaker(graph, storage, target).Run(interface);
+  TaskList list = TaskMaker(graph, storage, target).Run(interface);
+  list.long_rows = storage.long_rows;
+  return list;
 }
 
 Task CopyTask(const Graph& graph, ValueId value, int from, int to) {

@@ -13,6 +13,12 @@ namespace graphopt {
 // A row of up to this many elements is still in the cache when a second pass comes to it.
 inline constexpr int64_t kMaxReusedRow = 16 * int64_t{1024};
 
+// Where the target reuses long rows, so is a longer one, such as a channel of a batch of images. It
+// must fit the last cache, lie in runs that stream well, and leave a row for every thread.
+inline bool IsReusableLongRow(int64_t rows, int64_t columns, int64_t run) {
+  return rows >= 16 && columns > kMaxReusedRow && columns <= 256 * int64_t{1024} && run >= 512;
+}
+
 // Computes a value, from whatever is in memory, and stores it or reduces it. Or it is `work`.
 struct Task {
   // Takes an element's number in `from` to its number in the next value, or to its address.
@@ -57,6 +63,7 @@ struct TaskList {
   std::vector<std::optional<StridedView>> views;
   std::vector<std::vector<int>> writers;  // by buffer: tasks
   std::vector<int> results;               // for each of the interface's: a buffer
+  bool long_rows = false;                 // as in Storage
 };
 
 // Whether the op is a product, a convolution or a routine.
@@ -68,10 +75,11 @@ struct Storage {
   // Kernels compute it for themselves even so: a scalar is not worth waiting a launch for.
   std::vector<bool> recomputed;
   std::vector<bool> forced;  // as given below
+  bool long_rows = false;    // Target::ReusesLongRows()
 };
 // The `forced` values are stored, and loaded, in any case.
 Storage ChooseStorage(const Graph& graph, const Interface& interface,
-                      const std::vector<bool>& forced);
+                      const std::vector<bool>& forced, bool long_rows);
 
 TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target);
