@@ -26,6 +26,8 @@ constexpr int64_t kMostColumnPieces = 16;
 constexpr int64_t kLeastLine = 256;
 // Smaller buffers are likely to be in the L2 cache.
 constexpr int64_t kLeastPrefetchedBytes = int64_t{1} << 20;
+// A kernel of several passes fetches its next row, which must not push the present one out of L2.
+constexpr int64_t kLongestPrefetchedRow = 32 * int64_t{1024};
 // A kernel that moves more than this evicts its own results from the last cache.
 constexpr int64_t kLeastStreamedTraffic = int64_t{60} << 20;
 
@@ -273,6 +275,7 @@ void BlockProgram::PlanPanelsAndPrefetches() {
     if (kernel_.IsTransposed(instr.access)) {
       panel_loads_.push_back(port_of_[i]);
     } else if (instr.access.strides.back() == 1 &&
+               (kernel_.num_passes == 1 || kernel_.columns() <= kLongestPrefetchedRow) &&
                kernel_.Footprint(instr.access, instr.dtype) >= kLeastPrefetchedBytes) {
       prefetched_.push_back(port_of_[i]);
     }
