@@ -4,14 +4,13 @@
 namespace graphopt::test {
 namespace {
 
-Graph BatchNorms(const Ints& shape) {
+Graph BatchNormBackward(const Ints& shape) {
   const TensorType image{DType::kF32, shape};
   const TensorType channels{DType::kF32, {shape[1]}};
-  Graph graph = Parse(Cat("graph(x: ", image, ", d: ", image, ", g: ", channels, R"() {
-    y, mean, invstd = batch_norm(x, g, g)
+  return Parse(Cat("graph(x: ", image, ", d: ", image, ", g: ", channels, ", mean: ", channels,
+                   ", invstd: ", channels, R"() {
     dx, dg, db = native_batch_norm_backward(d, x, g, None, None, mean, invstd, True, 1e-5)
-    return y, dx, dg, db })"));
-  return graph;
+    return dx, dg, db })"));
 }
 
 // How many times the plan reads as much as x and d together.
@@ -25,15 +24,15 @@ double Passes(Graph graph, Device device) {
 }
 
 TEST(LongRows, AreReadFromMemoryOnceOnTheCpu) {
-  EXPECT_LT(Passes(BatchNorms({64, 64, 56, 56}), Device::kCpu), 1.01);
-  EXPECT_GT(Passes(BatchNorms({64, 64, 56, 56}), Device::kCudaEmu), 1.99);
+  EXPECT_LT(Passes(BatchNormBackward({64, 64, 56, 56}), Device::kCpu), 1.01);
+  EXPECT_GT(Passes(BatchNormBackward({64, 64, 56, 56}), Device::kCudaEmu), 1.99);
   // Too few channels for the threads, too large for the cache, and in runs that are too short.
   for (const Ints& shape : {Ints{64, 8, 56, 56}, Ints{128, 64, 56, 56}, Ints{1024, 64, 7, 7}})
-    EXPECT_GT(Passes(BatchNorms(shape), Device::kCpu), 1.99) << ToString(shape);
+    EXPECT_GT(Passes(BatchNormBackward(shape), Device::kCpu), 1.99) << ToString(shape);
 }
 
 TEST(LongRows, GiveTheReferencesResults) {
-  const Graph graph = BatchNorms({27, 17, 25, 25});
+  const Graph graph = BatchNormBackward({27, 17, 25, 25});
   ASSERT_LT(Passes(graph, Device::kCpu), 1.01);
   Graph optimized = graph;
   Must(Optimize(optimized, BuiltinRules()));

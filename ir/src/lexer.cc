@@ -228,7 +228,7 @@ Token Lexer::Scan() {
   if (rest.empty()) return token;
   if (const size_t length = std::max(NameLength(rest), NumberLength(rest)); length > 0) {
     token.kind = StartsName(rest[0]) ? Token::Kind::kName : Token::Kind::kNumber;
-    token.text.append(rest.data(), length);
+    token.text.append(rest.substr(0, length));
     Advance(length);
   } else if (rest[0] == '"' || rest[0] == '\'' || rest[0] == '`') {
     ScanQuoted(token);
