@@ -187,6 +187,15 @@ TEST_P(Kernels, AgreeWithTheReferenceOnRandomGraphs) {
   }
 }
 
+TEST_P(Kernels, WaitForAJoinThatIsAlsoWrittenThroughAView) {
+  const Graph graph = Parse(R"(graph(x: bf16[3] = buffer("x")) {
+    one = select(x, 0, 1)
+    both = permute(stack([one, sum(round(cast(one, f32)))]), [0])
+    return both, graphopt.take(unfold(both, 0, 1, 2), reshape(arange(0, -1, step=-1), [1, 1])) })");
+  const TensorMap inputs = RandomInputs(graph, 0);
+  ExpectClose(graph, RunOn(GetParam(), graph, inputs), RunOn(Device::kReference, graph, inputs));
+}
+
 TEST_P(Runs, KeepBatchNormsVarianceBesideALargeMean) {
   Graph graph = Parse(R"(graph(x: f32[64, 4, 56, 56], mean: f32[4], variance: f32[4]) {
     y, m, r, new_mean, new_variance = batch_norm(x, running_mean=mean, running_var=variance, momentum=1.0)

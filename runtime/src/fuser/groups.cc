@@ -68,7 +68,14 @@ std::vector<int> Grouper::Candidates(int task, int first, bool may_delay) const 
 
 std::optional<int64_t> Grouper::BytesRead(const std::vector<int>& tasks) const {
   const std::optional<BuiltKernel> built = BuildKernel(graph_, list_, tasks).built;
-  return built ? std::optional(LeastTraffic(built->kernel).bytes_read) : std::nullopt;
+  // A kernel computes again what it writes itself. If the writer goes piece by piece, that can lead
+  // to a buffer that none of the tasks waits for.
+  const auto is_awaited = [&](int buffer) {
+    return std::ranges::any_of(
+        tasks, [&](int task) { return std::ranges::count(reads_[task], buffer) > 0; });
+  };
+  if (!built || !std::ranges::all_of(built->read, is_awaited)) return std::nullopt;
+  return LeastTraffic(built->kernel).bytes_read;
 }
 
 // A task that runs earlier holds its result for longer, which the loads that it saves must pay for.
