@@ -138,7 +138,7 @@ class Chooser {
     if (long_rows_ && graph_.type(value).numel() > 0) {
       const TensorType& type = call.type(0);
       int64_t run = 1;
-      for (int dim = type.rank(); dim-- > 0 && std::ranges::count(dims, dim) > 0;)
+      for (int dim = type.rank() - 1; std::ranges::count(dims, dim) > 0; --dim)
         run *= type.shape[dim];
       const int64_t rows = graph_.type(value).numel();
       if (IsReusableLongRow(rows, type.numel() / rows, run)) return true;
