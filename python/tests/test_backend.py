@@ -1,5 +1,6 @@
 """torch.compile gives what eager PyTorch does, and says what it left there."""
 
+import copy
 import logging
 
 import pytest
@@ -176,6 +177,20 @@ def test_autocast():
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 8))
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         assert_like_eager(model, compiled(model), torch.randn(4, 16), rtol=1.6e-2, atol=1.6e-2)
+    assert computed_by_pytorch() == []
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.LayerNorm(8), nn.GroupNorm(2, 4), nn.BatchNorm1d(4), nn.InstanceNorm1d(4, affine=True)],
+    ids=lambda norm: type(norm).__name__,
+)
+def test_a_norm_with_f32_weights_trains_under_autocast(norm):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), norm)
+    eager = copy.deepcopy(model)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        assert_like_eager(eager, compiled(model), torch.randn(3, 4, 8), rtol=1.6e-2, atol=1.6e-2)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
     assert computed_by_pytorch() == []
 
 

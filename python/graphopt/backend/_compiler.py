@@ -10,7 +10,7 @@ from torch.fx.graph import _BoxedCodeGen
 
 from graphopt import InvalidError
 
-from . import _fp8, _gathers, _training
+from . import _fp8, _gathers, _norms, _training
 from ._fx import outside_tracing
 from ._options import Options, read_options
 from ._reports import GraphReport, publish
@@ -128,6 +128,7 @@ def compile_graph(
         bw_compiler=compilation.backward,
         inference_compiler=compilation.inference,
         partition_fn=compilation.partition,
+        decompositions=_norms.decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     return compilation.link.around(compiled) if compilation.link else compiled
