@@ -68,6 +68,7 @@ class Executable:
             index = recorded.partition("cuda:")[2]
             self._gpu = int(index) if index else _torch().cuda.current_device()
         self._fixed_threads = threads
+        self._borrowed = graph._borrowed.read()
         self._lock = threading.Lock()
         self._written = _core.written_inputs(graph._core)
         self._place = "cpu" if _torch() else "numpy"
@@ -110,6 +111,7 @@ class Executable:
             for group in (inputs, results)
         )
         with self._lock, self._on_gpu():
+            self._check_weights()
             self._follow_threads()
             self._core.run(lent_inputs, lent_results, arrays.stream())
             self._place = place
@@ -170,6 +172,19 @@ class Executable:
         if found is None and gpu and self._signature.device.startswith("cuda"):
             return gpu
         return found or ("cpu" if _torch() else "numpy")
+
+    def _check_weights(self) -> None:
+        """A run would mix a weight's new values with what was computed from its old ones."""
+        if not (changed := self._borrowed.changed()):
+            return
+        own = self._core.get_state()
+        for name in changed:
+            if f"state.{name}" not in own:
+                raise InvalidError(
+                    f"the weight '{name}' was written after graphopt read it; call from_torch "
+                    "again, or use the torch.compile back end, which follows weights"
+                )
+        self._borrowed = self._borrowed.without(changed)
 
     def _on_gpu(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._gpu is None else _torch().cuda.device(self._gpu)

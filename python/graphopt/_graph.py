@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphopt import _core
+from graphopt._borrowed import Borrowed
 from graphopt._errors import UnsupportedError
 from graphopt._registry import FilePath, registry
 from graphopt._reports import Report
@@ -25,11 +26,16 @@ class Graph:
     """
 
     def __init__(
-        self, core: _core.Graph, rules: _core.Registry | None = None, report: Report | None = None
+        self,
+        core: _core.Graph,
+        rules: _core.Registry | None = None,
+        report: Report | None = None,
+        borrowed: Borrowed | None = None,
     ) -> None:
         self._core = core
         self._own_rules = rules
         self._report = report
+        self._borrowed = borrowed or Borrowed()
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -95,7 +101,8 @@ def from_torch(
     """
     from graphopt._torch.reading import read
 
-    return Graph(read(program, example_inputs))
+    core, borrowed = read(program, example_inputs)
+    return Graph(core, borrowed=borrowed)
 
 
 def to_torch(graph: Graph) -> ExportedProgram:

@@ -101,7 +101,7 @@ def optimize(graph: Graph, **options: Unpack[Options]) -> Graph:
         fp8_skipped=work.skipped,
         fp8_weights_stored=work.weights_stored,
     )
-    return Graph(core, work.rules, report)
+    return Graph(core, work.rules, report, graph._borrowed.read())
 
 
 def explain(graph: Graph, rule: str, **options: Unpack[Options]) -> Explanation:

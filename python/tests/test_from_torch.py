@@ -59,6 +59,21 @@ def test_weights_are_borrowed_and_kept_alive():
     assert_close(graphopt.run(graph, torch.eye(4)), torch.full((4, 4), 3.0))
 
 
+@pytest.mark.parametrize("read_by", ["copy", "optimize", "run"])
+def test_a_weight_that_was_written_after_it_was_read_is_refused(read_by):
+    model, x = nn.Linear(4, 4), torch.eye(4)
+    if read_by == "copy":
+        model.weight = nn.Parameter(torch.randn(4, 4).t())
+    graph = graphopt.from_torch(torch.export.export(model, (x,)))
+    if read_by == "optimize":
+        graph = graphopt.optimize(graph)
+    run = graphopt.Executable(graph) if read_by == "run" else None
+    model.load_state_dict(nn.Linear(4, 4).state_dict())
+    with pytest.raises(graphopt.InvalidError, match="'weight' was written"):
+        (run or graphopt.Executable(graph))(x)
+    assert_close(graphopt.run(graphopt.from_torch(torch.export.export(model, (x,))), x), model(x))
+
+
 Pair = collections.namedtuple("Pair", "low high")
 torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="graphopt_test.Pair")
 
@@ -105,6 +120,7 @@ def test_buffers_are_the_executables_own_state():
     assert_close(run.state["state.running_var"], model.running_var)
     run.state = start
     assert run.state["state.num_batches_tracked"] == 0
+    assert_close(run(x), model(x))
 
 
 def test_control_flow_and_numbers_from_tensors():

@@ -10,11 +10,12 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from graphopt import _core
+from graphopt._borrowed import Borrowed
 from graphopt._errors import InvalidError
 from graphopt._torch.program import SYMBOLIC, Json, Program, flat_signature, to_json, value_of
 
 
-def read(program: Any, example_inputs: Sequence[Any] | None) -> _core.Graph:
+def read(program: Any, example_inputs: Sequence[Any] | None) -> tuple[_core.Graph, Borrowed]:
     if isinstance(program, ExportedProgram):
         if example_inputs is not None:
             raise TypeError("an ExportedProgram takes no example_inputs")
@@ -108,7 +109,7 @@ def _mutable(value: Any) -> Any:
     return tuple(map(_mutable, value)) if isinstance(value, tuple) else value
 
 
-def _read_exported(exported: ExportedProgram) -> _core.Graph:
+def _read_exported(exported: ExportedProgram) -> tuple[_core.Graph, Borrowed]:
     program, _, _ = _copy(exported.graph_module)
     serializer = program.serializer
     module = {
@@ -126,10 +127,10 @@ def _read_exported(exported: ExportedProgram) -> _core.Graph:
         if spec.target in known
     }
     guards = getattr(exported, "_guards_code", None) or ()
-    return program.read(module, weights, exported.range_constraints, guards)
+    return program.read(module, weights, exported.range_constraints, guards), Borrowed.of(weights)
 
 
-def _read_module(module: GraphModule) -> _core.Graph:
+def _read_module(module: GraphModule) -> tuple[_core.Graph, Borrowed]:
     program, attributes, returned = _copy(module)
     graph = program.serialize()
     buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
@@ -162,4 +163,5 @@ def _read_module(module: GraphModule) -> _core.Graph:
         "signature": flat_signature(graph, names, specs),
         "module_call_graph": [{"signature": nesting}],
     }
-    return program.read(description, dict(attributes.values()))
+    weights = dict(attributes.values())
+    return program.read(description, weights), Borrowed.of(weights)
