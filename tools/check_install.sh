@@ -2,6 +2,8 @@
 # Packs a finished build, and uses the .deb, the tarball and the repository as others would.
 #
 #   tools/check_install.sh [BUILD_DIR]
+#
+# GRAPHOPT_SKIP_FETCH=1 leaves out FetchContent, which compiles the rewriter anew.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 build=$(cd "${1:-$root/build}" && pwd)
@@ -45,14 +47,15 @@ echo "== find_package"
 cmake -S source -B found -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$scratch/prefix"
 cmake --build found
 found/graphopt_example_compiler
+found/graphopt_example_rewrite source/mlp.graph | grep 'acme.swiglu('
 
-# What is committed, unoptimized, and only as much as the rewriter needs.
-echo "== FetchContent"
-cmake -S source -B fetched -G Ninja --log-level=WARNING \
-  -DGRAPHOPT_URL="file://$root" -DGRAPHOPT_TAG="$(git -C "$root" rev-parse HEAD)"
-cmake --build fetched --parallel "$(nproc)" --target graphopt_example_rewrite >fetched.log ||
-  { cat fetched.log; exit 1; }
-for project in found fetched; do
-  $project/graphopt_example_rewrite source/mlp.graph | grep 'acme.swiglu('
-done
+if [[ -z ${GRAPHOPT_SKIP_FETCH:-} ]]; then
+  # What is committed, unoptimized, and only as much as the rewriter needs.
+  echo "== FetchContent"
+  cmake -S source -B fetched -G Ninja --log-level=WARNING \
+    -DGRAPHOPT_URL="file://$root" -DGRAPHOPT_TAG="$(git -C "$root" rev-parse HEAD)"
+  cmake --build fetched --parallel "$(nproc)" --target graphopt_example_rewrite >fetched.log ||
+    { cat fetched.log; exit 1; }
+  fetched/graphopt_example_rewrite source/mlp.graph | grep 'acme.swiglu('
+fi
 echo "the packages work"
