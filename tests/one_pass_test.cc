@@ -128,7 +128,7 @@ TEST(OnePass, LeavesNearMissesApart) {
   EXPECT_EQ(passes("return cast(mul(cat([mul(x, d), mul(d, silu(x))], 0), s), e4m3fn)"), 2);
   // The norms are over more than the cache holds, or down the columns.
   EXPECT_EQ(passes("y, m, r = layer_norm(x, [1024, 1024])\nreturn cast(mul(y, s), e4m3fn)"), 2);
-  EXPECT_EQ(passes("return cast(rms_norm(reshape(x, [16, -1]), [65536]), e4m3fn)"), 2);
+  EXPECT_EQ(passes("return cast(rms_norm(reshape(x, [2, -1]), [524288]), e4m3fn)"), 2);
   EXPECT_EQ(passes("return cast(mul(x, rsqrt(sum(mul(x, x), dim=[0]))), e4m3fn)"), 2);
   // A block is taller than a tile.
   EXPECT_EQ(passes(R"(b = reshape(x, [8, 128, 1024])
