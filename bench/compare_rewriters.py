@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures graphopt's rewriter beside MLIR's and PyTorch's, and holds it to its targets.
 
     python3 bench/compare_rewriters.py --peers DIR --python PYTHON_WITH_TORCH

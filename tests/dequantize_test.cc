@@ -1,4 +1,4 @@
-// FP8 data through views, writes and matmuls. docs/fp8-data.md has the table.
+// FP8 data through views, writes and matmuls. docs/fp8.md has the table.
 #include <cmath>
 #include <cstring>
 

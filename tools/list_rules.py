@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes docs/rules.md from the registry, or with --check, fails if it is out of date."""
+"""Writes the table that ends docs/rules.md, or with --check, fails if it is out of date."""
 
 import argparse
 import re
@@ -9,23 +9,15 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-INTRODUCTION = """# Built-in rules
-
-`tools/list_rules.py` writes this page from `graphopt rules list`. Each file says why its rules are
-sound, and `graphopt rules list --text --only NAME` prints one.
-[The rule language](rule-language.md) explains numerics and phases.
-
-| File | Phases | Numerics | Rules |
-|---|---|---|---|
-"""
+HEADER = "| File | Phases | Numerics | Rules |\n|---|---|---|---|\n"
 
 
-def page(graphopt: str) -> str:
+def table(graphopt: str) -> str:
     listed = subprocess.check_output([graphopt, "rules", "list"], text=True)
     rows: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, numerics, phases, file in re.findall(r"(\S+) +(\w+) +(.+?) +(\S+):\d+:\d+\n", listed):
         rows[file, phases, numerics].append(f"`{name}`")
-    return INTRODUCTION + "".join(
+    return HEADER + "".join(
         f"| [{file}](../patterns/rules/{file}) | {phases} | {numerics} | {', '.join(names)} |\n"
         for (file, phases, numerics), names in rows.items()
     )
@@ -36,10 +28,12 @@ def main() -> None:
     parser.add_argument("graphopt", help="the path of the command")
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
-    path, text = ROOT / "docs" / "rules.md", page(args.graphopt)
+    path = ROOT / "docs" / "rules.md"
+    old = path.read_text(encoding="utf-8")
+    new = old.partition(HEADER)[0] + table(args.graphopt)
     if not args.check:
-        path.write_text(text, encoding="utf-8")
-    elif path.read_text(encoding="utf-8") != text:
+        path.write_text(new, encoding="utf-8")
+    elif new != old:
         sys.exit(f"docs/rules.md is out of date; run tools/list_rules.py {args.graphopt}")
 
 

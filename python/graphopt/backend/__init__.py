@@ -1,4 +1,4 @@
-"""The back end of `torch.compile(model, backend="graphopt")`. See docs/torch-compile.md."""
+"""The back end of `torch.compile(model, backend="graphopt")`. See docs/pytorch.md."""
 
 from ._compiler import compile_graph
 from ._delayed import fp8_state_dict, load_fp8_state_dict

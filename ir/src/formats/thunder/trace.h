@@ -1,4 +1,4 @@
-// Reads lightning-thunder's traces. docs/thunder.md describes them.
+// Reads lightning-thunder's traces. docs/formats.md describes them.
 #pragma once
 
 #include <string_view>
