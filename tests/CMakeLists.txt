@@ -20,6 +20,8 @@ add_test(NAME Command COMMAND Python3::Interpreter
 add_test(NAME Tutorial COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/tutorial_test.py $<TARGET_FILE:graphopt_cli>
   ${PROJECT_SOURCE_DIR}/docs/tutorial.md)
+add_test(NAME Docs COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/docs_test.py $<TARGET_FILE:graphopt_cli>)
 add_test(NAME Fp8Training COMMAND
   ${PROJECT_SOURCE_DIR}/examples/train_fp8.sh $<TARGET_FILE:graphopt_cli> --device cpu)
 add_test(NAME Pictures COMMAND Python3::Interpreter
