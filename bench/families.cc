@@ -35,7 +35,7 @@ class Builder {
   // Two nodes.
   ValueId Amax(ValueId x) { return Add("max", {Add("abs", {x})}); }
 
-  Workload Finish(int64_t delayed_sites) { return {std::move(graph_), delayed_sites}; }
+  StressGraph Finish(int64_t delayed_sites) { return {std::move(graph_), delayed_sites}; }
 
  private:
   Graph graph_;
@@ -43,7 +43,7 @@ class Builder {
 
 }  // namespace
 
-Workload Chain(int64_t nodes) {
+StressGraph Chain(int64_t nodes) {
   constexpr int64_t kNodesPerBlock = 26;
   const int64_t blocks = Repeats(nodes, kNodesPerBlock);
   Builder b;
@@ -61,12 +61,12 @@ Workload Chain(int64_t nodes) {
     x = b.Add("sigmoid", {b.Add("add", {b.Add("relu", {x}), b.Add("tanh", {x})})});
   }
   b.Output(x);
-  Workload workload = b.Finish(blocks);
+  StressGraph workload = b.Finish(blocks);
   GO_CHECK(workload.graph.num_nodes() == blocks * kNodesPerBlock);
   return workload;
 }
 
-Workload FanOut(int64_t users) {
+StressGraph FanOut(int64_t users) {
   Builder b;
   const ValueId scale = b.Scale();
   // The copy goes first, which moves every use.
@@ -80,7 +80,7 @@ Workload FanOut(int64_t users) {
   return b.Finish(1);
 }
 
-Workload FarScale(int64_t nodes) {
+StressGraph FarScale(int64_t nodes) {
   constexpr int64_t kScaleNodesPerRound = 4;
   const int64_t rounds = Repeats(nodes, 15 + kScaleNodesPerRound);
   Builder b;
@@ -101,7 +101,7 @@ Workload FarScale(int64_t nodes) {
   return b.Finish(rounds);
 }
 
-Workload Residual(int64_t nodes) {
+StressGraph Residual(int64_t nodes) {
   const int64_t layers = Repeats(nodes, 11);
   Builder b;
   ValueId x = b.Matrix("x");
@@ -116,7 +116,7 @@ Workload Residual(int64_t nodes) {
   return b.Finish(layers);
 }
 
-Workload OnePoint(int64_t nodes) {
+StressGraph OnePoint(int64_t nodes) {
   std::vector<ValueId> tensors(Repeats(nodes, 8));
   Builder b;
   ValueId x = b.Matrix("x");

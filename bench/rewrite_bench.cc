@@ -16,16 +16,16 @@
 namespace graphopt::bench {
 namespace {
 
-using Family = Workload (*)(int64_t);
+using Family = StressGraph (*)(int64_t);
 
-void CheckReport(Report report, const Workload& workload) {
+void CheckReport(Report report, const StressGraph& workload) {
   GO_CHECK(report.rules["fp8.delayed_amax"] == workload.delayed_sites);
   GO_CHECK(Verify(workload.graph).ok());
 }
 
 // Only Optimize() is timed: not building the graph, checking it or freeing it.
 void TimeRewrite(benchmark::State& state, Family family, const Registry& registry) {
-  std::optional<Workload> workload;
+  std::optional<StressGraph> workload;
   for ([[maybe_unused]] const auto iteration : state) {
     state.PauseTiming();
     workload.reset();
@@ -48,7 +48,7 @@ void RewriteWithMoreRules(benchmark::State& state) {
   constexpr int kMoreRules = 1000;
   Registry registry = Registry::Builtin();
   GO_CHECK(registry.AddRules(RulesThatMiss(kMoreRules)).ok());
-  Workload sample = Chain(state.range(0));
+  StressGraph sample = Chain(state.range(0));
   const Report report = Optimize(sample.graph, registry).value();
   GO_CHECK(report.refusals.empty());
   for (const auto& [rule, count] : report.rules) GO_CHECK(!rule.starts_with("miss."));
@@ -59,7 +59,7 @@ void RewriteWithMoreRules(benchmark::State& state) {
 void PeakMemory(benchmark::State& state) {
   const Registry registry = Registry::Builtin();
   for ([[maybe_unused]] const auto iteration : state) {
-    std::optional<Workload> workload;
+    std::optional<StressGraph> workload;
     Report report;
     const int64_t peak_bytes = PeakHeapBytes([&] {
       workload = Chain(state.range(0));

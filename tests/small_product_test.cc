@@ -18,7 +18,7 @@ std::vector<float> Integers(int64_t count) {
 
 void ExpectTheDefinition(int64_t m, int64_t n, int64_t k, bool by_columns, bool accumulates,
                          Isa isa) {
-  using Matrix = SmallProduct::Matrix;
+  using Matrix = MatrixProduct::Matrix;
   const std::vector<float> left = Integers(m * k);
   const std::vector<float> right = Integers(k * n);
   const Matrix a = by_columns ? Matrix{left.data(), 1, m} : Matrix{left.data(), k, 1};

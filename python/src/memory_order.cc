@@ -1,11 +1,11 @@
 #include "python/src/memory_order.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
+#include "ir/src/views.h"
 #include "runtime/src/engine.h"
 
 namespace graphopt::python {
@@ -16,9 +16,7 @@ Ints OrderOf(const Ints& symbolic_shape, const Ints& symbolic_strides) {
   const Ints shape = Evaluate(symbolic_shape);
   const Ints strides = Evaluate(symbolic_strides);
   if (strides.size() != shape.size()) return {};
-  Ints order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int64_t dim) { return std::pair(-strides[dim], dim); });
+  const Ints order = StorageOrder(strides);
   int64_t dense = 1;
   for (size_t i = order.size(); i-- > 0;) {
     if (shape[order[i]] != 1 && strides[order[i]] != dense) return {};
@@ -60,15 +58,12 @@ class Reorderer {
     if (!value) return result_.graph.AddInput(std::move(input), {}).status();
     TensorType type = graph_.type(value);
     const Ints order = input.data ? Ints{} : OrderOf(type.shape, input.strides);
-    Ints inverse(order.size());
-    for (int64_t i = 0; i < std::ssize(order); ++i) {
+    for (int64_t i = 0; i < std::ssize(order); ++i)
       type.shape[i] = graph_.type(value).shape[order[i]];
-      inverse[order[i]] = i;
-    }
     if (!order.empty()) result_.orders[input.name].assign(order.begin(), order.end());
     input.strides.clear();
     GO_ASSIGN_OR_RETURN(const ValueId added, result_.graph.AddInput(std::move(input), type));
-    GO_ASSIGN_OR_RETURN(moved_[value.index], Permuted(added, inverse));
+    GO_ASSIGN_OR_RETURN(moved_[value.index], Permuted(added, InversePermutation(order)));
     return absl::OkStatus();
   }
 

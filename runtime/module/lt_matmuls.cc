@@ -1,3 +1,4 @@
+// Matmuls on cuBLASLt.
 #include <algorithm>
 #include <cmath>
 #include <utility>

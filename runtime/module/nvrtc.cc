@@ -1,3 +1,4 @@
+// Compiles generated kernels with NVRTC.
 #include <dlfcn.h>
 #include <nvrtc.h>
 

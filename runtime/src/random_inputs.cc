@@ -1,3 +1,4 @@
+// Inputs for a graph that is run without any.
 #include "graphopt/runtime/executable.h"
 #include "ir/src/size_expr.h"
 #include "runtime/src/engine.h"

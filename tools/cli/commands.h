@@ -63,6 +63,8 @@ struct Rewritten {
 };
 
 // loading.cc
+// The built-in rules, and those of --rules.
+absl::StatusOr<Registry> LoadRegistry(const Flags& flags);
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry);
 // The graph that the command line names, with the types that --inputs gives, and after --fp8.
 absl::StatusOr<Rewritten> Load(const Flags& flags);
@@ -97,9 +99,6 @@ absl::Status VerifyCommand(const Flags& flags);
 absl::Status ListRules(const Flags& flags);
 absl::Status CheckRulesCommand(const Flags& flags);
 absl::Status ExplainCommand(const Flags& flags);
-
-// The built-in rules, and those of --rules.
-absl::StatusOr<Registry> LoadRegistry(const Flags& flags);
 
 // console.cc
 // Each writes one line.

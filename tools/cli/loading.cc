@@ -1,4 +1,4 @@
-// What the subcommands that take a graph share.
+// What the subcommands share: loading rules, graphs and inputs, and rewriting.
 #include <algorithm>
 #include <chrono>
 #include <utility>
@@ -25,6 +25,12 @@ class Stopwatch {
 
 int64_t CountParameters(const Graph& graph) {
   return std::ranges::count(graph.inputs(), Input::Kind::kParameter, &Input::kind);
+}
+
+absl::StatusOr<Registry> LoadRegistry(const Flags& flags) {
+  Registry registry = Registry::Builtin();
+  for (const std::string& file : flags.rule_files) GO_RETURN_IF_ERROR(registry.LoadRules(file));
+  return registry;
 }
 
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {

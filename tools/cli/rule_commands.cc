@@ -1,3 +1,4 @@
+// graphopt rules and graphopt explain.
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
@@ -28,12 +29,6 @@ void PrintSites(const std::vector<Explanation::Site>& sites, size_t most) {
 }
 
 }  // namespace
-
-absl::StatusOr<Registry> LoadRegistry(const Flags& flags) {
-  Registry registry = Registry::Builtin();
-  for (const std::string& file : flags.rule_files) GO_RETURN_IF_ERROR(registry.LoadRules(file));
-  return registry;
-}
 
 absl::Status ListRules(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(const Registry registry, LoadRegistry(flags));

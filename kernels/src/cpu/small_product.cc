@@ -18,9 +18,9 @@ using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 using Line = std::array<float, kColumns>;
 
 // The tile at `top` and `left`, over `depth` terms from `first` on.
-GO_INLINE void MultiplyTile(const SmallProduct& product, const Line* panel, int64_t top,
+GO_INLINE void MultiplyTile(const MatrixProduct& product, const Line* panel, int64_t top,
                             int64_t left, int64_t first, int64_t depth) {
-  const SmallProduct::Matrix& a = product.a;
+  const MatrixProduct::Matrix& a = product.a;
   // Rows past the end repeat the last.
   std::array<const float*, kRows> rows{};
   for (int64_t i = 0; i < kRows; ++i)
@@ -52,8 +52,8 @@ GO_INLINE void MultiplyTile(const SmallProduct& product, const Line* panel, int6
   }
 }
 
-GO_INLINE void MultiplyPanels(const SmallProduct& product) {
-  const SmallProduct::Matrix& b = product.b;
+GO_INLINE void MultiplyPanels(const MatrixProduct& product) {
+  const MatrixProduct::Matrix& b = product.b;
   std::array<Line, kDepth> panel;
   for (int64_t left = 0; left < product.n; left += kColumns) {
     const int64_t width = std::min(kColumns, product.n - left);
@@ -80,6 +80,6 @@ bool IsSmallProduct(int64_t batch, int64_t m, int64_t n, int64_t k) {
   return k > 0 && terms <= kMostTerms;
 }
 
-void Multiply(const SmallProduct& product, Isa isa) { ForIsa<MultiplyPanels>(isa)(product); }
+void Multiply(const MatrixProduct& product, Isa isa) { ForIsa<MultiplyPanels>(isa)(product); }
 
 }  // namespace graphopt::cpu

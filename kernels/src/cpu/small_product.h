@@ -5,31 +5,14 @@
 #include <cstdint>
 
 #include "kernels/src/cpu/loops.h"
+#include "kernels/src/cpu/matrix_product.h"
 
 namespace graphopt::cpu {
-
-// result[m, n] = alpha * a[m, k] @ b[k, n], plus the old result if it `accumulates`.
-struct SmallProduct {
-  struct Matrix {
-    const float* data;
-    int64_t row_stride;
-    int64_t column_stride;
-  };
-
-  int64_t m;
-  int64_t n;
-  int64_t k;  // at least 1
-  float alpha;
-  bool accumulates;
-  Matrix a;
-  Matrix b;
-  float* result;  // dense
-};
 
 // Whether all these products take only some microseconds.
 bool IsSmallProduct(int64_t batch, int64_t m, int64_t n, int64_t k);
 
 // On one thread. Every instruction set gives the same bits.
-void Multiply(const SmallProduct& product, Isa isa);
+void Multiply(const MatrixProduct& product, Isa isa);
 
 }  // namespace graphopt::cpu

@@ -105,7 +105,7 @@ Loops LoopsOf(Isa isa) {
 // One thread's columns of the result.
 class Share {
  public:
-  Share(const SmallProduct& product, const Loops& loops, const float* packed_a, float* packed_b)
+  Share(const MatrixProduct& product, const Loops& loops, const float* packed_a, float* packed_b)
       : product_(product), loops_(loops), packed_a_(packed_a), packed_b_(packed_b) {}
 
   void Run(int64_t first, int64_t end) {
@@ -165,7 +165,7 @@ class Share {
     }
   }
 
-  const SmallProduct& product_;
+  const MatrixProduct& product_;
   const Loops& loops_;
   const float* packed_a_;
   float* packed_b_;
@@ -185,11 +185,11 @@ int64_t WideScratchBytes(int64_t m, int64_t k, int threads) {
   return (threads * kDepth * kWidth + RoundUp(m, kMostTileRows) * k) * int64_t{sizeof(float)};
 }
 
-void MultiplyWide(const SmallProduct& product, Isa isa, void* scratch, int threads) {
+void MultiplyWide(const MatrixProduct& product, Isa isa, void* scratch, int threads) {
   const Loops loops = isa == Isa::kAvx512 ? LoopsOf<16>(isa) : LoopsOf<8>(isa);
   auto* const packed_b = static_cast<float*>(scratch);
   float* const packed_a = packed_b + threads * kDepth * kWidth;
-  const SmallProduct::Matrix& a = product.a;
+  const MatrixProduct::Matrix& a = product.a;
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(static)

@@ -5,7 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/src/cpu/small_product.h"
+#include "kernels/src/cpu/loops.h"
+#include "kernels/src/cpu/matrix_product.h"
 
 namespace graphopt::cpu {
 
@@ -13,6 +14,6 @@ bool IsWideProduct(int64_t m, int64_t n, int64_t k, Isa isa);
 int64_t WideScratchBytes(int64_t m, int64_t k, int threads);
 
 // `scratch` is aligned to 64 bytes. The bits do not depend on `threads`.
-void MultiplyWide(const SmallProduct& product, Isa isa, void* scratch, int threads);
+void MultiplyWide(const MatrixProduct& product, Isa isa, void* scratch, int threads);
 
 }  // namespace graphopt::cpu

@@ -6,15 +6,12 @@
 namespace graphopt::cuda {
 namespace {
 
-constexpr int kWarpThreads = 32;
 // Vectors for each thread in a row, before more threads are spent on it.
 constexpr int64_t kVectorsPerThread = 4;
 // Of the 255 that a thread may have, the registers for loads kept between passes.
 constexpr int64_t kKeptRegisters = 96;
 // Staging in device/schedules.cuh.
 constexpr int kStagingSide = 64;
-// More needs an opt-in for each kernel.
-constexpr int kMaxSharedBytes = 48 * 1024;
 // One thread merges a column's pieces in turn.
 constexpr int64_t kMaxColumnPieces = 256;
 // kBlocksPerGroup and kBlockMaxThreads in device/schedules.cuh.

@@ -9,8 +9,11 @@
 
 namespace graphopt::cuda {
 
-// kBlockThreads in device/vectors.cuh.
+// As in device/vectors.cuh.
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kWarpThreads = 32;
+// More needs an opt-in for each kernel.
+inline constexpr int kMaxSharedBytes = 48 * 1024;
 // Eight blocks for each of an H100's 132 multiprocessors fill it once.
 inline constexpr int64_t kResidentBlocks = int64_t{132} * 8;
 

@@ -26,7 +26,6 @@ class EmuBlock {
   unsigned ShuffleXor(unsigned value, int mask);
 
  private:
-  static constexpr int kWarpThreads = 32;
   enum class State : uint8_t { kAtShuffle, kAtBarrier, kDone };
   struct Fiber {
     ucontext_t context;

@@ -20,7 +20,6 @@ namespace {
 
 // Fills memory that nothing has written. It is a NaN in every signed float type but the fnuz ones.
 constexpr int kPoison = 0xFF;
-constexpr int kMaxSharedBytes = 48 * 1024;
 // Follows a block's shared memory, to show writes past its end.
 constexpr int kSharedGuardBytes = 4096;
 

@@ -1,3 +1,4 @@
+// Loads libgraphopt_cuda.so when it is first needed.
 #include <dlfcn.h>
 
 #include "runtime/src/cuda/cuda_backend.h"

@@ -66,25 +66,28 @@ struct TaskList {
   bool long_rows = false;                 // as in Storage
 };
 
-// Whether the op is a product, a convolution or a routine.
-bool HasOwnStep(Op op);
-
-// By value.
+// Which values are in memory. Each list is by value.
 struct Storage {
   std::vector<bool> stored;  // it gets a buffer
   // Kernels compute it for themselves even so: a scalar is not worth waiting a launch for.
   std::vector<bool> recomputed;
-  std::vector<bool> forced;  // as given below
+  std::vector<bool> forced;  // as given to ChooseStorage()
   bool long_rows = false;    // Target::ReusesLongRows()
 };
-// The `forced` values are stored, and loaded, in any case.
-Storage ChooseStorage(const Graph& graph, const Interface& interface,
-                      const std::vector<bool>& forced, bool long_rows);
+
+// Whether the op is a product, a convolution or a routine.
+bool HasOwnStep(Op op);
 
 TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
                    Target& target);
 
 // A task that copies a value between two buffers.
 Task CopyTask(const Graph& graph, ValueId value, int from, int to);
+
+// storage.cc
+
+// The `forced` values are stored, and loaded, in any case.
+Storage ChooseStorage(const Graph& graph, const Interface& interface,
+                      const std::vector<bool>& forced, bool long_rows);
 
 }  // namespace graphopt

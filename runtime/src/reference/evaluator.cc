@@ -1,3 +1,4 @@
+// Walks a graph node by node, and hands each to the file for its family of ops.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -162,6 +163,13 @@ Tensor Cast(const Tensor& tensor, DType dtype) {
   Tensor cast({dtype, tensor.shape()});
   for (int64_t i = 0, count = cast.numel(); i < count; ++i) CastElement(tensor, i, cast, i);
   return cast;
+}
+
+void Fill(const Arg& number, Tensor& result) {
+  for (int64_t i = 0, count = result.numel(); i < count; ++i) {
+    number.kind() == Arg::Kind::kFloat ? result.SetFloat(i, number.number())
+                                       : result.SetInt(i, number.integer());
+  }
 }
 
 double Extreme(bool largest, double a, double b) {

@@ -1,3 +1,4 @@
+// Matrix products, with their scales and epilogues.
 #include <functional>
 #include <type_traits>
 #include <vector>
@@ -138,7 +139,7 @@ void Evaluate(const Frame& frame) {
     });
   }
   if ((frame.op == Op::kScaledMm || frame.op == Op::kGemm) && !blocks) {
-    const int scales = frame.op == Op::kGemm ? 3 : 2;
+    const int scales = frame.op == Op::kGemm ? gemm_arg::kScaleA : 2;
     apply(scales, std::multiplies<T>());
     apply(scales + 1, std::multiplies<T>());
   }

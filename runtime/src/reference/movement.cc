@@ -12,13 +12,6 @@ void Gather(const Tensor& source, const StridedView& view, Tensor& result) {
     CastElement(source, view.SourceIndex(i), result, i);
 }
 
-void Fill(const Arg& number, Tensor& result) {
-  for (int64_t i = 0, count = result.numel(); i < count; ++i) {
-    number.kind() == Arg::Kind::kFloat ? result.SetFloat(i, number.number())
-                                       : result.SetInt(i, number.integer());
-  }
-}
-
 int64_t ElementsFrom(const Ints& shape, int dim) {
   return Product(Ints(shape.begin() + dim, shape.end()));
 }

@@ -1,3 +1,4 @@
+// Ops that work element by element, quantize and dequantize among them.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -21,8 +22,7 @@ class Operand {
       tensor_ = Cast(frame.tensor(index), dtype);
     } else if (arg.is_number()) {
       tensor_ = Tensor({dtype, {}});
-      arg.kind() == Arg::Kind::kFloat ? tensor_.SetFloat(0, arg.number())
-                                      : tensor_.SetInt(0, arg.integer());
+      Fill(arg, tensor_);
     }
     if (tensor_) view_ = StridedView::Broadcast(tensor_.shape(), shape);
   }

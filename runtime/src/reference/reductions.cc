@@ -1,3 +1,4 @@
+// Sums, moments, vector norms and extremes along some dims.
 #include <cmath>
 
 #include "runtime/src/reference/groups.h"

@@ -32,6 +32,7 @@ struct Frame {
 // Casts as PyTorch does. Between equal dtypes it copies the bits.
 void CastElement(const Tensor& from, int64_t from_index, Tensor& to, int64_t to_index);
 Tensor Cast(const Tensor& tensor, DType dtype);
+void Fill(const Arg& number, Tensor& result);
 // The larger or smaller of two, with NaN above and below all, and +0 above -0.
 double Extreme(bool largest, double a, double b);
 

@@ -1,7 +1,6 @@
 // Convolutions on oneDNN.
 #pragma once
 
-#include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <array>
@@ -12,18 +11,6 @@
 #include "runtime/src/plan.h"
 
 namespace graphopt {
-
-// oneDNN takes the calling thread's OpenMP setting, which this sets while it lives.
-class LibraryThreads {
- public:
-  explicit LibraryThreads(int threads) { omp_set_num_threads(threads); }
-  LibraryThreads(const LibraryThreads&) = delete;
-  LibraryThreads& operator=(const LibraryThreads&) = delete;
-  ~LibraryThreads() { omp_set_num_threads(before_); }
-
- private:
-  const int before_ = omp_get_max_threads();
-};
 
 // oneDNN picks the layouts that suit its kernel. A tensor is reordered to or from its layout in the
 // step's scratch memory, except that a constant weight is reordered once and kept.

@@ -1,9 +1,10 @@
-#include "runtime/src/cpu_convolution.h"
+#include "runtime/src/cpu/cpu_convolution.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "ir/src/views.h"
+#include "runtime/src/cpu/library_threads.h"
 
 namespace graphopt {
 namespace {

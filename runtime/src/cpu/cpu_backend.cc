@@ -9,8 +9,8 @@
 #include "kernels/src/cpu/block_program.h"
 #include "kernels/src/cpu/routines.h"
 #include "runtime/src/backend.h"
-#include "runtime/src/cpu_convolution.h"
-#include "runtime/src/cpu_gemm.h"
+#include "runtime/src/cpu/cpu_convolution.h"
+#include "runtime/src/cpu/cpu_gemm.h"
 #include "runtime/src/host_memory.h"
 
 namespace graphopt {

@@ -13,9 +13,10 @@
 #include "graphopt/runtime/executable.h"
 #include "ir/src/dtypes.h"
 #include "ir/src/ops.h"
+#include "ir/src/signature.h"
 #include "patterns/src/driver.h"
-#include "runtime/src/check/instances.h"
 #include "runtime/src/engine.h"
+#include "runtime/src/rule_check/instances.h"
 #include "runtime/src/tolerance.h"
 
 namespace graphopt {
@@ -54,11 +55,8 @@ Graph Tidied(const Graph& graph) {
   for (const NodeId node : live.nodes()) {
     Args args = live.args(node);
     for (Arg& arg : args) {
-      if (arg.is_value()) arg = moved[arg.value().index];
-      if (arg.kind() != Arg::Kind::kValues) continue;
-      std::vector<ValueId> values = arg.values();
-      for (ValueId& value : values) value = moved[value.index];
-      arg = std::move(values);
+      arg = *MapValues(
+          arg, [&](ValueId value) -> absl::StatusOr<ValueId> { return moved[value.index]; });
     }
     const NodeId copy = *tidy.AddNode(live.op(node), std::move(args));
     for (int i = 0; i < live.num_results(node); ++i)

@@ -1,4 +1,4 @@
-#include "runtime/src/check/instances.h"
+#include "runtime/src/rule_check/instances.h"
 
 #include <algorithm>
 #include <cmath>

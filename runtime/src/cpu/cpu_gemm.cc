@@ -1,4 +1,4 @@
-#include "runtime/src/cpu_gemm.h"
+#include "runtime/src/cpu/cpu_gemm.h"
 
 #include <oneapi/dnnl/dnnl.h>
 
@@ -7,7 +7,7 @@
 
 #include "kernels/src/cpu/small_product.h"
 #include "kernels/src/cpu/wide_product.h"
-#include "runtime/src/cpu_convolution.h"
+#include "runtime/src/cpu/library_threads.h"
 #include "runtime/src/gemms.h"
 
 namespace graphopt {
@@ -35,9 +35,9 @@ void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) 
   }
 }
 
-cpu::SmallProduct ProductOf(const Gemm& gemm, std::span<void* const> buffers, int64_t item) {
+cpu::MatrixProduct ProductOf(const Gemm& gemm, std::span<void* const> buffers, int64_t item) {
   const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-    return cpu::SmallProduct::Matrix{
+    return cpu::MatrixProduct::Matrix{
         static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
         operand.column_major ? 1 : operand.leading_stride,
         operand.column_major ? operand.leading_stride : 1};
@@ -58,7 +58,7 @@ bool IsWide(const Gemm& gemm) {
   return !IsSmall(gemm) && cpu::IsWideProduct(gemm.m, gemm.n, gemm.k, cpu::BestIsa());
 }
 
-absl::Status RunInLibrary(const Gemm& gemm, const cpu::SmallProduct& product, int threads) {
+absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product, int threads) {
   const LibraryThreads scope(threads);
   const dnnl_status_t status =
       dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
@@ -92,7 +92,7 @@ Cost CpuCost(const Gemm& gemm, int threads) {
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
   StartResult(gemm, buffers, threads);
   for (int64_t item = 0; item < gemm.batch; ++item) {
-    const cpu::SmallProduct product = ProductOf(gemm, buffers, item);
+    const cpu::MatrixProduct product = ProductOf(gemm, buffers, item);
     if (IsSmall(gemm)) {
       cpu::Multiply(product, cpu::BestIsa());
     } else if (IsWide(gemm)) {
