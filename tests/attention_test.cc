@@ -67,6 +67,13 @@ TEST(Attention, NeedsNoMoreWhenWrittenOut) {
   ExpectLinearMemory(Cat(kWrittenOutScores, "return matmul(p, d)"));
 }
 
+TEST(Attention, TakesLargerBlocksOfVeryManyRows) {
+  const PlanSummary plan = PlanAt(R"(graph(q: f32[@S, 1], k: f32[1, 512], v: f32[512, 1]) {
+    return mm(softmax(mm(q, k), -1), v) })",
+                                  (int64_t{1} << 32) - 5, Device::kCpu);
+  EXPECT_EQ(std::ranges::count(plan.steps, "gemm", &PlanSummary::Step::kind), 2 * 512);
+}
+
 TEST(Attention, HoldsWeightsThatHaveAnotherUser) {
   const PlanSummary plan =
       PlanAt(Cat("graph(q: bf16[2, @S, 16], d: bf16[1, 2, @S, 16], bias: bf16[@S]) {",

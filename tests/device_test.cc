@@ -217,6 +217,15 @@ TEST_P(Runs, KeepBatchNormsVarianceBesideALargeMean) {
                 1e-3);
 }
 
+TEST_P(Runs, SpendNothingOnAnEmptyTensorsOtherDims) {
+  const Graph graph = Parse(R"(graph(x: f32[4000000000, 0], w: f32[0, 0]) {
+    return softmax(x, 1), rms_norm(x, [0]), mm(x, w) })");
+  const TensorMap results = RunOn(GetParam(), graph, RandomInputs(graph, 1));
+  ASSERT_EQ(results.size(), 3);
+  for (const auto& [name, tensor] : results)
+    EXPECT_EQ(tensor.shape(), (Ints{4000000000, 0})) << name;
+}
+
 TEST_P(Runs, ReadAllStateBeforeWritingAnyAndCarryItOn) {
   Graph graph = Parse(R"(graph(a: f32[2] = buffer("a"), b: f32[2] = buffer("b"), x: f32[2]) {
     write a = add(b, x)

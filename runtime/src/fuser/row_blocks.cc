@@ -8,12 +8,15 @@
 
 #include "ir/src/node_writer.h"
 #include "ir/src/views.h"
+#include "kernels/src/kernel.h"
 
 namespace graphopt {
 namespace {
 
 // As in attention.rules.
 constexpr int64_t kBlockRows = 128;
+// Each block is a copy of the chain's nodes, so beyond this many the blocks grow instead.
+constexpr int64_t kMaxBlocks = 512;
 // Bounds the search, and the depth to which it recurses.
 constexpr size_t kMaxValuesSeen = 128;
 
@@ -43,7 +46,7 @@ class Chain {
     NodeWriter add(graph_, last_);
     nodes_.push_back(last_);
     std::vector<ValueId> blocks;
-    for (int64_t start = 0; start < rows(); start += kBlockRows) {
+    for (int64_t start = 0; start < rows(); start += block_rows()) {
       std::map<ValueId, ValueId> parts;
       for (const NodeId node : nodes_) {
         const ValueId part = AddPart(add, node, start, parts);
@@ -60,6 +63,7 @@ class Chain {
 
  private:
   int64_t rows() const { return scores_[scores_.size() - 2]; }
+  int64_t block_rows() const { return RoundUp(CeilDiv(rows(), kMaxBlocks), kBlockRows); }
   bool HasRows(ValueId value) const {
     const Ints& shape = graph_.type(value).shape;
     return shape.size() > 1 && shape[shape.size() - 2] == rows();
@@ -107,7 +111,7 @@ class Chain {
 
   ValueId AddPart(NodeWriter& add, NodeId node, int64_t start,
                   const std::map<ValueId, ValueId>& parts) const {
-    const int64_t end = std::min(start + kBlockRows, rows());
+    const int64_t end = std::min(start + block_rows(), rows());
     const Op op = OpOf(graph_, node);
     Args args = graph_.args(node);
     for (size_t i = 0; i < args.size(); ++i) {

@@ -42,7 +42,7 @@ void Convolve(const Frame& frame, T (*read)(const Tensor&, int64_t)) {
   const Role first = wanted == kOutput ? kInput : kOutput;
   const Role second = wanted == kWeight ? kInput : kWeight;
   Tensor& result = frame.results[0];
-  if (result.numel() == 0 || frame.tensor(0).numel() == 0) return;
+  if (frame.tensor(0).numel() == 0) return;
   std::array<Ints, 3> shapes;
   std::array<std::vector<T>, 3> elements;
   shapes[wanted] = result.shape();

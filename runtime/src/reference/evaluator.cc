@@ -10,6 +10,9 @@ namespace graphopt::reference {
 namespace {
 
 void EvaluateBuiltin(const Frame& frame) {
+  // An empty tensor's other dims may be far too long to walk.
+  if (std::ranges::all_of(frame.results, [](const Tensor& one) { return one.numel() == 0; }))
+    return;
   switch (frame.op) {
     case Op::kDequantize: return EvaluateDequantize(frame);
     case Op::kQuantize:

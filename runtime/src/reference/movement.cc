@@ -19,7 +19,6 @@ int64_t ElementsFrom(const Ints& shape, int dim) {
 // For cat and stack alike: below `dim`, the result is a run of each piece in turn.
 void Join(const Frame& frame) {
   Tensor& result = frame.results[0];
-  if (result.numel() == 0) return;
   const int64_t period =
       ElementsFrom(result.shape(), *WrapDim(frame.call[1].integer(), result.type().rank()));
   const int64_t periods = result.numel() / period;
