@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from graphopt._errors import UnsupportedError
-from graphopt._fx.fakes import Fakes, dtype_name
+from graphopt._fx.fakes import Fakes
+from graphopt._torch.arrays import dtype_name
 
 # A parameter's name, the kind of its argument, and what that holds.
 Argument = tuple[str, str, Any]

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
+from graphopt._torch.arrays import dtype_name
 
 Type = tuple[str, tuple[int, ...]]
 _UNBOUNDED = 2**63 - 1
@@ -43,10 +44,6 @@ def symbols_in(sizes: Iterable[int]) -> dict[int, Symbol]:
         parts = _core.size_parts(size)
         found |= {size: Symbol(*parts)} if isinstance(parts[0], str) else symbols_in(parts[1:])
     return found
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Fakes:

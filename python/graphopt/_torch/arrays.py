@@ -16,7 +16,7 @@ _GPU_ALIGNMENT = 256
 
 
 @cache
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -37,10 +37,10 @@ class TorchArrays:
 
     def dtype(self, array: torch.Tensor) -> str:
         check_plain(array)
-        return _name(array.dtype)
+        return dtype_name(array.dtype)
 
     def lend(self, array: torch.Tensor, order: Order) -> _core.Tensor:
-        dtype = _name(array.dtype)
+        dtype = dtype_name(array.dtype)
         if array.requires_grad:
             array = array.detach()
         if order is not None:

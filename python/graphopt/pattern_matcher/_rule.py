@@ -18,7 +18,8 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
-from graphopt._fx.fakes import Fakes, dtype_name, symbols_in
+from graphopt._fx.fakes import Fakes, symbols_in
+from graphopt._torch.arrays import dtype_name
 from graphopt.pattern_matcher._host import Host
 from graphopt.pattern_matcher._match import Match
 from graphopt.pattern_matcher._pattern import Pattern, root_name, scalar_name, write_pattern

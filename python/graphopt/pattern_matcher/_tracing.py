@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
 from graphopt._fx import calls
-from graphopt._fx.fakes import Fakes, dtype_name
+from graphopt._fx.fakes import Fakes
 from graphopt._fx.recording import Recording, mutates
+from graphopt._torch.arrays import dtype_name
 
 aten = torch.ops.aten
 Decompositions = Callable[[], Mapping[Any, Any]]
