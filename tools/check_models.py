@@ -18,9 +18,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from opinfo.arguments import make_parser, parse
 from opinfo.calls import Failure, Tensor
 from opinfo.compare import values
-from opinfo.pack import read_tensors
+from opinfo.tensor_files import read_tensors
 
 FORMS = ["default", "core", "dynamic", "joint"]
 # Holds PyTorch's error in place of a case, so that the export is not tried again.
@@ -104,22 +105,14 @@ def check(case: Path, args: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
-    add("graphopt", type=Path)
     add("models", nargs="*", metavar="GLOB", help="architectures, such as t5 or 'gpt*'")
     add("--cases", type=Path, default=Path("build/models"), help="where the cases are kept")
     add("--forms", nargs="+", choices=FORMS, default=FORMS)
-    add("--device", default="cpu")
     add("--through", choices=["pb", "graph", "pt2"], help="run what `opt` writes; pt2, in PyTorch")
     add("--no-export", action="store_true", help="check only the cases that are there")
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args = parser.parse_intermixed_args(sys.argv[1:split])
-    args.flags = sys.argv[split + 1 :]
-    if not args.graphopt.is_file():
-        parser.error(f"{args.graphopt} is not a file")
+    args = parse(parser)
 
     if not args.no_export:
         export_missing(args.cases, args.models, args.forms)

@@ -27,6 +27,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from opinfo.arguments import make_parser, parse
 from opinfo.calls import DTYPES, Cache, Call, Index
 from opinfo.compare import Grade, Verdict
 from opinfo.runner import Runner, keep, spread
@@ -42,11 +43,8 @@ GROUPS = {
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
-    add("graphopt", type=Path)
     add("ops", nargs="*", metavar="GLOB", help="ops or overloads, such as 'index*' or add.Tensor")
     add("--cache", type=Path, default=Path("build/opinfo"), help="where recorded calls are kept")
     add("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
@@ -57,7 +55,6 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="use the OpInfos' reference inputs instead: NaN, infinities, extremes, mixed dtypes",
     )
-    add("--device", default="cpu")
     add("--write-back", action="store_true", help="run what `opt -o out.pt2` writes in PyTorch")
     add("--show", type=int, default=1, metavar="N", help="failing calls to show for each overload")
     add("--keep", type=Path, metavar="DIR", help="write the calls that are shown there, as files")
@@ -68,11 +65,8 @@ def parse_arguments() -> argparse.Namespace:
         help="succeed if this share of Core ATen passes; without it, every overload must pass",
     )
     add("--allow-rounding", action="store_true", help="let that grade pass, for the exit status")
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args = parser.parse_intermixed_args(sys.argv[1:split])
-    args.flags = sys.argv[split + 1 :] + ([] if args.write_back else ["--device", args.device])
-    if not args.graphopt.is_file():
-        parser.error(f"{args.graphopt} is not a file")
+    args = parse(parser)
+    args.flags += [] if args.write_back else ["--device", args.device]
     if args.samples is not None and args.samples < 1:
         parser.error("--samples must be at least 1")
     if args.at_least is not None and (args.ops or args.edge_cases or "core" not in args.groups):

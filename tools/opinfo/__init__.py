@@ -1,1 +1,4 @@
-"""The parts of check_opinfo.py. Only `capture`, `record` and `write_back` import PyTorch."""
+"""The parts of check_opinfo.py, some of which check_models.py uses too.
+
+Only `capture`, `record` and `write_back` import PyTorch.
+"""

@@ -1,11 +1,11 @@
-"""Writes independent calls as one .pt2 with its inputs, and reads and writes safetensors."""
+"""Writes independent calls as one .pt2 with its inputs."""
 
 import json
-import struct
 import zipfile
 from pathlib import Path
 
 from .calls import LOCAL, Call, Expected, Json, Tensor
+from .tensor_files import write_tensors
 
 FIXED_MEMBERS = {
     "archive_format": "pt2",
@@ -16,31 +16,6 @@ FIXED_MEMBERS = {
     "data/constants/model_constants_config.json": '{"config": {}}',
     "data/sample_inputs/model.pt": "",
 }
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    header, offset = {}, 0
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset + len(data)],
-        }
-        offset += len(data)
-    text = json.dumps(header).encode()
-    contents = (tensor.data for tensor in tensors.values())
-    path.write_bytes(b"".join([struct.pack("<Q", len(text)), text, *contents]))
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    raw = path.read_bytes()
-    start = 8 + struct.unpack_from("<Q", raw)[0]
-    header, data = json.loads(raw[8:start]), raw[start:]
-    header.pop("__metadata__", None)
-    return {
-        name: Tensor(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
-        for name, entry in header.items()
-    }
 
 
 def tree(kind: str | None, children: list[Json], context: str | None = "null") -> Json:

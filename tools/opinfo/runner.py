@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from .calls import Call, Failure, Tensor
 from .compare import Grade, Verdict, judge
-from .pack import Pack, read_tensors, write_tensors
+from .pack import Pack
+from .tensor_files import read_tensors, write_tensors
 
 T = TypeVar("T")
 
