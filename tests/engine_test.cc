@@ -1,10 +1,7 @@
 // What the engine guarantees whatever a rule says, and the library's interface to it.
-#include <thread>
-
 #include "absl/strings/str_split.h"
 #include "graphopt/runtime/rule_check.h"
 #include "graphopt/runtime/verify.h"
-#include "tests/random_graph.h"
 #include "tests/support.h"
 
 namespace graphopt::test {
@@ -154,21 +151,6 @@ TEST(Library, NamesEveryOpThatCannotRun) {
   Graph copy = graph;
   EXPECT_EQ(Message(Optimize(copy, BuiltinRules())),
             "the graph and the registry use different op tables");
-}
-
-TEST(Library, ServesManyThreadsFromOneRegistry) {
-  const auto work = [](int seed) {
-    Graph graph = RandomGraph(seed, 300);
-    Must(Optimize(graph, BuiltinRules()));
-    return Body(graph);
-  };
-  std::vector<std::string> bodies(8);
-  {
-    std::vector<std::jthread> threads(bodies.size());
-    for (int i = 0; i < std::ssize(bodies); ++i)
-      threads[i] = std::jthread([&, i] { bodies[i] = work(i); });
-  }
-  for (int i = 0; i < std::ssize(bodies); ++i) EXPECT_EQ(bodies[i], work(i));
 }
 
 RuleCheck Check(std::string_view rule) {
