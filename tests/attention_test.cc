@@ -2,21 +2,15 @@
 #include "absl/strings/str_replace.h"
 #include "graphopt/runtime/verify.h"
 #include "runtime/src/tolerance.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
 
 PlanSummary PlanAt(std::string_view text, int64_t length, Device device) {
-  Graph graph = Parse(absl::StrReplaceAll(std::string(text), {{"@S", Cat(length)}}));
-  Must(Optimize(graph, BuiltinRules()));
+  const Graph graph =
+      Optimized(Parse(absl::StrReplaceAll(std::string(text), {{"@S", Cat(length)}})));
   return Must(DescribePlan(graph, BuiltinRules(), {.device = device}));
-}
-
-int64_t BytesMoved(const PlanSummary& plan) {
-  int64_t bytes = 0;
-  for (const PlanSummary::Step& step : plan.steps) bytes += step.bytes_read + step.bytes_written;
-  return bytes;
 }
 
 void ExpectLinearMemory(std::string_view statements) {
@@ -171,13 +165,10 @@ TEST_P(LongAttention, GivesTheSameWhenWrittenOut) {
   const Graph graph =
       Parse(R"(graph(q: f32[2, 1, 260, 3], k: f32[2, 1, 260, 3], mask: f32[260, 260]) {
     return matmul(softmax(add(div(matmul(q, transpose(k, 2, 3)), 2), mask), -1), k) })");
-  const TensorMap inputs = RandomInputs(graph, 1);
-  ExpectClose(graph, RunOn(GetParam(), graph, inputs), RunOn(Device::kReference, graph, inputs));
+  ExpectLikeReference(GetParam(), graph);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, LongAttention,
-                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, LongAttention, EveryBackend(), DeviceName);
 
 }  // namespace
 }  // namespace graphopt::test

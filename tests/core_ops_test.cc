@@ -1,12 +1,11 @@
 // Takes, checks, routines and convolutions on every device against the reference, and their plans.
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "graphopt/runtime/verify.h"
 #include "runtime/src/random.h"
 #include "tests/random_graph.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -58,7 +57,7 @@ TEST_P(CoreOps, ComputeTheTranscendentalFunctions) {
     const ValueId column = Must(graph.Add("unsqueeze", {x, 1}));
     for (const char* op : {"atan2", "fmod"}) graph.AddOutput({Must(graph.Add(op, {x, column}))});
   }
-  ExpectClose(graph, RunOn(GetParam(), graph, inputs), RunOn(Device::kReference, graph, inputs));
+  ExpectLikeReference(GetParam(), graph, inputs);
 }
 
 TEST_P(CoreOps, DivideIntegersByZeroAndMinusOneWithoutTrapping) {
@@ -106,7 +105,7 @@ TEST_P(CoreOps, ReportTheFirstFailedCheckAndKeepTheOldState) {
     return graphopt.check(both, gt(slice(x, 0, 0, 0), 0), 'nothing is wrong') })");
   Must(graph.SetData(0, Tensor({DType::kF32, {2}})));
   Must(graph.SetData(1, Tensor({DType::kE5M2, {}})));
-  auto executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+  auto executable = Compiled(graph, GetParam());
   const auto run = [&](double last) {
     Tensor x({DType::kF32, {300}});
     x.SetFloat(299, last);
@@ -200,8 +199,7 @@ void AddConvolutions(Graph& graph, Random& random, DType dtype) {
 }
 
 TEST_P(CoreOps, ConvolveAtRandomSizes) {
-  const char* asked = std::getenv("GRAPHOPT_SEEDS");
-  const int seeds = asked != nullptr ? std::stoi(asked) : GetParam() == Device::kCpu ? 200 : 20;
+  const int seeds = NumSeeds(GetParam() == Device::kCpu ? 200 : 20);
   for (int seed = 0; seed < seeds; ++seed) {
     Graph graph;
     Random random(seed);
@@ -235,8 +233,8 @@ TEST_P(CoreOps, ConvolveWithAWeightThatIsFixedOrThatRunsWrite) {
         Parse(Cat(R"(graph(w: f32[16, 16, 3, 3] = parameter("w"), x: f32[1, 16, 9, 9]) { )", write,
                   " return graphopt.conv(x, w, [1, 1], [1, 1], [1, 1], 1) }"));
     Must(graph.SetData(0, WholeNumberInputs(graph, 0).at("w")));
-    auto oracle = Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kReference}));
-    auto tested = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+    auto oracle = Compiled(graph, Device::kReference);
+    auto tested = Compiled(graph, GetParam());
     for (int run = 1; run <= 2; ++run) {
       const TensorMap inputs = WholeNumberInputs(graph, run);
       EXPECT_EQ(RelativeError(Must(tested.Run(inputs)).at("output_0"),
@@ -263,9 +261,7 @@ TEST_P(CoreOps, SayWhereAConvolutionIsNotTheLibrarys) {
       ElementsAre("a convolution of bf16 is done in f32: the CPU's library convolves only f32"));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, CoreOps,
-                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, CoreOps, EveryBackend(), DeviceName);
 
 }  // namespace
 }  // namespace graphopt::test

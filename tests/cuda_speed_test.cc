@@ -7,18 +7,12 @@
 #include "bench/workloads.h"
 #include "kernels/src/cuda/generator.h"
 #include "runtime/src/cuda/cuda_backend.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
 
 using bench::Workload;
-
-Plan OptimizedPlan(Graph& graph, Backend& backend) {
-  Must(Optimize(graph, BuiltinRules()));
-  Must(Lower(graph, BuiltinRules()));
-  return Must(MakePlan(graph, backend));
-}
 
 std::vector<std::string> Matches(const std::string& text, const char* pattern) {
   const std::regex regex(pattern);
@@ -42,8 +36,9 @@ int LoadsInFlight(const std::string& ptx) {
 
 void ExpectFastCode(const Workload& workload) {
   SCOPED_TRACE(workload.name);
-  Graph graph = Parse(workload.graph);
-  const Plan plan = OptimizedPlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({})));
+  Graph graph = Optimized(Parse(workload.graph));
+  Must(Lower(graph, BuiltinRules()));
+  const Plan plan = Must(MakePlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({}))));
   std::string all_ptx;
   for (const Step& step : plan.steps) {
     if (step.traffic.bytes_read < 1 << 20) continue;
@@ -102,16 +97,8 @@ Accesses Watch(const Workload& workload) {
     sectors.emplace(launch, access.block, access.thread / 32, access.site, turn,
                     access.address / 32);
   };
-  Graph graph = Parse(workload.graph);
-  auto backend = cuda::MakeBackend(cuda::MakeEmulator({.traffic = &launches, .watch = count}));
-  Plan plan = OptimizedPlan(graph, *backend);
-  const std::vector<bool> wanted(plan.results.size());
-  std::vector<Tensor> inputs;
-  for (const TensorMap named = RandomInputs(graph, 1); const Input& input : graph.inputs())
-    inputs.push_back(named.at(input.name));
-  const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
-  Must(engine->SetInputs(inputs));
-  Must(engine->Run(wanted));
+  const Graph graph = Optimized(Parse(workload.graph));
+  Emulated(graph, {.traffic = &launches, .watch = count}).Run(RandomInputs(graph, 1));
   return {stored / (32.0 * static_cast<double>(sectors.size())), wide / loaded};
 }
 
@@ -136,9 +123,7 @@ TEST(LargeKernels, GiveTheReferencesValuesWhenLoadsGoAhead) {
     graph(x: bf16[37, 1208], w: bf16[1208], y: f32[333, 100], q: e4m3fn[208, 176]) {
       return mul(x, w), amax(x, [1]), neg(y), t(y), t(q), cast(cast(q, f32), e5m2), sum(cast(q, f32))
     })");
-  const TensorMap inputs = RandomInputs(graph, 1);
-  ExpectClose(graph, RunOn(Device::kCudaEmu, graph, inputs),
-              RunOn(Device::kReference, graph, inputs));
+  ExpectLikeReference(Device::kCudaEmu, graph);
 }
 
 TEST(LargeKernels, StoreWholeSectorsOfF32) {

@@ -6,7 +6,7 @@
 #include "kernels/src/cuda/generator.h"
 #include "runtime/src/cuda/cuda_backend.h"
 #include "tests/one_pass_graphs.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -45,29 +45,13 @@ std::string SourceOf(const Plan& plan) {
   return cuda::GenerateSource(steps).text;
 }
 
-std::vector<Tensor> RunOnSeam(const Graph& original, std::unique_ptr<cuda::Seam> seam) {
-  Graph graph = original;
-  Plan plan = CudaPlan(graph);
-  std::vector<Tensor> inputs;
-  for (const TensorMap named = RandomInputs(graph, 1); const Input& input : graph.inputs())
-    inputs.push_back(named.at(input.name));
-  const std::vector<bool> all(Interface(graph).results.size(), true);
-  const std::unique_ptr<Engine> engine =
-      Must(MakeInterpreter(graph, std::move(plan), cuda::MakeBackend(std::move(seam))));
-  Must(engine->SetInputs(inputs));
-  return Must(engine->Run(all));
-}
-
 void ExpectTheSameBitsInReverse(std::string_view text) {
   const Graph graph = Parse(text);
-  const std::vector<Tensor> forward = RunOnSeam(graph, cuda::MakeEmulator({}));
-  const std::vector<Tensor> backward = RunOnSeam(graph, cuda::MakeEmulator({.reversed = true}));
-  TensorMap named;
-  for (size_t i = 0; i < forward.size(); ++i) {
-    EXPECT_EQ(RelativeError(backward[i], forward[i]), 0) << i;
-    named[Cat("output_", i)] = backward[i];
-  }
-  ExpectClose(graph, named, RunOn(Device::kReference, graph, RandomInputs(graph, 1)));
+  const TensorMap inputs = RandomInputs(graph, 1);
+  const TensorMap backward = Emulated(graph, {.reversed = true}).Run(inputs);
+  for (const auto& [name, forward] : Emulated(graph, {}).Run(inputs))
+    EXPECT_EQ(RelativeError(backward.at(name), forward), 0) << name;
+  ExpectClose(graph, backward, RunOn(Device::kReference, graph, inputs));
 }
 
 TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
@@ -76,10 +60,11 @@ TEST(Emulator, GivesTheSameBitsWithThreadsInReverse) {
 }
 
 void ExpectTheBytesOfThePlan(std::string_view text) {
-  Graph graph = Parse(text);
+  const Graph graph = Parse(text);
   std::vector<Traffic> counted;
-  RunOnSeam(graph, cuda::MakeEmulator({.traffic = &counted}));
-  Plan plan = CudaPlan(graph);
+  const Emulated emulated(graph, {.traffic = &counted});
+  emulated.Run(RandomInputs(graph, 1));
+  Plan plan = emulated.plan;
   plan.steps.insert(plan.steps.begin(), plan.setup.begin(), plan.setup.end());
   ASSERT_EQ(counted.size(), plan.steps.size());
   for (size_t i = 0; i < counted.size(); ++i) {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "graphopt/runtime/verify.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -18,13 +18,6 @@ std::string With(const std::string& text, const char* wide, const char* scale = 
   return absl::StrReplaceAll(text, {{"$T", wide}, {"$S", scale}});
 }
 
-Graph Optimized(const std::string& text, const OptimizeOptions& options = {}) {
-  Graph graph = Parse(text);
-  Must(Optimize(graph, BuiltinRules(), options));
-  EXPECT_THAT(Must(Optimize(graph, BuiltinRules(), options)).rules, ::testing::IsEmpty());
-  return graph;
-}
-
 bool IsMadeBy(const Graph& graph, ValueId value, std::string_view op) {
   return graph.producer(value) && graph.op_def(graph.producer(value)).name.starts_with(op);
 }
@@ -33,7 +26,7 @@ bool IsMadeBy(const Graph& graph, ValueId value, std::string_view op) {
 void ExpectStaysInFp8(const std::string& text) {
   SCOPED_TRACE(text);
   const Graph before = Parse(text);
-  const Graph after = Optimized(text);
+  const Graph after = Optimized(before);
   for (const Output& output : after.outputs())
     EXPECT_TRUE(IsMadeBy(after, output.arg.value(), "graphopt.dequantize")) << Body(after);
   const TensorMap inputs = RandomInputs(before, 1);
@@ -48,7 +41,7 @@ void ExpectStaysInFp8(const std::string& text) {
 
 // The reason that a rule gives once the dequantizes have been recognized.
 std::string Refusal(const char* rule, const std::string& text) {
-  return WhyNot(rule, PrintGraph(Optimized(text)));
+  return WhyNot(rule, PrintGraph(Optimized(Parse(text))));
 }
 
 TEST(Dequantize, IsFoundHoweverItIsSpelled) {
@@ -242,10 +235,10 @@ TEST(Dequantize, StopsAtWritesThatWouldChangeValues) {
 }
 
 TEST(Dequantize, FollowsSymbolicSizes) {
-  const Graph graph = Optimized(R"(symbol n in [2, 64] = 3
+  const Graph graph = Optimized(Parse(R"(symbol n in [2, 64] = 3
     graph(p: e4m3fn[n, 4, 16], q: e4m3fn[8, 16], s: f32[n, 4, 1], t: f32[8, 1]) {
     x = reshape(mul(cast(p, f32), s), [4*n, 16])
-    return linear(cat([x, x]), mul(cast(q, f32), t)) })");
+    return linear(cat([x, x]), mul(cast(q, f32), t)) })"));
   EXPECT_TRUE(IsMadeBy(graph, graph.outputs()[0].arg.value(), "graphopt.gemm")) << Body(graph);
 }
 
@@ -253,8 +246,8 @@ TEST(Dequantize, LetsASumReadOneByteAnElement) {
   for (const char* scale : {"", "1024, 1"}) {
     for (const char* sum : {"sum(x)", "sum(x, [0])", "sum(t(x), [0])"}) {
       const PlanSummary plan = Must(DescribePlan(
-          Optimized(Cat("graph(q: e4m3fn[1024, 1024], s: f32[", scale,
-                        "]) { x = cast(mul(cast(q, f32), s), bf16) return ", sum, " }")),
+          Optimized(Parse(Cat("graph(q: e4m3fn[1024, 1024], s: f32[", scale,
+                              "]) { x = cast(mul(cast(q, f32), s), bf16) return ", sum, " }"))),
           BuiltinRules(), {.device = Device::kCuda}));
       ASSERT_EQ(plan.steps.size(), 1) << sum;
       EXPECT_LT(plan.steps[0].bytes_read + plan.steps[0].bytes_written, 1.25 * 1024 * 1024) << sum;
@@ -278,7 +271,7 @@ void ExpectFp8Products(Device device, const std::string& text,
                        const OptimizeOptions& options = {}) {
   SCOPED_TRACE(text);
   const Graph before = Parse(text);
-  const Graph after = Optimized(text, options);
+  const Graph after = Optimized(before, options);
   size_t products = 0;
   for (const NodeId node : after.nodes()) {
     if (after.op_def(node).name == "graphopt.gemm")
@@ -322,10 +315,7 @@ TEST_P(ScaledProducts, TakeBlockScalesHoweverTheyAreSpelled) {
     return linear(x, w), mm(w, t(w)), matmul(x, v) })");
 }
 
-INSTANTIATE_TEST_SUITE_P(Devices, ScaledProducts,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(Devices, ScaledProducts, EveryDevice(), DeviceName);
 
 TEST(ScaledProduct, TakesReciprocalsAndTheBias) {
   const std::string text = R"(graph(p: e4m3fn[16, 32], q: e4m3fn[16, 32], s: f32[], b: f32[16]) {
@@ -381,7 +371,7 @@ TEST(ScaledProduct, IsFiniteInTheSamePlacesForAnyScale) {
   const std::array<double, 4> scales = {0, HUGE_VAL, NAN, -2};
   for (int row = 0; row < 4; ++row) inputs.at("s").SetFloat(row, scales[row]);
   const TensorMap expected = RunOn(Device::kReference, Parse(text), inputs);
-  for (const auto& [name, got] : RunOn(Device::kCpu, Optimized(text), inputs)) {
+  for (const auto& [name, got] : RunOn(Device::kCpu, Optimized(Parse(text)), inputs)) {
     for (int64_t i = 0; i < got.numel(); ++i) {
       const double want = expected.at(name).GetFloat(i);
       if (std::isfinite(want)) {

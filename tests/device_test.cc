@@ -1,7 +1,6 @@
 // Every device against the reference, and the reference against PyTorch.
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 
 #include "graphopt/runtime/verify.h"
@@ -10,7 +9,7 @@
 #include "ir/src/formats/json.h"
 #include "runtime/src/random.h"
 #include "tests/random_graph.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -53,13 +52,6 @@ TEST_P(TorchCases, GivePyTorchsResultsWithoutRewriting) {
   for (const std::filesystem::path& folder : Cases()) CheckCase(folder, GetParam(), false);
 }
 
-void ExpectLikeReference(Device device, const std::string& text) {
-  SCOPED_TRACE(text);
-  const Graph graph = Parse(text);
-  const TensorMap inputs = RandomInputs(graph, 1);
-  ExpectClose(graph, RunOn(device, graph, inputs), RunOn(Device::kReference, graph, inputs));
-}
-
 TEST_P(Kernels, CastEveryValueOfEverySmallType) {
   Graph graph;
   TensorMap inputs;
@@ -99,39 +91,39 @@ TEST_P(Kernels, CastWideValuesNearEveryBoundary) {
   const ValueId input = Must(graph.AddInput("x", x.type()));
   for (const DTypeInfo& to : AllDTypes())
     graph.AddOutput({Must(graph.Add("cast", {input, to.dtype}))});
-  ExpectClose(graph, RunOn(GetParam(), graph, {{"x", x}}),
-              RunOn(Device::kReference, graph, {{"x", x}}));
+  ExpectLikeReference(GetParam(), graph, {{"x", x}});
 }
 
 TEST_P(Kernels, TakeSizesThatAreNoMultipleOfATile) {
   for (const char* shape :
        {"1, 1", "3, 5", "65, 129", "257, 72", "1000, 3", "2, 40001", "70, 4104"}) {
-    ExpectLikeReference(GetParam(), Cat("graph(x: bf16[", shape, R"(], s: f32[]) {
+    SCOPED_TRACE(shape);
+    ExpectLikeReference(GetParam(), Parse(Cat("graph(x: bf16[", shape, R"(], s: f32[]) {
       q, top = graphopt.quantize_amax(x, s, e4m3fn, min=-448.0, max=448.0)
       wide = cast(x, f32)
       v, m = var_mean(wide, dim=[0], correction=0)
       return q, t(q), top, sum(abs(wide)), sum(abs(wide), dim=[0]), sum(abs(wide), dim=[1]), v, m,
-             softmax(wide, -1), amin(x, dim=[1]), argmax(x, dim=0), reshape(t(x), [-1]) })"));
+             softmax(wide, -1), amin(x, dim=[1]), argmax(x, dim=0), reshape(t(x), [-1]) })")));
   }
 }
 
 TEST_P(Kernels, TransposeOnLoadAndOnStore) {
   ExpectLikeReference(GetParam(),
-                      R"(graph(a: f32[3, 70, 66], b: f16[3, 66, 70], c: f64[70, 3, 66]) {
+                      Parse(R"(graph(a: f32[3, 70, 66], b: f16[3, 66, 70], c: f64[70, 3, 66]) {
     y = add(a, transpose(b, 1, 2))
-    return y, permute(y, [2, 0, 1]), permute(add(c, transpose(a, 0, 1)), [2, 1, 0]) })");
+    return y, permute(y, [2, 0, 1]), permute(add(c, transpose(a, 0, 1)), [2, 1, 0]) })"));
 }
 
 TEST_P(Kernels, TakeEmptyTensors) {
-  ExpectLikeReference(GetParam(), R"(graph(x: f32[0, 4], w: f32[4, 3], s: f32[]) {
+  ExpectLikeReference(GetParam(), Parse(R"(graph(x: f32[0, 4], w: f32[4, 3], s: f32[]) {
     v, m = var_mean(x, dim=[0])
     return graphopt.quantize(x, s, e5m2), t(x), sum(x), sum(x, dim=[0]), amax(x, dim=[1]), v, m,
-           mm(x, w), mm(t(x), x), cat([x, t(w)]) })");
+           mm(x, w), mm(t(x), x), cat([x, t(w)]) })"));
 }
 
 TEST_P(Kernels, MultiplyEveryTypeAndLayout) {
   ExpectLikeReference(GetParam(),
-                      R"(graph(a: f32[32, 48], b: f32[16, 48], c: f32[2, 5, 48], s: f32[]) {
+                      Parse(R"(graph(a: f32[32, 48], b: f32[16, 48], c: f32[2, 5, 48], s: f32[]) {
     h = cast(a, f16)
     p = cast(a, e4m3fn)
     q = cast(b, e5m2)
@@ -141,7 +133,7 @@ TEST_P(Kernels, MultiplyEveryTypeAndLayout) {
            mm(slice(a, 1, 1, 17), b), mm(slice(a, 1, 0, 32, 2), b), matmul(a, select(b, 0, 3)),
            _scaled_mm(p, t(q), s, mul(s, 3), out_dtype=bf16), _scaled_mm(t(q), slice(p, 0, 0, 16), s, s, out_dtype=f32),
            _scaled_mm(q, t(q), s, s, out_dtype=f32), _scaled_mm(odd, t(odd), s, s, out_dtype=f16),
-           _scaled_mm(cast(a, e4m3fnuz), t(cast(b, e5m2fnuz)), s, s, out_dtype=f32) })");
+           _scaled_mm(cast(a, e4m3fnuz), t(cast(b, e5m2fnuz)), s, s, out_dtype=f32) })"));
 }
 
 TEST_P(Kernels, KeepNaNInItsOwnRow) {
@@ -165,16 +157,15 @@ TEST_P(Kernels, FindALargeMeanOfALongColumnToTheLastBit) {
 }
 
 TEST_P(Kernels, AgreeWithTheReferenceOnRandomGraphs) {
-  // The CUDA devices compile each graph. $GRAPHOPT_SEEDS asks for a longer run.
-  const char* asked = std::getenv("GRAPHOPT_SEEDS");
-  const int seeds = asked != nullptr ? std::stoi(asked) : GetParam() == Device::kCpu ? 300 : 16;
+  // The CUDA devices compile each graph.
+  const int seeds = NumSeeds(GetParam() == Device::kCpu ? 300 : 16);
   for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     const Graph graph = RandomGraph(seed, 50);
     SCOPED_TRACE(Cat("seed ", seed, "\n", PrintGraph(graph)));
     Graph optimized = graph;
     // These turn a division into a product, which rounds otherwise even on whole numbers.
     if (seed % 2 == 0) Must(Optimize(optimized, BuiltinRules(), {.disable = {"gemm.*scale"}}));
-    auto oracle = Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kReference}));
+    auto oracle = Compiled(graph, Device::kReference);
     absl::StatusOr<Executable> tested =
         Executable::Compile(optimized, BuiltinRules(), {.device = GetParam()});
     ASSERT_EQ(Message(tested), "no error");
@@ -192,8 +183,7 @@ TEST_P(Kernels, WaitForAJoinThatIsAlsoWrittenThroughAView) {
     one = select(x, 0, 1)
     both = permute(stack([one, sum(round(cast(one, f32)))]), [0])
     return both, graphopt.take(unfold(both, 0, 1, 2), reshape(arange(0, -1, step=-1), [1, 1])) })");
-  const TensorMap inputs = RandomInputs(graph, 0);
-  ExpectClose(graph, RunOn(GetParam(), graph, inputs), RunOn(Device::kReference, graph, inputs));
+  ExpectLikeReference(GetParam(), graph);
 }
 
 TEST_P(Runs, KeepBatchNormsVarianceBesideALargeMean) {
@@ -235,7 +225,7 @@ TEST_P(Runs, ReadAllStateBeforeWritingAnyAndCarryItOn) {
   Must(graph.SetData(0, Tensor({DType::kF32, {2}}, {1, 2})));
   Must(graph.SetData(1, Tensor({DType::kF32, {2}}, {10, 20})));
   const TensorMap inputs = {{"x", Tensor({DType::kF32, {2}}, {100, 200})}};
-  auto executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+  auto executable = Compiled(graph, GetParam());
   const TensorMap first = Must(executable.Run(inputs));
   const TensorMap second = Must(executable.Run(inputs));
   const auto leads = [](const TensorMap& results) {
@@ -252,17 +242,9 @@ TEST_P(Runs, ReadAllStateBeforeWritingAnyAndCarryItOn) {
   EXPECT_EQ(graph.inputs()[0].data.GetFloat(0), 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, TorchCases,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
-INSTANTIATE_TEST_SUITE_P(On, Runs,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
-INSTANTIATE_TEST_SUITE_P(On, Kernels,
-                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, TorchCases, EveryDevice(), DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, Runs, EveryDevice(), DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, Kernels, EveryBackend(), DeviceName);
 
 }  // namespace
 }  // namespace graphopt::test

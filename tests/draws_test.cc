@@ -3,7 +3,7 @@
 #include <set>
 
 #include "runtime/src/state_file.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -11,22 +11,16 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::Key;
 
-Executable Compiled(const Graph& graph, Device device, uint64_t seed = 0) {
-  return Must(Executable::Compile(graph, BuiltinRules(), {.device = device, .seed = seed}));
-}
-
-Graph Optimized(Graph graph) {
-  Must(Optimize(graph, BuiltinRules(), {.evaluate_constants = FoldOnCpu(BuiltinRules())}));
-  return graph;
-}
-
-bool Same(const Tensor& a, const Tensor& b) {
-  return a.type() == b.type() && std::ranges::equal(a.bytes(), b.bytes());
+Graph Folded(const Graph& graph) {
+  return Optimized(graph, {.evaluate_constants = FoldOnCpu(BuiltinRules())});
 }
 
 void ExpectSame(const TensorMap& got, const TensorMap& expected) {
   ASSERT_EQ(got.size(), expected.size());
-  for (const auto& [name, tensor] : expected) EXPECT_TRUE(Same(got.at(name), tensor)) << name;
+  for (const auto& [name, tensor] : expected) {
+    EXPECT_EQ(got.at(name).type(), tensor.type()) << name;
+    EXPECT_TRUE(SameBytes(got.at(name), tensor)) << name;
+  }
 }
 
 double Moment(const Tensor& tensor, int power, double centre = 0) {
@@ -63,7 +57,7 @@ TEST_P(Draws, AreTheSameOnEveryDeviceAndAfterRewriting) {
   })");
   const TensorMap inputs = RandomInputs(graph, 1);
   Executable reference = Compiled(graph, Device::kReference, 5);
-  Executable device = Compiled(Optimized(graph), GetParam(), 5);
+  Executable device = Compiled(Folded(graph), GetParam(), 5);
   for (int step = 0; step < 2; ++step)
     ExpectSame(Must(device.Run(inputs)), Must(reference.Run(inputs)));
 }
@@ -96,14 +90,11 @@ TEST_P(Draws, ResumeOnAnotherDeviceAndShape) {
   ExpectSame(Must(first.Run(small)), Must(whole.Run(small)));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Draws,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, Draws, EveryDevice(), DeviceName);
 
 TEST(Dropout, DiffersBetweenCallsStepsAndSeeds) {
-  const Graph graph = Optimized(
-      Parse("graph(x: f32[200]) { return dropout(x, 0.5, True), dropout(x, 0.5, True) }"));
+  const Graph graph =
+      Folded(Parse("graph(x: f32[200]) { return dropout(x, 0.5, True), dropout(x, 0.5, True) }"));
   std::set<std::vector<std::byte>> seen;
   for (const uint64_t seed : {0, 1}) {
     Executable executable = Compiled(graph, Device::kCpu, seed);
@@ -119,7 +110,7 @@ TEST(Dropout, DiffersBetweenCallsStepsAndSeeds) {
 TEST(Dropout, DropsItsShareAndItsGradientUsesTheSameMask) {
   constexpr int64_t kCount = 10007;
   for (const double p : {0.0625, 0.5, 0.75}) {
-    const Graph graph = Optimized(
+    const Graph graph = Folded(
         Parse(Cat("graph(x: f32[", kCount, "]) { y, kept = native_dropout(x, ", std::to_string(p),
                   ", True) return y, kept, native_dropout_backward(x, kept, 4.0) }")));
     const TensorMap inputs = RandomInputs(graph, 1);
@@ -137,7 +128,7 @@ TEST(Dropout, DropsItsShareAndItsGradientUsesTheSameMask) {
 // The second step stores the generator's next key.
 TEST(Dropout, FusesWithItsNeighbours) {
   for (const char* type : {"f32[257, 129]", "f16[3, 67, 129]", "bf16[4099, 7]"}) {
-    const Graph graph = Optimized(Parse(Cat("graph(x: ", type, ", rest: ", type, R"() {
+    const Graph graph = Folded(Parse(Cat("graph(x: ", type, ", rest: ", type, R"() {
       return add(dropout(gelu(x), 0.1, True), rest) })")));
     const int64_t bytes = graph.type(graph.inputs()[0].value).size_bytes();
     for (const Device device : {Device::kCpu, Device::kCudaEmu}) {
@@ -154,7 +145,7 @@ TEST(Dropout, DrawsNothingInEvalMode) {
     return feature_dropout(alpha_dropout(dropout(x, 0.5, False), 0.0, True), 0.5, False) })");
   Executable executable = Compiled(graph, Device::kCpu);
   const TensorMap inputs = RandomInputs(graph, 1);
-  EXPECT_TRUE(Same(Must(executable.Run(inputs)).at("output_0"), inputs.at("x")));
+  ExpectSame(Must(executable.Run(inputs)), {{"output_0", inputs.at("x")}});
   EXPECT_TRUE(Must(executable.GetState()).empty());
 }
 
@@ -216,7 +207,7 @@ TEST(RandomOps, DrawTheSameAfterEveryFormat) {
   const TensorMap inputs = RandomInputs(graph, 1);
   for (const char* extension : {".pb", ".graph", ".pt2"}) {
     const std::string path = ::testing::TempDir() + "draws" + extension;
-    Must(SaveGraph(Optimized(graph), path));
+    Must(SaveGraph(Folded(graph), path));
     ExpectSame(RunOn(Device::kReference, Must(LoadGraph(path)), inputs),
                RunOn(Device::kReference, graph, inputs));
   }

@@ -7,7 +7,7 @@
 #include "graphopt/patterns/fp8.h"
 #include "graphopt/runtime/verify.h"
 #include "ir/src/ops.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -26,15 +26,9 @@ Tensor Filled(const Ints& shape, double value) {
   return {{DType::kF32, shape}, std::vector(Product(shape), value)};
 }
 
-bool SameBytes(const Tensor& a, const Tensor& b) {
-  return std::ranges::equal(a.bytes(), b.bytes());
-}
-
 class Fp8Recipes : public DeviceTest {
  protected:
-  static Executable Compile(const Graph& graph) {
-    return Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
-  }
+  static Executable Compile(const Graph& graph) { return Compiled(graph, GetParam()); }
 
   // The scales of x after each step, where x holds these values in turn.
   static std::vector<double> ScalesAfter(const Fp8Options& options, const std::vector<double>& xs) {
@@ -160,15 +154,6 @@ std::string AwkwardLayer(std::string_view dtype, std::string_view tokens = "7") 
                              {{"T[", Cat(dtype, "[")}, {"S", std::string(tokens)}});
 }
 
-TensorMap InF64(TensorMap tensors) {
-  for (auto& [name, tensor] : tensors) {
-    Tensor wide({DType::kF64, tensor.shape()});
-    for (int64_t i = 0; i < wide.numel(); ++i) wide.SetFloat(i, tensor.GetFloat(i));
-    tensor = wide;
-  }
-  return tensors;
-}
-
 // A cast to e4m3 moves an element by at most 1/16, and one to e5m2 by 1/8. On average it is far
 // less, so a product of the two stays under that, but it cannot come near f16's error.
 void ExpectFp8Error(const TensorMap& got, const TensorMap& exact) {
@@ -195,10 +180,7 @@ TEST_P(Fp8Recipes, PaddedLayersMatchF64) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Fp8Recipes,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, Fp8Recipes, EveryDevice(), DeviceName);
 
 TEST(Fp8Graphs, PaddingLetsCublasLtTakeEveryProduct) {
   for (const Recipe recipe : kRecipes) {

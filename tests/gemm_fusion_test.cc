@@ -25,12 +25,6 @@ PlanSummary PlanOf(const Graph& graph, int compute_capability = 90) {
                            {.device = Device::kCudaEmu, .compute_capability = compute_capability}));
 }
 
-int64_t Bytes(const PlanSummary& plan) {
-  int64_t bytes = 0;
-  for (const PlanSummary::Step& step : plan.steps) bytes += step.bytes_read + step.bytes_written;
-  return bytes;
-}
-
 // The reference device sums in f64, and runs the graph as it was written.
 void ExpectRightValues(const Graph& graph, const RunOptions& options) {
   const TensorMap inputs = RandomInputs(graph, 1);
@@ -87,7 +81,7 @@ TEST_P(GemmFusion, TakesNoMoreStepsThanTheProductAlone) {
     ASSERT_EQ(plan.steps.size(), bare.steps.size());
     EXPECT_EQ(plan.steps.back().kind, "gemm");
     EXPECT_EQ(plan.steps.back().fallback, "");
-    EXPECT_EQ(Bytes(plan) - Bytes(bare),
+    EXPECT_EQ(BytesMoved(plan) - BytesMoved(bare),
               (bias ? row_bytes : 0) + (addend ? kSizes.m * row_bytes : 0));
   }
 }
@@ -165,8 +159,8 @@ TEST_P(GemmFusion, NeverMovesMoreBytes) {
         "exp(add($p, add($same, reshape($cube, [$M, $N]))))"}) {
     Graph unfused = GraphOf(outputs);
     Must(Optimize(unfused, BuiltinRules(), {.disable = {"gemm.*"}}));
-    EXPECT_LE(Bytes(OptimizedPlan(outputs)),
-              Bytes(PlanOf(unfused, GetParam().compute_capability())))
+    EXPECT_LE(BytesMoved(OptimizedPlan(outputs)),
+              BytesMoved(PlanOf(unfused, GetParam().compute_capability())))
         << outputs;
   }
 }
@@ -211,7 +205,7 @@ TEST(GemmRules, MoveAGradientsScaleIntoBothProducts) {
     EXPECT_THAT(Fusions(graph), ElementsAre("operand_scale", "operand_scale"));
     const PlanSummary plan = PlanOf(Optimized(graph));
     EXPECT_EQ(plan.steps.size(), 2);
-    EXPECT_EQ(Bytes(plan), 2 * (80 + 60 + 48) * SizeBytes(dtype));
+    EXPECT_EQ(BytesMoved(plan), 2 * (80 + 60 + 48) * SizeBytes(dtype));
     for (const Device device : {Device::kCpu, Device::kCudaEmu})
       ExpectRightValues(graph, {.device = device});
     EXPECT_THAT(Fusions(backward(dtype, "exp(dy)")), IsEmpty());
@@ -231,10 +225,8 @@ TEST_P(GemmOnDevice, AccumulatesInPlace) {
       return )",
                   in_place ? "before" : "mm(total, next)", " }"));
     Must(graph.SetData(0, Tensor({DType::kF32, {16, 16}})));
-    Executable fused =
-        Must(Executable::Compile(Optimized(graph), BuiltinRules(), {.device = GetParam()}));
-    Executable plain =
-        Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kReference}));
+    Executable fused = Compiled(Optimized(graph), GetParam());
+    Executable plain = Compiled(graph, Device::kReference);
     EXPECT_EQ(fused.plan().steps.size(), in_place ? 2 : 3);
     for (int step = 0; step < 3; ++step) {
       const TensorMap inputs = RandomInputs(graph, step);
@@ -251,16 +243,14 @@ TEST_P(GemmOnDevice, KeepsNanThroughRelu) {
   for (int i = 0; i < 8; ++i) EXPECT_EQ(std::isnan(result.GetFloat(i)), i < 4) << i;
 }
 
-INSTANTIATE_TEST_SUITE_P(, GemmOnDevice,
-                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(, GemmOnDevice, EveryBackend(), DeviceName);
 
 TEST(GemmOnCpu, LeavesItsTermsToAKernelThatFollows) {
   for (const std::string_view output :
        {"exp(add($p, $bias))", "relu(add(add($p, $bias), $same))"}) {
     const Graph graph = ProductGraph().Add(output, kF32).Build();
     const auto bytes = [](const Graph& one) {
-      return Bytes(Must(DescribePlan(one, BuiltinRules(), {.device = Device::kCpu})));
+      return BytesMoved(Must(DescribePlan(one, BuiltinRules(), {.device = Device::kCpu})));
     };
     EXPECT_EQ(bytes(Optimized(graph)), bytes(graph)) << output;
     ExpectRightValues(graph, {.device = Device::kCpu});

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/strings/str_replace.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 
@@ -86,10 +86,5 @@ class ProductGraph {
   std::string body_;
   std::vector<std::string> outputs_;
 };
-
-inline Graph Optimized(Graph graph) {
-  Must(Optimize(graph, BuiltinRules()));
-  return graph;
-}
 
 }  // namespace graphopt::test

@@ -9,6 +9,7 @@
 #include "ir/src/file.h"
 #include "runtime/src/cuda/cuda_backend.h"
 #include "tests/file_support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -53,15 +54,13 @@ class Cache : public FolderTest {
   // Checks the result too.
   static Outcome Run(double factor, const fs::path& folder) {
     const Variable variable("GRAPHOPT_CACHE_DIR", folder.c_str());
-    Graph graph = Parse(Cat("graph(x: f32[1]) { return mul(x, ", std::to_string(factor), ") }"));
+    const Graph graph =
+        Parse(Cat("graph(x: f32[1]) { return mul(x, ", std::to_string(factor), ") }"));
     std::vector<std::string> calls;
-    std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator({.calls = &calls}));
-    Plan plan = Must(MakePlan(graph, *backend));
-    const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
-    const std::vector<Tensor> inputs = {Tensor({DType::kF32, {1}}, {2})};
-    Must(engine->SetInputs(inputs));
-    EXPECT_EQ(Must(engine->Run({true}))[0].GetFloat(0), 2 * factor);
-    return {std::ranges::count(calls, "Compile") > 0, engine->backend()->warnings()};
+    const Emulated emulated(graph, {.calls = &calls});
+    const TensorMap results = emulated.Run({{"x", Tensor({DType::kF32, {1}}, {2})}});
+    EXPECT_EQ(results.at("output_0").GetFloat(0), 2 * factor);
+    return {std::ranges::count(calls, "Compile") > 0, emulated.engine->backend()->warnings()};
   }
 };
 

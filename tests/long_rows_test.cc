@@ -1,5 +1,5 @@
 // The CPU passes twice over a long row while it is in the cache, where a GPU takes two kernels.
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -34,10 +34,8 @@ TEST(LongRows, AreReadFromMemoryOnceOnTheCpu) {
 TEST(LongRows, GiveTheReferencesResults) {
   const Graph graph = BatchNormBackward({27, 17, 25, 25});
   ASSERT_LT(Passes(graph, Device::kCpu), 1.01);
-  Graph optimized = graph;
-  Must(Optimize(optimized, BuiltinRules()));
   const TensorMap inputs = RandomInputs(graph, 1);
-  ExpectClose(graph, RunOn(Device::kCpu, optimized, inputs),
+  ExpectClose(graph, RunOn(Device::kCpu, Optimized(graph), inputs),
               RunOn(Device::kReference, graph, inputs));
 }
 

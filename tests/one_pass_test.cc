@@ -6,18 +6,12 @@
 #include "graphopt/runtime/verify.h"
 #include "runtime/src/tolerance.h"
 #include "tests/one_pass_graphs.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
 
 constexpr std::array kDTypes = {DType::kF32, DType::kF16, DType::kBF16};
-
-Graph Optimized(std::string_view text) {
-  Graph graph = Parse(text);
-  Must(Optimize(graph, BuiltinRules()));
-  return graph;
-}
 
 // What a plan does to a tensor of some number of elements.
 struct Effort {
@@ -40,7 +34,7 @@ Effort EffortOf(const Graph& graph, Device device, int64_t elements) {
 
 // `bytes` leaves out scales, padding and reduction scratch, which get a tenth more.
 void ExpectEffort(std::string_view text, int64_t elements, const Effort& most) {
-  const Graph graph = Optimized(text);
+  const Graph graph = Optimized(Parse(text));
   for (const Device device : {Device::kCudaEmu, Device::kCpu}) {
     const Effort got = EffortOf(graph, device, elements);
     EXPECT_EQ(got.passes, most.passes) << ToString(device);
@@ -115,7 +109,7 @@ TEST(OnePass, LeavesNearMissesApart) {
   const auto passes = [](std::string_view statements) {
     SCOPED_TRACE(statements);
     const Graph graph = Optimized(
-        Cat("graph(x: bf16[1024, 1024], d: bf16[1024, 1024], s: f32[]) {", statements, "}"));
+        Parse(Cat("graph(x: bf16[1024, 1024], d: bf16[1024, 1024], s: f32[]) {", statements, "}")));
     const int on_cpu = EffortOf(graph, Device::kCpu, 1024 * 1024).passes;
     EXPECT_EQ(EffortOf(graph, Device::kCudaEmu, 1024 * 1024).passes, on_cpu);
     return on_cpu;
@@ -137,7 +131,7 @@ TEST(OnePass, LeavesNearMissesApart) {
   // The other copy has a scale of its own, which comes from the first.
   EXPECT_EQ(passes("y = mul(x, s)\nreturn cast(y, e4m3fn), t(cast(div(x, amax(y)), e4m3fn))"), 2);
   // Rows so long have more weight gradients than registers hold.
-  const Graph wide = Optimized(NormBackward(DType::kBF16, {1024, 12288}, true));
+  const Graph wide = Optimized(Parse(NormBackward(DType::kBF16, {1024, 12288}, true)));
   EXPECT_EQ(EffortOf(wide, Device::kCudaEmu, int64_t{1024} * 12288).passes, 2);
 }
 
@@ -160,12 +154,6 @@ Tensor Dequantized(const Tensor& data, const Tensor& scales, bool transposed, co
     }
   }
   return values;
-}
-
-Tensor InF64(const Tensor& tensor) {
-  Tensor wide({DType::kF64, tensor.shape()});
-  for (int64_t i = 0; i < tensor.numel(); ++i) wide.SetFloat(i, tensor.GetFloat(i));
-  return wide;
 }
 
 // Every `stride`th producer from `first` on, against the same graph on the reference device, and
@@ -199,7 +187,7 @@ void ExpectRightValues(Device device, size_t recipe_number, size_t first, size_t
     if (name.starts_with("s_")) tensor.SetFloat(0, 5.5);
     exact_inputs[name] = name.starts_with("s_") ? tensor : InF64(tensor);
   }
-  const TensorMap got = RunOn(device, Optimized(narrow.Text()), inputs);
+  const TensorMap got = RunOn(device, Optimized(graph), inputs);
   ExpectClose(graph, got, RunOn(Device::kReference, graph, inputs));
 
   const TensorMap truth = RunOn(Device::kReference, Parse(exact.Text()), exact_inputs);
@@ -242,12 +230,10 @@ TEST_P(OnePassValues, MatchF64ForAnRmsNormsGradients) {
   for (const auto& [dtype, shape] :
        {std::pair(DType::kF32, Ints{3, 7, 1031}), std::pair(DType::kF16, Ints{99, 2056}),
         std::pair(DType::kBF16, Ints{531, 72})}) {
-    const Graph graph = Optimized(NormBackward(dtype, shape, true));
+    const Graph graph = Optimized(Parse(NormBackward(dtype, shape, true)));
     const TensorMap inputs = RandomInputs(graph, 1);
-    TensorMap exact;
-    for (const auto& [name, tensor] : inputs) exact[name] = InF64(tensor);
     const TensorMap truth =
-        RunOn(Device::kReference, Parse(NormBackward(DType::kF64, shape, true)), exact);
+        RunOn(Device::kReference, Parse(NormBackward(DType::kF64, shape, true)), InF64(inputs));
     for (const auto& [name, tensor] : RunOn(GetParam(), graph, inputs))
       EXPECT_LE(RelativeError(InF64(tensor), truth.at(name)), ToleranceOf(dtype))
           << Cat(name, " in ", dtype);
@@ -259,9 +245,7 @@ TEST_P(OnePassValues, MatchF64WithCurrentScaling) { ExpectRightValues(GetParam()
 TEST_P(OnePassValues, MatchF64WithRowwiseScaling) { ExpectRightValues(GetParam(), "rowwise"); }
 TEST_P(OnePassValues, MatchF64WithBlockScaling) { ExpectRightValues(GetParam(), "mx"); }
 
-INSTANTIATE_TEST_SUITE_P(On, OnePassValues,
-                         ::testing::Values(Device::kCpu, Device::kCudaEmu, Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, OnePassValues, EveryBackend(), DeviceName);
 
 }  // namespace
 }  // namespace graphopt::test

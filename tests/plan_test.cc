@@ -2,7 +2,7 @@
 #include "graphopt/runtime/verify.h"
 #include "kernels/src/cpu/block_program.h"
 #include "runtime/src/backend.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -10,9 +10,7 @@ namespace {
 using ::testing::ElementsAre;
 
 PlanSummary PlanOf(std::string_view text, RunOptions options = {.device = Device::kCudaEmu}) {
-  Graph graph = Parse(text);
-  Must(Optimize(graph, BuiltinRules()));
-  return Must(DescribePlan(graph, BuiltinRules(), options));
+  return Must(DescribePlan(Optimized(Parse(text)), BuiltinRules(), options));
 }
 
 std::vector<std::string> Kinds(const std::vector<PlanSummary::Step>& steps) {
@@ -23,9 +21,7 @@ std::vector<std::string> Kinds(const std::vector<PlanSummary::Step>& steps) {
 }
 
 double BytesPerElement(const PlanSummary& plan, int64_t elements) {
-  int64_t bytes = 0;
-  for (const PlanSummary::Step& step : plan.steps) bytes += step.bytes_read + step.bytes_written;
-  return static_cast<double>(bytes) / static_cast<double>(elements);
+  return static_cast<double>(BytesMoved(plan)) / static_cast<double>(elements);
 }
 
 TEST(Plan, ReadsADelayedCastsInputOnceForBothLayouts) {
@@ -128,8 +124,7 @@ TEST(Plan, KeepsTemporariesInTheResultAndOverEachOther) {
     EXPECT_LT(Must(DescribePlan(graph, BuiltinRules(), {.device = device})).peak_bytes,
               1.1 * 512 * 512 * 4);
   }
-  const TensorMap inputs = RandomInputs(graph, 1);
-  ExpectClose(graph, RunOn(Device::kCpu, graph, inputs), RunOn(Device::kReference, graph, inputs));
+  ExpectLikeReference(Device::kCpu, graph);
 }
 
 TEST(Plan, HoldsTiedWeightsOnce) {
@@ -206,7 +201,7 @@ TEST(Cpu, GivesTheSameBitsWithEveryInstructionSet) {
 
 TEST(Cpu, ReusesAResultsMemoryOnlyOnceTheCallerLetsGo) {
   const Graph graph = Parse("graph(x: f32[4]) { return neg(x) }");
-  auto executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu}));
+  auto executable = Compiled(graph, Device::kCpu);
   const Tensor kept = Must(executable.Run(RandomInputs(graph, 1))).at("output_0");
   const std::byte* second = Must(executable.Run(RandomInputs(graph, 2))).at("output_0").data();
   EXPECT_NE(second, kept.data());

@@ -2,7 +2,7 @@
 #include "graphopt/runtime/benchmark.h"
 #include "kernels/src/cuda/generator.h"
 #include "runtime/src/cuda/cuda_backend.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -21,12 +21,9 @@ constexpr std::string_view kCounting = R"(
 )";
 
 TEST(Replay, MakesASteadyStepOneCall) {
-  Graph graph = Parse(kCounting);
-  Must(Lower(graph, BuiltinRules()));
+  const Graph graph = Parse(kCounting);
   std::vector<std::string> calls;
-  std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator({.calls = &calls}));
-  Plan plan = Must(MakePlan(graph, *backend));
-  const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
+  const std::unique_ptr<Engine> engine = Emulated(graph, {.calls = &calls}).engine;
   const TensorMap named = RandomInputs(graph, 1);
   std::vector<Tensor> inputs = {{}, named.at("x"), named.at("w"), named.at("image")};
   const auto run = [&](bool wanted) {
@@ -93,7 +90,7 @@ class Repeats : public DeviceTest {};
 
 TEST_P(Repeats, AdvanceTheStateOnceEach) {
   const Graph graph = Parse(kCounting);
-  Executable executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+  Executable executable = Compiled(graph, GetParam());
   for (int run = 1; run <= 4; ++run) {
     const TensorMap inputs = RandomInputs(graph, run);
     Graph expected = graph;
@@ -105,7 +102,7 @@ TEST_P(Repeats, AdvanceTheStateOnceEach) {
 
 TEST_P(Repeats, AreTimedWholeAndByStep) {
   const Graph graph = Parse(kCounting);
-  Executable executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+  Executable executable = Compiled(graph, GetParam());
   EXPECT_THAT(Message(Benchmark(executable, {})), HasSubstr("is missing"));
   const BenchmarkResult result =
       Must(Benchmark(executable, RandomInputs(graph, 1), {.runs = 5, .per_step = true}));
@@ -117,10 +114,7 @@ TEST_P(Repeats, AreTimedWholeAndByStep) {
   EXPECT_GT(Must(executable.GetState()).at("state.count").GetFloat(0), 2 * result.runs);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Repeats,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(On, Repeats, EveryDevice(), DeviceName);
 
 }  // namespace
 }  // namespace graphopt::test

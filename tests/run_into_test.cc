@@ -5,7 +5,7 @@
 
 #include "runtime/src/cuda/cuda_backend.h"
 #include "runtime/src/host_memory.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -38,8 +38,8 @@ TEST(RunInto, GivesWhatRunGives) {
   const Graph graph = Parse(kMixed);
   for (const Device device : {Device::kReference, Device::kCpu, Device::kCudaEmu}) {
     SCOPED_TRACE(ToString(device));
-    Executable plain = Must(Executable::Compile(graph, BuiltinRules(), {.device = device}));
-    Executable lent = Must(Executable::Compile(graph, BuiltinRules(), {.device = device}));
+    Executable plain = Compiled(graph, device);
+    Executable lent = Compiled(graph, device);
     std::vector<std::pair<TensorMap, TensorMap>> kept;
     for (int run = 0; run < 6; ++run) {
       TensorMap inputs = RandomInputs(graph, run);
@@ -53,7 +53,7 @@ TEST(RunInto, GivesWhatRunGives) {
     }
     for (const auto& [got, expected] : kept) {
       for (const auto& [name, tensor] : expected)
-        EXPECT_TRUE(std::ranges::equal(got.at(name).bytes(), tensor.bytes())) << name;
+        EXPECT_TRUE(SameBytes(got.at(name), tensor)) << name;
     }
 
     TensorMap inputs = RandomInputs(graph, 0);
@@ -76,11 +76,9 @@ TEST(RunInto, GivesWhatRunGives) {
 }
 
 TEST(RunInto, ReplaysForAddressesThatComeAgain) {
-  Graph graph = Parse("graph(x: f32[1]) { return mul(x, 2.0) }");
+  const Graph graph = Parse("graph(x: f32[1]) { return mul(x, 2.0) }");
   std::vector<std::string> calls;
-  std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator({.calls = &calls}));
-  Plan plan = Must(MakePlan(graph, *backend));
-  const auto engine = Must(MakeInterpreter(graph, std::move(plan), std::move(backend)));
+  const std::unique_ptr<Engine> engine = Emulated(graph, {.calls = &calls}).engine;
   std::vector<Tensor> inputs = {OnDevice(Tensor({DType::kF32, {1}}))};
   std::vector<Tensor> results(40);
   for (Tensor& result : results) result = OnDevice(inputs[0]);

@@ -6,7 +6,7 @@
 #include "ir/src/lexer.h"
 #include "ir/src/size_expr.h"
 #include "runtime/src/random.h"
-#include "tests/support.h"
+#include "tests/run_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -118,7 +118,7 @@ TEST_P(Resizing, CarriesStateFromShapeToShape) {
     write total = add(total, sum(x))
     return mul(y, b) })"));
   Must(graph.SetData(0, Tensor({DType::kF32, {}})));
-  Executable executable = Must(Executable::Compile(graph, BuiltinRules(), {.device = GetParam()}));
+  Executable executable = Compiled(graph, GetParam());
   const auto run = [&](int64_t x, int64_t y) {
     return executable.Run({{"x", Tensor({DType::kF32, {x}}, std::vector<double>(x, 1))},
                            {"y", Tensor({DType::kF32, {y}}, std::vector<double>(y, 1))}});
@@ -133,10 +133,7 @@ TEST_P(Resizing, CarriesStateFromShapeToShape) {
   EXPECT_THAT(Message(run(2, 5)), HasSubstr("expected f32[2*b] with b = 2, found f32[5]"));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Resizing,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
+INSTANTIATE_TEST_SUITE_P(, Resizing, EveryDevice(), DeviceName);
 
 TEST(Sizes, RefuseAOneThatWouldChangeTheProgram) {
   for (const auto& [name, reason] :
@@ -151,8 +148,7 @@ TEST(Sizes, RefuseAOneThatWouldChangeTheProgram) {
 TEST(Sizes, KeepPyTorchsGuards) {
   Graph graph = Must(LoadGraph(Fixtures() / "programs/guarded.pt2"));
   Must(Optimize(graph, BuiltinRules()));
-  Executable executable =
-      Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu}));
+  Executable executable = Compiled(graph, Device::kCpu);
   const auto run = [&](int64_t rows) {
     return executable.Run({{"x", Tensor({DType::kF32, {rows, 3}})}});
   };
