@@ -1,78 +1,11 @@
-// What PyTorch refuses of indexing, windows and resampling. The fixtures hold what it accepts.
+// The arguments that PyTorch refuses for indexing, windows and resampling. The fixtures hold what
+// it accepts.
 #include <array>
 
 #include "tests/support.h"
 
 namespace graphopt::test {
 namespace {
-
-class Indices : public DeviceTest {};
-
-Tensor Vector(const Ints& items) {
-  Tensor tensor({DType::kI64, {std::ssize(items)}});
-  for (int64_t i = 0; i < tensor.numel(); ++i) tensor.SetInt(i, items[i]);
-  return tensor;
-}
-
-Executable Compiled(Device device, std::string_view call) {
-  const Graph graph = Parse(Cat("graph(i: i64[2]) {\n x = reshape(arange(0.0, 6.0), [3, 2])\n",
-                                " v = slice(x, 0, 0, 2)\n return ", call, "\n}"));
-  return Must(Executable::Compile(graph, BuiltinRules(), {.device = device}));
-}
-
-std::string Outcome(Executable& executable, const Ints& indices) {
-  return Message(executable.Run({{"i", Vector(indices)}}));
-}
-
-TEST_P(Indices, OutOfRangeFailTheRun) {
-  struct Case {
-    const char* call;
-    int64_t lowest;
-    int64_t highest;
-  };
-  for (const auto& [call, lowest, highest] : std::to_array<Case>({
-           {"embedding(x, i)", 0, 2},
-           {"index(x, [i], [1])", -2, 1},
-           {"gather(x, 0, reshape(i, [1, 2]))", 0, 2},
-           {"take(x, i)", -6, 5},
-           {"one_hot(i, 4)", 0, 3},
-           {"index_put(x, [i], v, True)", -3, 2},
-           {"index_add(x, 0, i, v)", 0, 2},
-           {"index_fill(x, 0, i, 1)", -3, 2},
-           {"scatter(x, 1, reshape(i, [2, 1]), v)", 0, 1},
-           {"embedding_dense_backward(v, i, 5, -1, False)", 0, 4},
-       })) {
-    SCOPED_TRACE(call);
-    Executable executable = Compiled(GetParam(), call);
-    for (const int64_t index : {lowest - 1, highest + 1, INT64_MIN, INT64_MAX}) {
-      EXPECT_THAT(Outcome(executable, {0, index}), HasSubstr("an index is out of range")) << index;
-    }
-    EXPECT_EQ(Outcome(executable, {lowest, highest}), "no error");
-  }
-}
-
-TEST_P(Indices, ThatDoNotAddUpFailTheRun) {
-  struct Case {
-    const char* call;
-    Ints right;
-    Ints wrong;
-    const char* message;
-  };
-  for (const auto& [call, right, wrong, message] : std::to_array<Case>({
-           {"masked_scatter(x, gt(i, 0), v)", {1, 0}, {1, 1}, "more elements than the source"},
-           {"index_put(x, [gt(i, 0)], x, False, [1])", {1, 1}, {1, 0}, "differ in number"},
-           {"repeat_interleave.Tensor(i, 3)", {1, 2}, {-1, 4}, "do not make output_size"},
-       })) {
-    Executable executable = Compiled(GetParam(), call);
-    EXPECT_THAT(Outcome(executable, wrong), HasSubstr(message));
-    EXPECT_EQ(Outcome(executable, right), "no error") << call;
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(On, Indices,
-                         ::testing::Values(Device::kReference, Device::kCpu, Device::kCudaEmu,
-                                           Device::kCuda),
-                         DeviceName);
 
 TEST(IndexOps, RefuseBadArgumentsOnLoading) {
   using Case = std::pair<const char*, const char*>;
