@@ -1,4 +1,4 @@
-// Broadcasting and type promotion, as PyTorch defines them.
+// Type inference for pointwise ops, which broadcast and promote as PyTorch defines it.
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -18,11 +18,6 @@ bool IsPromoted(Op op, const Call& call, int index) {
   return call[index].is_value() || (kind == Param::Kind::kOperand && call[index].is_number());
 }
 
-DType DefaultDType(const Arg& number) {
-  if (number.kind() == Arg::Kind::kBool) return DType::kBool;
-  return number.kind() == Arg::Kind::kInt ? DType::kI64 : DType::kF32;
-}
-
 // Tensors with dimensions outrank 0-D tensors, which outrank numbers. A lower rank counts only if
 // it is of a higher category.
 absl::StatusOr<DType> PromoteOperands(Op op, const Call& call) {
@@ -30,7 +25,7 @@ absl::StatusOr<DType> PromoteOperands(Op op, const Call& call) {
   for (int i = 0; i < call.size(); ++i) {
     if (!IsPromoted(op, call, i)) continue;
     const bool tensor = call[i].is_value();
-    const DType dtype = tensor ? call.type(i).dtype : DefaultDType(call[i]);
+    const DType dtype = tensor ? call.type(i).dtype : infer::DefaultDType(call[i]);
     std::optional<DType>& rank = ranks[!tensor ? 2 : call.type(i).rank() == 0 ? 1 : 0];
     GO_ASSIGN_OR_RETURN(rank, infer::Promote(rank.value_or(dtype), dtype));
   }
@@ -54,8 +49,7 @@ absl::StatusOr<TensorType> PromoteAndBroadcast(Op op, const Call& call) {
   TensorType type;
   GO_ASSIGN_OR_RETURN(type.dtype, PromoteOperands(op, call));
   GO_ASSIGN_OR_RETURN(type.shape, BroadcastOperands(call));
-  // Integers are computed in i64, which cannot order or hold these.
-  if (type.dtype == DType::kU64) return Unimplemented("u64 tensors can only be moved and cast");
+  GO_RETURN_IF_ERROR(infer::CheckNotU64(type.dtype));
   return type;
 }
 
@@ -78,20 +72,6 @@ absl::Status CheckScaling(const Call& call, DType compute) {
 
 }  // namespace
 
-absl::StatusOr<Ints> BroadcastShapes(const Ints& a, const Ints& b) {
-  const bool a_longer = a.size() >= b.size();
-  Ints shape = a_longer ? a : b;
-  const Ints& shorter = a_longer ? b : a;
-  for (size_t i = 0; i < shorter.size(); ++i) {
-    int64_t& size = shape[shape.size() - shorter.size() + i];
-    if (size == 1) size = shorter[i];
-    if (shorter[i] != 1 && shorter[i] != size) {
-      return Invalid("shapes ", a, " and ", b, " do not broadcast");
-    }
-  }
-  return shape;
-}
-
 DType CommonDType(Op op, const Call& call) {
   const DType common = PromoteOperands(op, call).value_or(DType::kF32);
   // Whether an op turns integers into floats shows in its result.
@@ -106,20 +86,9 @@ bool SkipsCommonDType(Op op, const Call& call, int index) {
 
 namespace infer {
 
-absl::Status CheckBroadcastsTo(const Ints& shape, const Ints& target) {
-  const absl::StatusOr<Ints> both = BroadcastShapes(shape, target);
-  if (both.ok() && *both == target) return absl::OkStatus();
-  return Invalid("shape ", shape, " does not broadcast to ", target);
-}
-
-absl::Status CheckFloat(DType dtype) {
-  return IsFloat(dtype) ? absl::OkStatus() : Invalid("expected a float tensor, found ", dtype);
-}
-
 absl::StatusOr<DType> Promote(DType a, DType b) {
   if (a == b) return a;
-  const auto is_8_bit_float = [](DType dtype) { return IsFloat(dtype) && SizeBytes(dtype) == 1; };
-  if (!is_8_bit_float(a) && !is_8_bit_float(b)) {
+  if (!IsByteFloat(a) && !IsByteFloat(b)) {
     if (Info(a).category != Info(b).category) return Info(a).category > Info(b).category ? a : b;
     using enum DType;
     for (const DType both : {a, b, kI16, kI32, kI64, kF32}) {
@@ -184,7 +153,7 @@ Result MaskedFill(Op op, const Call& call) {
 }
 
 Result Cast(Op /*op*/, const Call& call) {
-  return One(call[1].is_none() ? call.type(0).dtype : call[1].dtype(), call.type(0).shape);
+  return One(DTypeOr(call[1], call.type(0).dtype), call.type(0).shape);
 }
 
 Result Bitcast(Op /*op*/, const Call& call) {

@@ -1,50 +1,13 @@
 // Type inference for ops that make, rearrange or reduce tensors.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "ir/src/dtypes.h"
 #include "ir/src/infer.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
 
-namespace graphopt {
-
-absl::StatusOr<int> WrapDim(int64_t dim, int rank) {
-  const int range = std::max(rank, 1);
-  if (dim < -range || dim >= range) return Invalid("dim ", dim, " is out of range for rank ", rank);
-  return static_cast<int>(dim < 0 ? dim + range : dim);
-}
-
-absl::StatusOr<Ints> WrapDims(const Ints& dims, int rank) {
-  Ints wrapped;
-  for (const int64_t given : dims) {
-    GO_ASSIGN_OR_RETURN(const int dim, WrapDim(given, rank));
-    if (std::ranges::count(wrapped, dim) > 0) return Invalid("dim ", dim, " is repeated in ", dims);
-    wrapped.push_back(dim);
-  }
-  return wrapped;
-}
-
-absl::StatusOr<ReducedDims> ReducedDimsOf(Op op, const Call& call) {
-  const OpDef& def = call.graph().ops()[IdOf(op)];
-  const int rank = call.type(0).rank();
-  ReducedDims reduced;
-  if (const int dim = def.FindParam("dim"); dim >= 0) {
-    reduced.keep = call[def.FindParam("keepdim")].flag();
-    if (call[dim].kind() == Arg::Kind::kInt) reduced.dims = {call[dim].integer()};
-    if (call[dim].kind() == Arg::Kind::kInts) reduced.dims = call[dim].ints();
-    GO_ASSIGN_OR_RETURN(reduced.dims, WrapDims(reduced.dims, rank));
-    std::ranges::sort(reduced.dims);
-  }
-  if (reduced.dims.empty() || rank == 0) {
-    reduced.dims.resize(rank);
-    std::iota(reduced.dims.begin(), reduced.dims.end(), 0);
-  }
-  return reduced;
-}
-
-namespace infer {
+namespace graphopt::infer {
 namespace {
 
 absl::StatusOr<DType> PromoteList(const Call& call) {
@@ -66,15 +29,13 @@ Result View(Op op, const Call& call) {
 }
 
 Result Full(Op /*op*/, const Call& call) {
-  if (!call[2].is_none()) return One(call[2].dtype(), call[0].ints());
-  if (call[1].kind() == Arg::Kind::kBool) return One(DType::kBool, call[0].ints());
-  return One(call[1].kind() == Arg::Kind::kInt ? DType::kI64 : DType::kF32, call[0].ints());
+  return One(DTypeOr(call[2], DefaultDType(call[1])), call[0].ints());
 }
 
 Result Arange(Op /*op*/, const Call& call) {
   bool real = false;
   for (int i = 0; i < 3; ++i) real = real || call[i].kind() == Arg::Kind::kFloat;
-  const DType dtype = !call[3].is_none() ? call[3].dtype() : real ? DType::kF32 : DType::kI64;
+  const DType dtype = DTypeOr(call[3], real ? DType::kF32 : DType::kI64);
   const double count = std::ceil((call[1].number() - call[0].number()) / call[2].number());
   // Within 2^53 the count and every integer element are exact in a double.
   if (!(count >= 0 && count < 0x1p53) || std::fabs(call[0].number()) >= 0x1p53 ||
@@ -149,7 +110,7 @@ Result Scatter(Op op, const Call& call) {
 Result Reduction(Op op, const Call& call) {
   GO_ASSIGN_OR_RETURN(const ReducedDims reduced, ReducedDimsOf(op, call));
   TensorType type = call.type(0);
-  if (type.dtype == DType::kU64) return Unimplemented("u64 tensors can only be moved and cast");
+  GO_RETURN_IF_ERROR(CheckNotU64(type.dtype));
   bool empty = false;
   for (size_t i = reduced.dims.size(); i-- > 0;) {
     const auto size = type.shape.begin() + reduced.dims[i];
@@ -181,5 +142,4 @@ Result Reduction(Op op, const Call& call) {
   return ResultTypes{type};
 }
 
-}  // namespace infer
-}  // namespace graphopt
+}  // namespace graphopt::infer

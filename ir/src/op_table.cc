@@ -43,6 +43,9 @@ constexpr auto kRows = std::to_array<Row>({
 #undef GO_LIBRARY_OP
 });
 
+// From this row on, a built-in op gives up its name to one that a user registers.
+constexpr Op kFirstYieldingOp = Op::kTan;
+
 bool Has(Op op, Trait trait) { return (kRows[static_cast<size_t>(op)].traits & trait) != 0; }
 
 // "torch.ops.aten.abs.default" is filed under "abs", and "acme.mix.default" under "acme.mix".
@@ -123,7 +126,7 @@ absl::StatusOr<OpId> OpTable::Register(OpSpec spec) {
   if (const OpId old = Find(def.short_name)) {
     const OpDef& holder = (*this)[old];
     const bool own_name = holder.short_name == def.short_name || Key(holder.name) == def.short_name;
-    if (OpOf(old) == Op::kCustom || (OpOf(old) < Op::kTan && own_name))
+    if (OpOf(old) == Op::kCustom || (OpOf(old) < kFirstYieldingOp && own_name))
       return absl::AlreadyExistsError(Cat("op '", def.name, "' is already registered"));
   }
   by_name_[def.short_name] = id;

@@ -2,74 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
-#include <ranges>
 
 namespace graphopt {
 namespace {
 
 using Aliasing = Spelling::Aliasing;
-using Arguments = Spelling::Arguments;
-
-// The ops that the op table does not list under these names, or that alias in a way of their own.
-// Keys have no namespace and no ".default".
-std::map<std::string, Spelling, std::less<>> SpecialSpellings() {
-  std::map<std::string, Spelling, std::less<>> all;
-  const auto add = [&](std::string_view targets, Op op, Spelling spelling) {
-    spelling.op = IdOf(op);
-    for (const auto target : std::views::split(targets, ' ')) {
-      all[std::string(target.begin(), target.end())] = spelling;
-    }
-  };
-  const auto with = [](Arguments arguments, Aliasing aliasing = Aliasing::kNever) {
-    return Spelling{.op = {}, .arguments = arguments, .aliasing = aliasing};
-  };
-  const auto fill = [](int value) {
-    return Spelling{.op = {}, .arguments = Arguments::kFill, .implied = {{"fill_value", value}}};
-  };
-  const auto norm = [](bool writes, std::vector<NamedArg> implied = {}, Ints results = {}) {
-    return Spelling{.op = {},
-                    .implied = std::move(implied),
-                    .results = std::move(results),
-                    .writes_statistics = writes};
-  };
-
-  add("clone lift_fresh_copy", Op::kClone, {});
-  add("contiguous", Op::kContiguous, with(Arguments::kAsGiven, Aliasing::kIfUnchanged));
-  add("to.dtype to.device to.dtype_layout to.other type_as", Op::kCast,
-      with(Arguments::kResultDType, Aliasing::kIfUnchanged));
-  add("reshape reshape_as flatten.using_ints", Op::kReshape,
-      with(Arguments::kResultShape, Aliasing::kIfViewable));
-  add("view_as", Op::kView, with(Arguments::kResultShape, Aliasing::kAlways));
-  add("expand_as", Op::kExpand, with(Arguments::kResultShape, Aliasing::kAlways));
-  add("view.dtype", Op::kBitcast, with(Arguments::kAsGiven, Aliasing::kAlways));
-  add("real resolve_conj resolve_neg", Op::kAlias, with(Arguments::kAsGiven, Aliasing::kAlways));
-  add("_softmax", Op::kSoftmax, with(Arguments::kResultDType));
-  add("var_mean var_mean.dim", Op::kVarMean, {});
-  add("var var.dim", Op::kVar, {});
-  add("zero", Op::kCopy, {.op = {}, .implied = {{"src", 0}}});
-  add("arange arange.start arange.start_step", Op::kArange,
-      {.op = {}, .arguments = Arguments::kResultDType, .implied = {{"start", 0}}});
-
-  add("full full_like new_full scalar_tensor zeros zeros_like new_zeros empty.memory_format "
-      "empty_like new_empty empty_strided new_empty_strided empty_permuted",
-      Op::kFull, fill(0));
-  add("_efficientzerotensor", Op::kFull, fill(0));
-  add("ones ones_like new_ones", Op::kFull, fill(1));
-
-  const std::vector<NamedArg> inference = {{"training", false}};
-  add("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats",
-      Op::kBatchNorm, norm(true));
-  add("cudnn_batch_norm _batch_norm_with_update", Op::kBatchNorm, norm(true, {}, {0, 1, 2, -1}));
-  add("_batch_norm_with_update_functional", Op::kBatchNorm, norm(false, {}, {0, 1, 2, -1, 3, 4}));
-  add("_native_batch_norm_legit_no_training", Op::kBatchNorm, norm(false, inference));
-  add("_batch_norm_no_update", Op::kBatchNorm, norm(false, inference, {0, 1, 2, -1}));
-  add("batch_norm_backward cudnn_batch_norm_backward", Op::kBatchNormBackward,
-      norm(false, {{"train", true}}));
-  AddIndexSpellings(all);
-  AddMathSpellings(all);
-  return all;
-}
 
 // Functions that PyTorch has under two names, with the same overloads.
 std::string UsualName(const std::string& name) {
@@ -119,7 +56,7 @@ std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target
   constexpr std::string_view kDefault = ".default";
   // AOTAutograd adds these where it turns Python's floats into tensors.
   if (target == "torch.ops.prims.convert_element_type.default" && !ops.Find(target))
-    return Spelling{.op = IdOf(Op::kCast), .arguments = Arguments::kResultDType};
+    return Spelling{.op = IdOf(Op::kCast), .arguments = Spelling::Arguments::kResultDType};
   // The torch.compile back end defines this op in PyTorch.
   if (target == "torch.ops.graphopt.gemm.default") return Spelling{.op = IdOf(Op::kGemm)};
   if (const OpId op = ops.Find(target);

@@ -71,9 +71,11 @@ struct Spelling {
   bool crops_vectors = false;
 };
 
-// Adds to spellings by target, which has no namespace and no ".default". In library/.
-void AddIndexSpellings(std::map<std::string, Spelling, std::less<>>& all);
-void AddMathSpellings(std::map<std::string, Spelling, std::less<>>& all);
+// special_spellings.cc
+// The ops that the op table does not list under these names, or that alias in a way of their own.
+// Keys have no namespace and no ".default".
+using Spellings = std::map<std::string, Spelling, std::less<>>;
+Spellings SpecialSpellings();
 
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target);
 

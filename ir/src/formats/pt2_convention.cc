@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 
 namespace graphopt {
 namespace {
@@ -36,10 +36,8 @@ std::string JoinStrings(const Json& list) {
   return Join(texts, ",");
 }
 
-std::vector<std::string> SplitAtCommas(std::string_view text) {
-  std::vector<std::string> parts;
-  for (const auto part : std::views::split(text, ',')) parts.emplace_back(part.begin(), part.end());
-  return parts;
+std::vector<std::string> SplitAtCommas(const std::string& text) {
+  return absl::StrSplit(text, ',', absl::SkipEmpty());
 }
 
 std::string DeviceOf(const Json& meta) {

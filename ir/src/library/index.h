@@ -22,23 +22,23 @@ Result In3d(Op /*op*/, const Call& call) {
   return kFunction(3, call);
 }
 
-// infer_indexing.cc
+// index_elements.cc
 Function Index, IndexSelect, Gather, TakeFlat, TakeAlongDim, OneHot, SearchSorted, Bucketize,
     IndexPut, IndexMerge, IndexFill, ScatterElements, PutFlat, MaskedScatter, MaskedScatterBackward,
     Embedding, EmbeddingBackward, EmbeddingRenorm, EmbeddingBag, EmbeddingBagBackward,
     SampleWeightsBackward;
 
-// infer_windows.cc
+// index_windows.cc
 Function Convolution, ConvolutionBackward, Im2Col, Col2Im;
 SpatialFunction ConvNd, ConvTranspose, MaxPool, MaxPoolWithIndices, MaxPoolBackward, AvgPool,
     AvgPoolBackward, AdaptiveAvgPool, AdaptiveMaxPool, AdaptivePoolBackward, MaxUnpool;
 
-// infer_resampling.cc
+// index_resampling.cc
 Function ConstantPad, Pad, GridSample, AffineGrid, PixelShuffle, PixelUnshuffle, ChannelShuffle;
 SpatialFunction ReflectionPad, ReplicationPad, Upsample, Interpolate, UpsampleBackward,
     GridSampleBackward;
 
-// infer_assembling.cc
+// index_assembling.cc
 Function Repeat, Tile, RepeatInterleave, RepeatPositions, Flip, Rot90, Triangle, Diag, DiagFlat,
     DiagEmbed, DiagonalScatter, Trace, Cross, BlockDiag, HStack, VStack, DStack, ColumnStack,
     SliceBackward, SelectBackward, DiagonalBackward, UnfoldBackward, Eye, Linspace, TrilIndices,

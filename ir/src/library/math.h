@@ -43,9 +43,6 @@ Function Outer, CrossAlongAnyDim, Kron, Inner, Addmv, Addr, Baddbmm, Addbmm, Ten
 template <int Rank>
 Result VectorProduct(Op op, const Call& call);
 
-// math_scaled_products.cc, which also has the first version.
-Function ScaledMmV2;
-
 // math_recurrences.cc
 template <int Gates>
 Result Recurrent(Op op, const Call& call);

@@ -96,8 +96,7 @@ Result SoftmaxBackward(Op /*op*/, const Call& call) {
 
 Result Attention(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckProbability(call[4]));
-  GO_ASSIGN_OR_RETURN(TensorType out, Attended(call, {.query = 0, .mask = 3}, call[7].flag()));
-  return ResultTypes{std::move(out)};
+  return One(Attended(call, {.query = 0, .mask = 3}, call[7].flag()));
 }
 
 Result FlashAttention(Op /*op*/, const Call& call) {

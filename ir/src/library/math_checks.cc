@@ -5,8 +5,15 @@
 namespace graphopt::infer {
 
 absl::Status CheckArithmetic(DType dtype) {
-  if (dtype != DType::kU64 && !(IsFloat(dtype) && SizeBytes(dtype) == 1)) return absl::OkStatus();
+  if (dtype != DType::kU64 && !IsByteFloat(dtype)) return absl::OkStatus();
   return Unimplemented("the op is not defined for ", dtype);
+}
+
+absl::Status CheckOperands(const Call& call) {
+  for (int i = 0; i < call.size(); ++i) {
+    if (call[i].is_value()) GO_RETURN_IF_ERROR(CheckArithmetic(call.type(i).dtype));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckReal(DType dtype) {
@@ -26,9 +33,7 @@ absl::Status CheckReals(const Call& call, std::initializer_list<int> indices, co
 }
 
 absl::StatusOr<TensorType> ElementwiseType(Op op, const Call& call) {
-  for (int i = 0; i < call.size(); ++i) {
-    if (call[i].is_value()) GO_RETURN_IF_ERROR(CheckArithmetic(call.type(i).dtype));
-  }
+  GO_RETURN_IF_ERROR(CheckOperands(call));
   GO_ASSIGN_OR_RETURN(ResultTypes types, Arithmetic(op, call));
   return std::move(types[0]);
 }

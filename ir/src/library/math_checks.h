@@ -11,6 +11,8 @@ namespace graphopt::infer {
 
 // Refuses the dtypes that are only stored: u64 and the 8-bit floats.
 absl::Status CheckArithmetic(DType dtype);
+// The same for every tensor of a call.
+absl::Status CheckOperands(const Call& call);
 // Accepts f16, bf16, f32 and f64.
 absl::Status CheckReal(DType dtype);
 // Each of these arguments must be absent, or a float tensor of `shape`.
@@ -18,9 +20,6 @@ absl::Status CheckReals(const Call& call, std::initializer_list<int> indices, co
 
 // The type that the call's operands broadcast and promote to.
 absl::StatusOr<TensorType> ElementwiseType(Op op, const Call& call);
-
-// The type of a statistic taken over the trailing dims `normalized`.
-absl::StatusOr<TensorType> RowStatistic(const TensorType& input, const Ints& normalized);
 
 // `shape` reduced over `dims`: an integer, a list, or for all of them None or an empty list.
 absl::StatusOr<Ints> ReducedShape(const Ints& shape, const Arg& dims, bool keep);

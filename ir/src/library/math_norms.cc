@@ -92,7 +92,7 @@ Result LinalgNorm(Op op, const Call& call) {
   if (order != "fro" && (!adds || call.type(0).numel() == 0)) {
     return Unimplemented("no matrix norm of order ", order, " for ", call.type(0));
   }
-  const DType dtype = call[4].is_none() ? call.type(0).dtype : call[4].dtype();
+  const DType dtype = DTypeOr(call[4], call.type(0).dtype);
   return NormOf({dtype, call.type(0).shape}, {}, call[2], call[3].flag());
 }
 
@@ -122,8 +122,7 @@ Result AlongCommonDim(Op op, const Call& call) {
 
 Result Cdist(Op /*op*/, const Call& call) {
   if (call.size() > 2) GO_RETURN_IF_ERROR(CheckOrder(call[2]));
-  GO_ASSIGN_OR_RETURN(TensorType type, Distances(call.type(0), call.type(1)));
-  return ResultTypes{std::move(type)};
+  return One(Distances(call.type(0), call.type(1)));
 }
 
 Result CdistBackward(Op /*op*/, const Call& call) {
@@ -135,10 +134,7 @@ Result CdistBackward(Op /*op*/, const Call& call) {
   return ResultTypes{std::move(type)};
 }
 
-Result Pdist(Op /*op*/, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType type, PairsOf(call.type(0), call[1]));
-  return ResultTypes{std::move(type)};
-}
+Result Pdist(Op /*op*/, const Call& call) { return One(PairsOf(call.type(0), call[1])); }
 
 Result PdistBackward(Op /*op*/, const Call& call) {
   GO_ASSIGN_OR_RETURN(const TensorType pairs, PairsOf(call.type(1), call[2]));

@@ -16,10 +16,7 @@ absl::StatusOr<TensorType> HalfOf(TensorType type, int64_t given) {
 
 }  // namespace
 
-Result OfTensors(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
-  return ResultTypes{std::move(type)};
-}
+Result OfTensors(Op op, const Call& call) { return One(ElementwiseType(op, call)); }
 
 Result OfNumbers(Op op, const Call& call) {
   GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
@@ -34,8 +31,8 @@ Result OfFloats(Op op, const Call& call) {
 }
 
 Result ToFloats(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
-  return One(IsFloat(type.dtype) ? type.dtype : DType::kF32, std::move(type.shape));
+  GO_RETURN_IF_ERROR(CheckOperands(call));
+  return RealValued(op, call);
 }
 
 Result ToDoubles(Op op, const Call& call) {
@@ -49,8 +46,8 @@ Result PairOfFloats(Op op, const Call& call) {
 }
 
 Result Predicate(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType type, ElementwiseType(op, call));
-  return One(DType::kBool, std::move(type.shape));
+  GO_RETURN_IF_ERROR(CheckOperands(call));
+  return Comparison(op, call);
 }
 
 Result IsClose(Op op, const Call& call) {
@@ -63,9 +60,7 @@ Result IsClose(Op op, const Call& call) {
 
 Result IsIn(Op /*op*/, const Call& call) {
   if (!call[0].is_value() && !call[1].is_value()) return Invalid("expected a tensor");
-  for (const int i : {0, 1}) {
-    if (call[i].is_value()) GO_RETURN_IF_ERROR(CheckArithmetic(call.type(i).dtype));
-  }
+  GO_RETURN_IF_ERROR(CheckOperands(call));
   return One(DType::kBool, call[0].is_value() ? call.type(0).shape : Ints{});
 }
 
@@ -109,10 +104,7 @@ Result Prelu(Op /*op*/, const Call& call) {
   return ResultTypes{x};
 }
 
-Result Glu(Op /*op*/, const Call& call) {
-  GO_ASSIGN_OR_RETURN(TensorType half, HalfOf(call.type(0), call[1].integer()));
-  return ResultTypes{std::move(half)};
-}
+Result Glu(Op /*op*/, const Call& call) { return One(HalfOf(call.type(0), call[1].integer())); }
 
 Result GluBackward(Op /*op*/, const Call& call) {
   GO_ASSIGN_OR_RETURN(const TensorType half, HalfOf(call.type(1), call[2].integer()));

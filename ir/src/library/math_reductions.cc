@@ -23,9 +23,8 @@ absl::StatusOr<int64_t> LengthAlong(const Call& call, const Arg& given) {
 
 // A sum or a product, whose last argument may name its dtype.
 Result Total(const Call& call, Ints shape) {
-  const Arg& asked = call[call.size() - 1];
   const DType own = IsFloat(call.type(0).dtype) ? call.type(0).dtype : DType::kI64;
-  const DType dtype = asked.is_none() ? own : asked.dtype();
+  const DType dtype = DTypeOr(call[call.size() - 1], own);
   GO_RETURN_IF_ERROR(CheckArithmetic(dtype));
   return One(dtype, std::move(shape));
 }

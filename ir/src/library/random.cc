@@ -61,22 +61,21 @@ namespace {
 // `like` is a tensor or a list of sizes.
 TensorType TypeLike(const Call& call, int like, int dtype, DType usual) {
   TensorType type = call[like].is_value() ? call.type(like) : TensorType{usual, call[like].ints()};
-  if (!call[dtype].is_none()) type.dtype = call[dtype].dtype();
+  type.dtype = DTypeOr(call[dtype], type.dtype);
   return type;
 }
 
 // PyTorch may draw into more types, so a file with one keeps its call as an unknown op.
-Result OneReal(const TensorType& type) {
-  if (!CheckReal(type.dtype).ok()) return Unimplemented("cannot draw numbers of ", type.dtype);
+absl::Status CannotDraw(DType dtype) { return Unimplemented("cannot draw numbers of ", dtype); }
+
+Result OneNumber(const TensorType& type) {
+  if (!CheckArithmetic(type.dtype).ok()) return CannotDraw(type.dtype);
   GO_RETURN_IF_ERROR(CheckType(type));
   return ResultTypes{type};
 }
 
-Result OneNumber(const TensorType& type) {
-  if (!CheckArithmetic(type.dtype).ok())
-    return Unimplemented("cannot draw numbers of ", type.dtype);
-  GO_RETURN_IF_ERROR(CheckType(type));
-  return ResultTypes{type};
+Result OneReal(const TensorType& type) {
+  return IsFloat(type.dtype) ? OneNumber(type) : CannotDraw(type.dtype);
 }
 
 absl::Status CheckDeviation(const Arg& deviation) {
@@ -176,7 +175,7 @@ Result RandomIntegersLike(Op /*op*/, const Call& call) {
 }
 
 Result RandomPermutation(Op /*op*/, const Call& call) {
-  const TensorType type{call[1].is_none() ? DType::kI64 : call[1].dtype(), {call[0].integer()}};
+  const TensorType type{DTypeOr(call[1], DType::kI64), {call[0].integer()}};
   return call[0].integer() > 0 ? IntegersIn(type, 0, call[0].integer()) : OneNumber(type);
 }
 

@@ -132,8 +132,7 @@ Result ReplicationPad(int dims, const Call& call) {
 }
 
 Result Upsample(int dims, const Call& call) {
-  GO_ASSIGN_OR_RETURN(const TensorType type, Upsampled(dims, call.type(0), call[1].ints()));
-  return ResultTypes{type};
+  return One(Upsampled(dims, call.type(0), call[1].ints()));
 }
 
 Result Interpolate(int dims, const Call& call) {

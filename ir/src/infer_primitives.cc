@@ -94,7 +94,7 @@ absl::StatusOr<Ints> ConvolvedShape(const Ints& input, const Ints& weight, const
 Result Conv(Op op, const Call& call) {
   const DType dtype = call.type(0).dtype;
   if (call.type(1).dtype != dtype || dtype == DType::kBool || dtype == DType::kU64 ||
-      (IsFloat(dtype) && SizeBytes(dtype) == 1)) {
+      IsByteFloat(dtype)) {
     return Invalid("cannot convolve ", dtype, " with ", call.type(1).dtype);
   }
   const int at = call.size() - 4;

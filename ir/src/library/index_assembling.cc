@@ -73,16 +73,11 @@ Result Embedded(TensorType type, int64_t offset, const Ints& dims) {
   return ResultTypes{type};
 }
 
-DType DTypeOr(const Call& call, DType otherwise) {
-  const Arg& given = call[call.size() - 1];
-  return given.is_none() ? otherwise : given.dtype();
-}
-
 Result TriangleIndices(const Call& call, bool lower) {
   const int64_t rows = call[0].integer();
   const int64_t columns = call[1].integer();
   GO_RETURN_IF_ERROR(CheckType({DType::kI64, {rows, columns}}));
-  const DType dtype = DTypeOr(call, DType::kI64);
+  const DType dtype = DTypeOr(call[call.size() - 1], DType::kI64);
   GO_RETURN_IF_ERROR(ExpectIndices({dtype, {}}));
   // Row i has clamp(i + first, 0, columns) elements in the lower triangle, or below the upper one.
   const int64_t first = std::clamp(call[2].integer(), -rows, columns) + (lower ? 1 : 0);
@@ -229,11 +224,12 @@ Result DiagonalBackward(Op /*op*/, const Call& call) { return ViewGradient(Op::k
 Result UnfoldBackward(Op /*op*/, const Call& call) { return ViewGradient(Op::kUnfold, call); }
 
 Result Eye(Op /*op*/, const Call& call) {
-  return One(DTypeOr(call, DType::kF32), {call[0].integer(), call[call.size() - 2].integer()});
+  return One(DTypeOr(call[call.size() - 1], DType::kF32),
+             {call[0].integer(), call[call.size() - 2].integer()});
 }
 
 Result Linspace(Op /*op*/, const Call& call) {
-  return One(DTypeOr(call, DType::kF32), {call[2].integer()});
+  return One(DTypeOr(call[call.size() - 1], DType::kF32), {call[2].integer()});
 }
 
 Result TrilIndices(Op /*op*/, const Call& call) { return TriangleIndices(call, true); }

@@ -1,10 +1,7 @@
-// Type inference for matrix products and normalizations.
+// Type inference for matrix products.
 #include <algorithm>
-#include <initializer_list>
 
-#include "ir/src/dtypes.h"
 #include "ir/src/infer.h"
-#include "ir/src/library/math_checks.h"
 #include "ir/src/status.h"
 
 namespace graphopt::infer {
@@ -36,35 +33,6 @@ absl::StatusOr<Ints> StrictProductShape(const TensorType& a, const TensorType& b
 absl::Status CheckSameDType(const TensorType& a, const TensorType& b) {
   if (a.dtype == b.dtype && a.dtype != DType::kU64) return absl::OkStatus();
   return Invalid("cannot multiply ", a.dtype, " by ", b.dtype);
-}
-
-const std::string& ParamName(Op op, const Call& call, int index) {
-  return call.graph().ops()[IdOf(op)].params[index].name;
-}
-
-// Each of these arguments must be absent, or a float tensor of `shape`.
-absl::Status CheckFloats(Op op, const Call& call, std::initializer_list<int> indices,
-                         const Ints& shape) {
-  for (const int i : indices) {
-    if (call[i].is_value() && (call.type(i).shape != shape || !IsFloat(call.type(i).dtype))) {
-      return Invalid("expected floats of shape ", shape, " for '", ParamName(op, call, i),
-                     "', found ", call.type(i));
-    }
-    // The op computes in its input's precision, which is f32 for all but f64.
-    const DType input =
-        call.type(op == Op::kBatchNormBackward || op == Op::kLayerNormBackward ? 1 : 0).dtype;
-    if (call[i].is_value() && call.type(i).dtype == DType::kF64 && input != DType::kF64) {
-      return Invalid("'", ParamName(op, call, i), "' is f64, but the input is ", input);
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckPresent(Op op, const Call& call, std::initializer_list<int> indices) {
-  for (const int i : indices) {
-    if (call[i].is_none()) return Invalid("'", ParamName(op, call, i), "' is needed here");
-  }
-  return absl::OkStatus();
 }
 
 absl::Status CheckScale(const TensorType& scale, const Ints& vector_shape) {
@@ -104,28 +72,7 @@ absl::Status CheckEpilogue(Op op, const Call& call, const Ints& shape) {
   return CheckFloats(op, call, {gemm_arg::kAddend}, shape);
 }
 
-absl::StatusOr<Ints> ChannelShape(const TensorType& input) {
-  GO_RETURN_IF_ERROR(CheckFloat(input.dtype));
-  if (input.rank() < 2) return Invalid("expected batch and channel dims, found ", input);
-  return Ints{input.shape[1]};
-}
-
-DType DTypeOr(const Call& call, int index, DType otherwise) {
-  return call[index].is_value() ? call.type(index).dtype : otherwise;
-}
-
 }  // namespace
-
-absl::StatusOr<TensorType> RowStatistic(const TensorType& input, const Ints& normalized) {
-  GO_RETURN_IF_ERROR(CheckFloat(input.dtype));
-  if (normalized.empty() || normalized.size() > input.shape.size() ||
-      !std::equal(normalized.rbegin(), normalized.rend(), input.shape.rbegin())) {
-    return Invalid(input, " does not end in the normalized shape ", normalized);
-  }
-  TensorType statistic{ComputeDType(input.dtype), input.shape};
-  std::fill_n(statistic.shape.rbegin(), normalized.size(), 1);
-  return statistic;
-}
 
 Result Matmul(Op op, const Call& call) {
   const TensorType& a = call.type(0);
@@ -174,60 +121,6 @@ Result Gemm(Op op, const Call& call) {
   }
   GO_RETURN_IF_ERROR(CheckEpilogue(op, call, shape));
   return One(call[2].dtype(), std::move(shape));
-}
-
-Result BatchNorm(Op op, const Call& call) {
-  const TensorType& input = call.type(0);
-  GO_ASSIGN_OR_RETURN(const Ints channels, ChannelShape(input));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {1, 2, 3, 4}, channels));
-  if (!call[5].flag() || call[3].is_value() || call[4].is_value()) {
-    GO_RETURN_IF_ERROR(CheckPresent(op, call, {3, 4}));
-  }
-  const TensorType statistic{ComputeDType(input.dtype), channels};
-  if (call[3].is_none()) return ResultTypes{input, statistic, statistic};
-  return ResultTypes{input, statistic, statistic, call.type(3), call.type(4)};
-}
-
-Result BatchNormBackward(Op op, const Call& call) {
-  const TensorType& input = call.type(1);
-  GO_ASSIGN_OR_RETURN(const Ints channels, ChannelShape(input));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {0}, input.shape));
-  const int mean = call[7].flag() ? 5 : 3;
-  GO_RETURN_IF_ERROR(CheckPresent(op, call, {mean, mean + 1}));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {2, mean, mean + 1}, channels));
-  const TensorType parameter{DTypeOr(call, 2, ComputeDType(input.dtype)), channels};
-  return ResultTypes{input, parameter, parameter};
-}
-
-Result LayerNorm(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(const TensorType statistic, RowStatistic(call.type(0), call[1].ints()));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {2, 3}, call[1].ints()));
-  return ResultTypes{call.type(0), statistic, statistic};
-}
-
-Result LayerNormBackward(Op op, const Call& call) {
-  const TensorType& input = call.type(1);
-  const Ints& normalized = call[2].ints();
-  GO_ASSIGN_OR_RETURN(const TensorType statistic, RowStatistic(input, normalized));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {0}, input.shape));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {3, 4}, statistic.shape));
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {5, 6}, normalized));
-  return ResultTypes{input,
-                     {DTypeOr(call, 5, input.dtype), normalized},
-                     {DTypeOr(call, 6, input.dtype), normalized}};
-}
-
-Result RmsNorm(Op op, const Call& call) {
-  GO_RETURN_IF_ERROR(RowStatistic(call.type(0), call[1].ints()).status());
-  GO_RETURN_IF_ERROR(CheckFloats(op, call, {2}, call[1].ints()));
-  return ResultTypes{call.type(0)};
-}
-
-Result Softmax(Op /*op*/, const Call& call) {
-  GO_RETURN_IF_ERROR(WrapDim(call[1].integer(), call.type(0).rank()).status());
-  const DType dtype = call[2].is_none() ? call.type(0).dtype : call[2].dtype();
-  GO_RETURN_IF_ERROR(CheckFloat(dtype));
-  return One(dtype, call.type(0).shape);
 }
 
 }  // namespace graphopt::infer

@@ -132,7 +132,7 @@ Result GeneralConvolution(const Call& call, int at, const Arg& bias) {
 Result Pooled(int dims, const Call& call, int at, bool dilated) {
   const TensorType& input = call.type(at);
   GO_RETURN_IF_ERROR(ExpectImages(input, dims));
-  if (input.dtype == DType::kU64) return Unimplemented("u64 tensors can only be moved and cast");
+  GO_RETURN_IF_ERROR(CheckNotU64(input.dtype));
   GO_ASSIGN_OR_RETURN(
       const Window window,
       Window::Of(dims, call[at + 1], call[call[at + 2].ints().empty() ? at + 1 : at + 2],
@@ -219,10 +219,7 @@ Result ConvTranspose(int dims, const Call& call) {
                     .groups = call[6].integer()});
 }
 
-Result Im2Col(Op /*op*/, const Call& call) {
-  GO_ASSIGN_OR_RETURN(const TensorType columns, Columns(call.type(0), call, 1));
-  return ResultTypes{columns};
-}
+Result Im2Col(Op /*op*/, const Call& call) { return One(Columns(call.type(0), call, 1)); }
 
 Result Col2Im(Op /*op*/, const Call& call) {
   TensorType images = call.type(0);

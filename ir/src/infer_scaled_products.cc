@@ -1,7 +1,8 @@
 // Type inference for PyTorch's products of scaled FP8 matrices.
 #include <algorithm>
 
-#include "ir/src/library/math_checks.h"
+#include "ir/src/infer.h"
+#include "ir/src/status.h"
 
 namespace graphopt::infer {
 namespace {
@@ -57,7 +58,7 @@ absl::StatusOr<TensorType> ProductType(const Call& call, const Arg& out_dtype) {
   if (!IsFp8(a.dtype) || !IsFp8(b.dtype)) return Invalid("expected FP8, found ", a, " and ", b);
   if (a.rank() != 2 || b.rank() != 2 || a.shape[1] != b.shape[0])
     return Invalid("cannot multiply ", a, " by ", b);
-  const DType dtype = out_dtype.is_none() ? a.dtype : out_dtype.dtype();
+  const DType dtype = DTypeOr(out_dtype, a.dtype);
   GO_RETURN_IF_ERROR(CheckFloat(dtype));
   if (dtype == DType::kF64) return Invalid("an FP8 product is summed in f32, and cannot give f64");
   return TensorType{dtype, {a.shape[0], b.shape[1]}};
