@@ -1,8 +1,9 @@
-// What can be told of a pattern when it is loaded.
+#include "patterns/src/analysis.h"
+
 #include <algorithm>
 #include <optional>
 
-#include "patterns/src/parser.h"
+#include "ir/src/status.h"
 
 namespace graphopt {
 namespace {

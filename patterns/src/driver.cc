@@ -1,7 +1,5 @@
 #include "patterns/src/driver.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -9,16 +7,11 @@
 
 #include "ir/src/opaque.h"
 #include "ir/src/ops.h"
-#include "ir/src/suggestions.h"
 #include "patterns/src/rewriter.h"
 #include "patterns/src/rule_index.h"
 
 namespace graphopt {
 namespace {
-
-bool MatchesGlob(const std::string& glob, const RuleInfo& rule) {
-  return fnmatch(glob.c_str(), rule.name.c_str(), 0) == 0;
-}
 
 class Driver final : private Rewriter::Listener {
  public:
@@ -99,11 +92,7 @@ class Driver final : private Rewriter::Listener {
   // so nodes come off in order, and a replacement is simplified before its users see it.
   void Seed(const std::vector<const Rule*>& rules, bool all) {
     std::vector<bool> wanted(graph_.ops().size(), all);
-    for (const Rule* rule : rules) {
-      ForEachTopCall(rule->roots[0].pattern, [&](const Pattern& call) {
-        ForEachOp(graph_.ops(), call, [&](OpId op) { wanted[op.index] = true; });
-      });
-    }
+    for (const Rule* rule : rules) MarkOps(graph_.ops(), rule->roots[0], wanted);
     for (NodeId node = graph_.last(); node;) {
       // Erasing a node also erases operands, so the walk goes on from a node that stays.
       const NodeId after = graph_.next(node);
@@ -230,41 +219,6 @@ class Driver final : private Rewriter::Listener {
 };
 
 }  // namespace
-
-std::string SuggestRule(const Registry& registry, std::string_view name) {
-  // A glob for a topic is compared with the topics.
-  const bool is_glob = name.ends_with(".*");
-  std::vector<std::string> known;
-  known.reserve(registry.contents().rules_by_name.size());
-  for (const auto& [rule, unused] : registry.contents().rules_by_name)
-    known.push_back(is_glob ? rule.substr(0, rule.find('.')) + ".*" : rule);
-  return DidYouMean(name, {known.begin(), known.end()});
-}
-
-absl::Status CheckGlobs(const OptimizeOptions& options, const Registry& registry) {
-  for (const std::vector<std::string>* globs : {&options.only, &options.disable}) {
-    for (const std::string& glob : *globs) {
-      const auto matches = [&](const auto& rule) { return MatchesGlob(glob, rule->info); };
-      if (std::ranges::none_of(registry.contents().rules, matches)) {
-        return Invalid("no rule's name matches '", glob, "'", SuggestRule(registry, glob));
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
-std::string WhyDisabled(const RuleInfo& rule, const OptimizeOptions& options) {
-  const auto matches = [&](const std::string& glob) { return MatchesGlob(glob, rule); };
-  if (rule.numerics > options.numerics) {
-    return Cat("it is ", rule.numerics, ", and the numerics asked for are ", options.numerics);
-  }
-  if (std::ranges::any_of(options.disable, matches)) return "it is disabled";
-  if (!options.only.empty() && std::ranges::none_of(options.only, matches))
-    return "only other rules were asked for";
-  if (rule.name == kFoldingRule && !options.evaluate_constants)
-    return "there is no evaluator for constants";
-  return "";
-}
 
 absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase first, Phase last,
                                  const OptimizeOptions& options) {

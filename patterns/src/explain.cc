@@ -34,10 +34,7 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::s
   std::vector<bool> wanted(graph.ops().size());
   const auto has_root = [&](const Rule* rule) { return root < std::ssize(rule->roots); };
   for (const Rule* rule : forms) {
-    if (!has_root(rule)) continue;
-    ForEachTopCall(rule->roots[root].pattern, [&](const Pattern& call) {
-      ForEachOp(graph.ops(), call, [&](OpId op) { wanted[op.index] = true; });
-    });
+    if (has_root(rule)) MarkOps(graph.ops(), rule->roots[root], wanted);
   }
 
   Deaf listener;

@@ -5,7 +5,7 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/ops.h"
 #include "ir/src/status.h"
-#include "patterns/src/parser.h"
+#include "patterns/src/analysis.h"
 
 namespace graphopt {
 namespace {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/src/suggestions.h"
+#include "patterns/src/analysis.h"
 
 namespace graphopt {
 namespace {

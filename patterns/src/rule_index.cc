@@ -37,6 +37,12 @@ bool IsFree(const Pattern& pattern) {
 
 }  // namespace
 
+void MarkOps(const OpTable& ops, const Root& root, std::vector<bool>& flags) {
+  ForEachTopCall(root.pattern, [&](const Pattern& call) {
+    ForEachOp(ops, call, [&](OpId op) { flags[op.index] = true; });
+  });
+}
+
 RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
     : ops_(ops), trie_(ops.size()), inner_(ops.size()) {
   std::ranges::stable_sort(rules, std::greater(),

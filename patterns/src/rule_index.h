@@ -71,4 +71,7 @@ void ForEachOp(const OpTable& ops, const Pattern& call, const F& visit) {
   }
 }
 
+// Sets the flag, by op, of each op that can stand at `root`.
+void MarkOps(const OpTable& ops, const Root& root, std::vector<bool>& flags);
+
 }  // namespace graphopt

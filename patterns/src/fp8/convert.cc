@@ -1,5 +1,4 @@
 // Replaces the products of the chosen layers by FP8 ones.
-#include <array>
 #include <utility>
 
 #include "graphopt/patterns/fp8.h"
@@ -124,26 +123,6 @@ absl::Status Tidy(Graph& graph) { return RunRules(graph, {}, {}).status(); }
 
 }  // namespace
 }  // namespace fp8
-
-std::string ToString(Fp8Options::Recipe recipe) {
-  return std::array{"delayed", "current", "rowwise", "mxfp8"}[static_cast<size_t>(recipe)];
-}
-
-std::string ToString(Fp8Options::Format format) {
-  return std::array{"auto", "e4m3", "hybrid"}[static_cast<size_t>(format)];
-}
-
-std::string ToString(Fp8Options::AmaxAlgorithm algorithm) {
-  return std::array{"max", "most_recent"}[static_cast<size_t>(algorithm)];
-}
-
-std::string ToString(Fp8Options::MxRounding rounding) {
-  return std::array{"rceil", "floor"}[static_cast<size_t>(rounding)];
-}
-
-std::string ToString(Fp8Report::Role role) {
-  return std::array{"forward", "input_gradient", "weight_gradient"}[static_cast<size_t>(role)];
-}
 
 absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) {
   GO_RETURN_IF_ERROR(fp8::CheckRanges(options));

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "patterns/src/functions/building.h"
 #include "patterns/src/rule.h"
 
 namespace graphopt {
@@ -26,9 +27,6 @@ std::optional<Dequantized> AsDequantized(const Graph& graph, ValueId value);
 // Adds a dequantize like `like`, of other data and with another scale.
 absl::StatusOr<Arg> AddDequantize(Match& match, const Dequantized& like, const Arg& data,
                                   Arg scale);
-// A tensor in `shape`. Adds no node if it has that shape.
-absl::StatusOr<Arg> AddReshape(Match& match, const Arg& tensor, const Ints& shape);
-
 // Gives false, and tells `graphopt explain` why.
 bool Refuse(const Match& match, std::string_view reason);
 

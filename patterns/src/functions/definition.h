@@ -68,13 +68,20 @@ FunctionDef Wrap(R (*function)(M&, Params...)) {
   return {sizeof...(Params), !std::is_const_v<M>, true, call};
 }
 
-// `local` and `takes_symbols` are as in FunctionDef.
+// As in FunctionDef.
+struct FunctionTraits {
+  bool local = true;
+  bool takes_symbols = false;
+};
+inline constexpr FunctionTraits kTakesSymbols = {.takes_symbols = true};
+inline constexpr FunctionTraits kLooksFar = {.local = false, .takes_symbols = true};
+
 template <typename F>
-void DefineFunction(Registry::Contents& contents, const char* name, F function, bool local = true,
-                    bool takes_symbols = false) {
+void DefineFunction(Registry::Contents& contents, const char* name, F function,
+                    FunctionTraits traits = {}) {
   FunctionDef def = Wrap(+function);
-  def.local = local;
-  def.takes_symbols = takes_symbols;
+  def.local = traits.local;
+  def.takes_symbols = traits.takes_symbols;
   contents.functions[name] = std::make_shared<const FunctionDef>(std::move(def));
 }
 

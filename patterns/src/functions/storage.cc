@@ -2,8 +2,8 @@
 #include <vector>
 
 #include "ir/src/ops.h"
-#include "patterns/src/function_table.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
@@ -47,7 +47,7 @@ Arg IsStored(const Match& match, ValueId value) {
 }  // namespace
 
 void AddStorageFunctions(Registry::Contents& contents) {
-  DefineFunction(contents, "is_stored", IsStored, false, true);
+  DefineFunction(contents, "is_stored", IsStored, kLooksFar);
 }
 
 }  // namespace graphopt

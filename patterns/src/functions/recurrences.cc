@@ -7,8 +7,9 @@
 
 #include "ir/src/dtypes.h"
 #include "ir/src/ops.h"
-#include "patterns/src/function_table.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/building.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
@@ -25,71 +26,56 @@ struct State {
   Arg hidden, cell;
 };
 
-// After the first failure it adds nothing, and gives None for every value.
+// Leaves out each None.
+Arg List(const std::vector<Arg>& items) {
+  std::vector<ValueId> values;
+  for (const Arg& item : items) {
+    if (item.is_value()) values.push_back(item.value());
+  }
+  return values;
+}
+
 class Unroller {
  public:
-  Unroller(Match& match, std::string kind, DType dtype)
-      : match_(match), kind_(std::move(kind)), dtype_(dtype) {}
+  Unroller(MatchWriter& add, std::string kind, DType dtype)
+      : add_(add), kind_(std::move(kind)), dtype_(dtype) {}
 
   // Runs over x[steps, batch, width], and gives each step's hidden state.
   Arg Run(const Arg& x, const Layer& layer, bool backward, State& state) {
-    if (!status_.ok()) return {};
-    const Ints shape = match_.graph().type(x.value()).shape;
+    if (!add_.status().ok()) return {};
+    const Ints shape = add_.graph().type(x.value()).shape;
     // The input's share of every step is one large product.
-    const Arg rows = Add(Op::kReshape, {x, Ints{shape[0] * shape[1], shape[2]}});
+    const Arg rows = add_(Op::kReshape, {x, Ints{shape[0] * shape[1], shape[2]}});
     const Arg shares = Affine(rows, layer.input, layer.input_bias);
     std::vector<Arg> steps(shape[0]);
-    for (int64_t i = 0; i < shape[0] && status_.ok(); ++i) {
+    for (int64_t i = 0; i < shape[0] && add_.status().ok(); ++i) {
       const int64_t step = backward ? shape[0] - 1 - i : i;
-      Step(Add(Op::kSlice, {shares, 0, step * shape[1], (step + 1) * shape[1]}), layer, state);
+      Step(add_(Op::kSlice, {shares, 0, step * shape[1], (step + 1) * shape[1]}), layer, state);
       steps[step] = state.hidden;
     }
-    return Add(Op::kStack, {List(steps), 0});
+    return add_(Op::kStack, {List(steps), 0});
   }
-
-  Arg Add(Op op, Args args) {
-    if (!status_.ok()) return {};
-    Result added = match_.Add(IdOf(op), std::move(args));
-    status_ = added.status();
-    return std::move(added).value_or(Arg());
-  }
-
-  // Leaves out each None.
-  static Arg List(const std::vector<Arg>& items) {
-    std::vector<ValueId> values;
-    for (const Arg& item : items) {
-      if (item.is_value()) values.push_back(item.value());
-    }
-    return values;
-  }
-
-  const absl::Status& status() const { return status_; }
 
  private:
-  Arg As(const Arg& x, DType dtype) {
-    return x.is_value() && match_.graph().type(x.value()).dtype != dtype
-               ? Add(Op::kCast, {x, dtype})
-               : x;
-  }
-  Arg Wide(const Arg& x) { return As(x, ComputeDType(dtype_)); }
-  Arg Plus(const Arg& a, const Arg& b) { return b.is_none() ? a : Add(Op::kAdd, {a, b}); }
-  Arg Times(const Arg& a, const Arg& b) { return Add(Op::kMul, {a, b}); }
-  Arg Tanh(const Arg& x) { return Add(Op::kTanh, {x}); }
+  Arg Wide(const Arg& x) { return add_.Cast(x, ComputeDType(dtype_)); }
+  Arg Plus(const Arg& a, const Arg& b) { return b.is_none() ? a : add_(Op::kAdd, {a, b}); }
+  Arg Times(const Arg& a, const Arg& b) { return add_(Op::kMul, {a, b}); }
+  Arg Tanh(const Arg& x) { return add_(Op::kTanh, {x}); }
   Arg Sigmoid(const Arg& x) {
-    return Add(Op::kDiv, {1.0, Plus(Add(Op::kExp, {Add(Op::kNeg, {x})}), 1.0)});
+    return add_(Op::kDiv, {1.0, Plus(add_(Op::kExp, {add_(Op::kNeg, {x})}), 1.0)});
   }
   Arg Affine(const Arg& x, const Arg& weight, const Arg& bias) {
-    const Arg columns = Add(Op::kPermute, {weight, Ints{1, 0}});
-    const Arg product = Add(Op::kGemm, {x, columns, ComputeDType(dtype_)});
+    const Arg columns = add_(Op::kPermute, {weight, Ints{1, 0}});
+    const Arg product = add_(Op::kGemm, {x, columns, ComputeDType(dtype_)});
     return Plus(product, Wide(bias));
   }
 
   template <int Count>
   std::array<Arg, Count> Gates(const Arg& all) {
     std::array<Arg, Count> gates;
-    const int64_t width = all.is_value() ? match_.graph().type(all.value()).shape[1] / Count : 0;
+    const int64_t width = all.is_value() ? add_.graph().type(all.value()).shape[1] / Count : 0;
     for (int i = 0; i < Count; ++i)
-      gates[i] = Add(Op::kSlice, {all, 1, i * width, (i + 1) * width});
+      gates[i] = add_(Op::kSlice, {all, 1, i * width, (i + 1) * width});
     return gates;
   }
 
@@ -101,26 +87,26 @@ class Unroller {
       const auto [h_reset, h_keep, h_new] = Gates<3>(own);
       const Arg fresh = Tanh(Plus(x_new, Times(Sigmoid(Plus(x_reset, h_reset)), h_new)));
       const Arg keep = Sigmoid(Plus(x_keep, h_keep));
-      hidden = Plus(fresh, Times(keep, Add(Op::kSub, {Wide(state.hidden), fresh})));
+      hidden = Plus(fresh, Times(keep, add_(Op::kSub, {Wide(state.hidden), fresh})));
     } else if (kind_ == "lstm") {
       const auto [admit, keep, fresh, show] = Gates<4>(Plus(share, own));
       const Arg admitted = Sigmoid(admit);
       const Arg added = Times(admitted, Tanh(fresh));
       const Arg kept = Sigmoid(keep);
-      state.cell = As(Plus(Times(kept, Wide(state.cell)), added), dtype_);
+      state.cell = add_.Cast(Plus(Times(kept, Wide(state.cell)), added), dtype_);
       const Arg shown = Sigmoid(show);
       hidden = Times(shown, Tanh(Wide(state.cell)));
     } else {
-      hidden = kind_ == "tanh" ? Tanh(Plus(share, own)) : Add(Op::kClamp, {Plus(share, own), 0});
+      hidden = kind_ == "tanh" ? Tanh(Plus(share, own)) : add_(Op::kClamp, {Plus(share, own), 0});
     }
-    if (layer.projection.is_value()) hidden = Affine(As(hidden, dtype_), layer.projection, {});
-    state.hidden = As(hidden, dtype_);
+    if (layer.projection.is_value())
+      hidden = Affine(add_.Cast(hidden, dtype_), layer.projection, {});
+    state.hidden = add_.Cast(hidden, dtype_);
   }
 
-  Match& match_;
+  MatchWriter& add_;
   std::string kind_;
   DType dtype_;
-  absl::Status status_;
 };
 
 // The output and the last states, for x[steps, batch, width] and arguments as aten.lstm has them.
@@ -134,7 +120,8 @@ Result Unrolled(Match& match, const Arg& kind, ValueId x, const Arg& states, con
     return Invalid("expected the arguments of a recurrent layer");
   }
   const int64_t each = std::ssize(params.values()) / layers / directions;
-  Unroller unroller(match, kind.text(), input.dtype);
+  MatchWriter add(match);
+  Unroller unroller(add, kind.text(), input.dtype);
   Arg sequence = x;
   std::vector<Arg> hiddens;
   std::vector<Arg> cells;
@@ -146,18 +133,18 @@ Result Unrolled(Match& match, const Arg& kind, ValueId x, const Arg& states, con
       };
       const Layer layer{param(0), param(1), param(2, each >= 4), param(3, each >= 4),
                         param(each - 1, each % 2 == 1)};
-      State state{unroller.Add(Op::kSelect, {states.values()[0], 0, i}), {}};
-      if (kind == "lstm") state.cell = unroller.Add(Op::kSelect, {states.values().back(), 0, i});
+      State state{add(Op::kSelect, {states.values()[0], 0, i}), {}};
+      if (kind == "lstm") state.cell = add(Op::kSelect, {states.values().back(), 0, i});
       outputs.push_back(unroller.Run(sequence, layer, i > first, state));
       hiddens.push_back(state.hidden);
       cells.push_back(state.cell);
     }
-    sequence = directions == 1 ? outputs[0] : unroller.Add(Op::kCat, {Unroller::List(outputs), 2});
+    sequence = directions == 1 ? outputs[0] : add(Op::kCat, {List(outputs), 2});
   }
-  std::vector<Arg> results = {sequence, unroller.Add(Op::kStack, {Unroller::List(hiddens), 0})};
-  if (kind == "lstm") results.push_back(unroller.Add(Op::kStack, {Unroller::List(cells), 0}));
-  GO_RETURN_IF_ERROR(unroller.status());
-  return Unroller::List(results);
+  std::vector<Arg> results = {sequence, add(Op::kStack, {List(hiddens), 0})};
+  if (kind == "lstm") results.push_back(add(Op::kStack, {List(cells), 0}));
+  GO_RETURN_IF_ERROR(add.status());
+  return List(results);
 }
 
 }  // namespace

@@ -4,7 +4,8 @@
 #include "ir/src/ops.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
@@ -38,12 +39,12 @@ const Arg* SharedPermute(const Graph& graph, ValueId value) {
   return shared;
 }
 
-}  // namespace
-
-bool CanSinkPermute(const Graph& graph, ValueId value) {
-  return SharedPermute(graph, value) != nullptr;
+// Whether the pointwise node that computes `value` can run before the permute of its operands.
+Arg CanSinkPermute(const Match& match, ValueId value) {
+  return SharedPermute(match.graph(), value) != nullptr;
 }
 
+// Builds that node on the unpermuted operands, and the permute after it.
 absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value) {
   const Graph& graph = match.graph();
   const Arg* shared = SharedPermute(graph, value);
@@ -65,6 +66,13 @@ absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value) {
   }
   GO_ASSIGN_OR_RETURN(const Arg unpermuted, match.Add(graph.op(node), std::move(args)));
   return match.Add(IdOf(Op::kPermute), {unpermuted, dims});
+}
+
+}  // namespace
+
+void AddPermuteSinkingFunctions(Registry::Contents& contents) {
+  DefineFunction(contents, "can_sink_permute", CanSinkPermute, kTakesSymbols);
+  DefineFunction(contents, "sink_permute", SinkPermute, kTakesSymbols);
 }
 
 }  // namespace graphopt

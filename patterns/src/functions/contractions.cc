@@ -1,14 +1,14 @@
-// The functions that the lowering rules for arithmetic and products need.
+// Builds einsum and tensordot from matrix products.
 #include <algorithm>
-#include <cmath>
 #include <utility>
 #include <vector>
 
 #include "ir/src/dtypes.h"
 #include "ir/src/library/contraction.h"
 #include "ir/src/ops.h"
-#include "patterns/src/function_table.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/building.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
@@ -76,11 +76,9 @@ class Contractor {
 
   const TensorType& TypeOf(const Arg& value) const { return match_.graph().type(value.value()); }
 
-  Result As(Arg value, const Ints& shape, DType dtype) {
-    if (TypeOf(value).shape != shape) {
-      GO_ASSIGN_OR_RETURN(value, match_.Add(IdOf(Op::kReshape), {value, shape}));
-    }
-    return TypeOf(value).dtype == dtype ? value : match_.Add(IdOf(Op::kCast), {value, dtype});
+  Result As(const Arg& value, const Ints& shape, DType dtype) {
+    GO_ASSIGN_OR_RETURN(const Arg reshaped, AddReshape(match_, value, shape));
+    return AddCast(match_, reshaped, dtype);
   }
 
   // Without dims of size 1, and with each label once.
@@ -183,36 +181,9 @@ Result TensordotByProducts(Match& match, ValueId a, ValueId b, const Ints& dims_
   return Contractor(match, paired, left.dtype).Build({a, b}, {});
 }
 
-// `shape` with dims of size 1 added, so that they stand at `dims`.
-Result WithUnitDims(const Match& /*match*/, const Ints& shape, const Ints& dims) {
-  GO_ASSIGN_OR_RETURN(Ints added, WrapDims(dims, static_cast<int>(shape.size() + dims.size())));
-  std::ranges::sort(added);
-  Ints grown = shape;
-  for (const int64_t dim : added) grown.insert(grown.begin() + dim, 1);
-  return Arg(std::move(grown));
-}
-
-Result PositionsOf(const Match& /*match*/, const Ints& items, int64_t wanted) {
-  Ints positions;
-  for (int64_t i = 0; i < std::ssize(items); ++i) {
-    if (items[i] == wanted) positions.push_back(i);
-  }
-  return Arg(std::move(positions));
-}
-
-Result Raised(const Match& /*match*/, const Arg& base, const Arg& exponent) {
-  if (!base.is_number() || !exponent.is_number()) return Invalid("expected two numbers");
-  return Arg(std::pow(base.number(), exponent.number()));
-}
-
 }  // namespace
 
-void AddMathFunctions(Registry::Contents& contents) {
-  DefineFunction(contents, "raised", Raised);
-  DefineFunction(contents, "max_finite",
-                 [](const Match&, DType dtype) -> Arg { return Info(dtype).max_finite; });
-  DefineFunction(contents, "positions_of", PositionsOf);
-  DefineFunction(contents, "with_unit_dims", WithUnitDims);
+void AddContractionFunctions(Registry::Contents& contents) {
   DefineFunction(contents, "einsum_by_products", EinsumByProducts);
   DefineFunction(contents, "tensordot_by_products", TensordotByProducts);
 }

@@ -7,7 +7,7 @@
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
-#include "patterns/src/dequantized.h"
+#include "patterns/src/functions/dequantized.h"
 
 namespace graphopt {
 namespace {

@@ -1,11 +1,11 @@
-#include "patterns/src/dequantized.h"
+#include "patterns/src/functions/dequantized.h"
 
 #include <string>
 #include <utility>
 
 #include "ir/src/ops.h"
-#include "patterns/src/function_table.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 
@@ -32,11 +32,6 @@ std::optional<Dequantized> AsDequantized(const Graph& graph, ValueId value) {
   return found;
 }
 
-absl::StatusOr<Arg> AddReshape(Match& match, const Arg& tensor, const Ints& shape) {
-  if (match.graph().type(tensor.value()).shape == shape) return tensor;
-  return match.Add(IdOf(Op::kReshape), {tensor, shape});
-}
-
 absl::StatusOr<Arg> AddDequantize(Match& match, const Dequantized& like, const Arg& data,
                                   Arg scale) {
   // One scale can have more dims than what is left of the data.
@@ -55,10 +50,10 @@ bool Refuse(const Match& match, std::string_view reason) {
 void AddDequantizeFunctions(Registry::Contents& contents) {
   // The questions look further back than their rules' patterns do.
   const auto ask = [&](const char* name, auto function) {
-    DefineFunction(contents, name, function, false, true);
+    DefineFunction(contents, name, function, kLooksFar);
   };
   const auto build = [&](const char* name, auto function) {
-    DefineFunction(contents, name, function, true, true);
+    DefineFunction(contents, name, function, kTakesSymbols);
   };
   using M = const Match&;
   ask("can_view_fp8", [](M match, ValueId value) -> Arg { return CanViewFp8(match, value); });

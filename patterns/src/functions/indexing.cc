@@ -1,51 +1,18 @@
-// The functions that the rules for indexing, windows and resampling call. docs/rule-language.md
-// lists them.
-#include <algorithm>
+// The functions that build the lowerings of indexing, windows and resampling.
+#include <utility>
 
 #include "ir/src/dtypes.h"
 #include "ir/src/ops.h"
 #include "ir/src/status.h"
 #include "ir/src/views.h"
-#include "patterns/src/function_table.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/building.h"
+#include "patterns/src/functions/definition.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
 
 using Result = absl::StatusOr<Arg>;
-
-absl::StatusOr<NodeId> Producer(const Match& match, ValueId value) {
-  if (const NodeId node = match.graph().producer(value)) return node;
-  return Invalid("expected the result of an op, found an input");
-}
-
-Result Argument(const Match& match, ValueId value, const Arg& name) {
-  GO_ASSIGN_OR_RETURN(const NodeId node, Producer(match, value));
-  if (name.kind() != Arg::Kind::kString) return Invalid("expected a parameter's name");
-  const int index = match.graph().op_def(node).FindParam(name.text());
-  return index < 0 ? Arg() : match.graph().arg(node, index);
-}
-
-Result SpatialDims(const Match& match, ValueId value) {
-  GO_ASSIGN_OR_RETURN(const NodeId node, Producer(match, value));
-  const std::string& name = match.graph().op_def(node).name;
-  const size_t digit = name.find_first_of("123");
-  if (digit == std::string::npos) return Invalid("'", name, "' names no number of dims");
-  return Arg(name[digit] - '0');
-}
-
-Result Strides(const Match& /*match*/, const Ints& shape) {
-  GO_RETURN_IF_ERROR(CheckType({DType::kBool, shape}));
-  return Arg(StridedView::Dense(shape).strides);
-}
-
-Arg Without(const Match& /*match*/, const Ints& items, const Ints& positions) {
-  Ints kept;
-  for (int64_t i = 0; i < std::ssize(items); ++i) {
-    if (std::ranges::count(positions, i) == 0) kept.push_back(items[i]);
-  }
-  return kept;
-}
 
 // A view of a range costs a kernel no load, and no arithmetic beyond that of an address.
 Result Lattice(Match& match, const Ints& shape, const Ints& strides) {
@@ -57,6 +24,22 @@ Result Lattice(Match& match, const Ints& shape, const Ints& strides) {
       const Arg range,
       match.Add(IdOf(Op::kArange), {0, count == 0 ? 0 : view.SourceIndex(count - 1) + 1}));
   return match.Add(IdOf(Op::kAsStrided), {range, shape, strides});
+}
+
+Result Roll(Match& match, ValueId value, const Ints& shifts, const Ints& dims) {
+  const TensorType& type = match.graph().type(value);
+  if (shifts.size() != dims.size() || type.rank() == 0)
+    return Invalid("shifts and dims must pair up");
+  Arg rolled = value;
+  for (size_t i = 0; i < dims.size() && type.numel() > 0; ++i) {
+    GO_ASSIGN_OR_RETURN(const int dim, WrapDim(dims[i], type.rank()));
+    const int64_t cut = -(shifts[i] % type.shape[dim]);
+    GO_ASSIGN_OR_RETURN(const Arg head, match.Add(IdOf(Op::kSlice), {rolled, dim, cut}));
+    GO_ASSIGN_OR_RETURN(const Arg tail, match.Add(IdOf(Op::kSlice), {rolled, dim, 0, cut}));
+    GO_ASSIGN_OR_RETURN(rolled,
+                        match.Add(IdOf(Op::kCat), {std::vector{head.value(), tail.value()}, dim}));
+  }
+  return rolled;
 }
 
 Result ViewScatter(Match& match, ValueId value, ValueId source) {
@@ -100,11 +83,7 @@ Result MergeLeading(Match& match, ValueId value, int64_t dims, const Arg& reduce
 Result Bisect(Match& match, ValueId sorted, const Arg& values, ValueId first, const Arg& right) {
   const Ints shape = match.graph().type(sorted).shape;
   if (shape.empty()) return Invalid("a 0-D tensor has no rows");
-  Result last = Arg(first);
-  const auto add = [&](Op op, Args args) {
-    if (last.ok()) last = match.Add(IdOf(op), std::move(args));
-    return last.value_or(Arg());
-  };
+  MatchWriter add(match);
   Arg low = first;
   Arg high = add(Op::kAdd, {first, shape.back()});
   for (auto left = static_cast<uint64_t>(shape.back()); left > 0; left /= 2) {
@@ -115,18 +94,16 @@ Result Bisect(Match& match, ValueId sorted, const Arg& values, ValueId first, co
     low = add(Op::kWhere, {beyond, low, next});
     high = add(Op::kWhere, {beyond, middle, high});
   }
-  add(Op::kSub, {low, first});
-  return last;
+  Arg position = add(Op::kSub, {low, first});
+  GO_RETURN_IF_ERROR(add.status());
+  return position;
 }
 
 }  // namespace
 
-void AddIndexFunctions(Registry::Contents& contents) {
-  DefineFunction(contents, "argument", Argument, true, true);
-  DefineFunction(contents, "spatial_dims", SpatialDims);
-  DefineFunction(contents, "strides", Strides);
-  DefineFunction(contents, "without", Without);
+void AddIndexingFunctions(Registry::Contents& contents) {
   DefineFunction(contents, "lattice", Lattice);
+  DefineFunction(contents, "roll_by_slices", Roll);
   DefineFunction(contents, "view_scatter", ViewScatter);
   DefineFunction(contents, "merge_leading", MergeLeading);
   DefineFunction(contents, "bisect", Bisect);

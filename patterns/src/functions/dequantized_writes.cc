@@ -7,8 +7,8 @@
 #include "ir/src/ops.h"
 #include "ir/src/signature.h"
 #include "ir/src/status.h"
-#include "patterns/src/dequantized.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/dequantized.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {

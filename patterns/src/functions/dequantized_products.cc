@@ -6,8 +6,8 @@
 #include "ir/src/ops.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
-#include "patterns/src/dequantized.h"
-#include "patterns/src/functions.h"
+#include "patterns/src/functions/dequantized.h"
+#include "patterns/src/functions/functions.h"
 
 namespace graphopt {
 namespace {
@@ -79,10 +79,7 @@ absl::StatusOr<Arg> Multiplier(Match& match, const Dequantized& parts) {
     const double scale = RoundToFloat(DType::kF32, parts.scale.number());
     return match.Add(IdOf(Op::kFull), {Ints{}, parts.divide ? 1 / scale : scale, DType::kF32});
   }
-  Arg scale = parts.scale;
-  if (match.graph().type(scale.value()).dtype != DType::kF32) {
-    GO_ASSIGN_OR_RETURN(scale, match.Add(IdOf(Op::kCast), {scale, DType::kF32}));
-  }
+  GO_ASSIGN_OR_RETURN(Arg scale, AddCast(match, parts.scale, DType::kF32));
   if (parts.divide) {
     GO_ASSIGN_OR_RETURN(scale, match.Add(IdOf(Op::kReciprocal), {scale}));
   }
