@@ -32,6 +32,9 @@ size_t Distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 std::string DidYouMean(std::string_view word, const std::vector<std::string_view>& names) {
+  // Distance() is quadratic, and a file can hold names of any length.
+  constexpr size_t kLongestTyped = 200;
+  if (word.size() > kLongestTyped) return "";
   // One slip in every four characters, up to three.
   size_t least = std::clamp<size_t>(word.size() / 4, 1, 3) + 1;
   std::string_view nearest;

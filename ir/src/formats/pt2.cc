@@ -105,6 +105,7 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
     storage = weight.storage;
     importer_.SetOffset(arg.value(), weight.offset);
   }
+  inputs_.insert(arg.value());
   (input.target.empty() ? user_inputs_[input.name] : weight_inputs_[input.target]) = arg.value();
   return importer_.AddInput(std::move(input), arg.value(), storage);
 }

@@ -59,6 +59,15 @@ absl::StatusOr<Arg> Pt2Reader::Lookup(const Json& name) const {
   return found->second;
 }
 
+// The signature finds its tensors by name after the last node, so those names must hold.
+absl::Status Pt2Reader::Define(std::string_view name, const Arg& result) {
+  Arg& meaning = scope_.names[name];
+  if (meaning.is_value() && (!result.is_value() || inputs_.contains(meaning.value())))
+    return Invalid("'", name, "' already names a tensor");
+  meaning = result;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Arg> Pt2Reader::ReadArg(const Json& arg) const {
   GO_ASSIGN_OR_RETURN(const Json held, arg.Choice());
   const std::string_view tag = held.key();
@@ -154,10 +163,7 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
     // The range of a tensor's value is only asserted, so it must not simplify anything.
     const absl::StatusOr<int64_t> size =
         sizes_.Read(scope_.graph[Cat(kind, "_values")][name], &sized_);
-    if (size.ok()) {
-      scope_.names[name] = *size;
-      return absl::OkStatus();
-    }
+    if (size.ok()) return Define(name, *size);
   }
   const std::string_view op = TensorOpFor(call.target);
   if (!graph_.ops().Find(op))
@@ -166,8 +172,8 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
   const DType dtype = kind == "sym_int"    ? DType::kI64
                       : kind == "sym_bool" ? DType::kBool
                                            : DType::kF64;
-  GO_ASSIGN_OR_RETURN(scope_.names[name], importer_.AddScalar(op, call, name, dtype));
-  return absl::OkStatus();
+  GO_ASSIGN_OR_RETURN(const ValueId scalar, importer_.AddScalar(op, call, name, dtype));
+  return Define(name, scalar);
 }
 
 absl::Status Pt2Reader::ReadNode(const Json& node, RecordedCall& call, int depth) {

@@ -37,6 +37,7 @@ class Pt2Reader {
 
   // pt2_nodes.cc
   absl::StatusOr<Arg> Lookup(const Json& name) const;
+  absl::Status Define(std::string_view name, const Arg& result);
   absl::StatusOr<Arg> ReadArg(const Json& arg) const;
   absl::StatusOr<Arg> ReadList(const Json& list) const;
   absl::Status ReadNodes(int depth);
@@ -62,6 +63,7 @@ class Pt2Reader {
   Scope scope_;
   // The symbols that some tensor has as a size so far. The others are values of tensors.
   std::set<Symbol> sized_;
+  std::set<ValueId> inputs_;
   std::map<std::string, ValueId> user_inputs_;
   std::map<std::string, ValueId> weight_inputs_;
   // The top graph's tensors, until their last uses have been noted.

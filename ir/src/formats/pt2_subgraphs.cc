@@ -73,7 +73,7 @@ absl::Status Pt2Reader::NameResults(const Json& node, const Args& results) {
     const auto name = (listed ? outputs[i]["name"] : NameIn(outputs[i])).String();
     if (name.ok() && i >= results.size())
       return Invalid("a subgraph's outputs do not fit its call");
-    if (name.ok()) scope_.names[*name] = results[i];
+    if (name.ok()) GO_RETURN_IF_ERROR(Define(*name, results[i]));
   }
   return absl::OkStatus();
 }

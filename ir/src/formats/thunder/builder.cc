@@ -111,7 +111,7 @@ absl::StatusOr<Object> Builder::Apply(const Spelling& spelling, const Objects& a
             : ResultOf(spelling, self, graph_.result(node, static_cast<int>(index))));
   }
   if (GivesList(op)) return results;
-  results.has_side_results = true;
+  results.has_side_results = count > 1;
   return count == 1 ? results.items[0] : results;
 }
 

@@ -164,7 +164,7 @@ class Reader {
     while (!lexer.Accept(")")) {
       std::string stars;
       while (lexer.Accept("*")) stars += '*';
-      if (lexer.peek().is_name()) {
+      if (lexer.peek().kind == Token::Kind::kName) {
         function.params.push_back(stars + lexer.Next().text);
       } else if (stars.empty() && !lexer.Accept("/")) {
         break;
