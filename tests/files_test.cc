@@ -1,4 +1,5 @@
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <fstream>
 #include <thread>
@@ -9,6 +10,7 @@
 #include "ir/src/formats/zip.h"
 #include "runtime/src/random.h"
 #include "tests/file_support.h"
+#include "tests/process_support.h"
 
 namespace graphopt::test {
 namespace {
@@ -96,6 +98,41 @@ TEST(BytesOnDisk, KeepTheirContentsWithoutStayingResident) {
   EXPECT_EQ(ResidentKiB(bytes.data()), 0);
   EXPECT_TRUE(bytes.view() == pattern);
   EXPECT_THAT(Message(Bytes::OnDisk(size_t{1} << 60)), HasSubstr("No space"));
+}
+
+// A store to a mapping that the disk has no blocks for would be a SIGBUS.
+TEST(BytesOnDisk, AreRefusedAtOnceWhereTheyDoNotFit) {
+  constexpr size_t kSize = 129 << 20;
+  EXPECT_THAT(Message(WithLimit(RLIMIT_FSIZE, kSize - 1, [] { return Bytes::OnDisk(kSize); })),
+              HasSubstr(Cat("cannot keep ", kSize, " bytes in ")));
+  const Bytes in_memory = Must(WithLimit(RLIMIT_FSIZE, 0, [] { return Bytes::Allocate(kSize); }));
+  in_memory.data()[kSize - 1] = 'z';
+  EXPECT_EQ(in_memory.view().back(), 'z');
+}
+
+class Outputs : public FolderTest {};
+
+TEST_F(Outputs, GoThroughALinkEvenToAFileThatIsNotThereYet) {
+  fs::create_symlink("file", Path("link"));
+  for (const char* text : {"first", "second"}) {
+    Must(WriteFiles({{Path("link"), {text}}}));
+    EXPECT_TRUE(fs::is_symlink(Path("link")));
+    EXPECT_EQ(Must(ReadFile(Path("file"))), text);
+  }
+  fs::create_symlink("loop", Path("loop"));
+  EXPECT_THAT(Message(WriteFiles({{Path("loop"), {"text"}}})), HasSubstr("symbolic links"));
+  EXPECT_THAT(Names(), ElementsAre("file", "link", "loop"));
+}
+
+TEST_F(Outputs, KeepTheOwnerAndPermissionsOfWhatTheyReplace) {
+  Must(WriteFiles({{Path("file"), {"old"}}}));
+  if (::chown(Path("file").c_str(), 123, 456) != 0) GTEST_SKIP() << "only root gives files away";
+  ASSERT_EQ(::chmod(Path("file").c_str(), 0640), 0);
+  Must(WriteFiles({{Path("file"), {"new"}}}));
+  struct stat status{};
+  ASSERT_EQ(::stat(Path("file").c_str(), &status), 0);
+  EXPECT_THAT((std::array{status.st_uid, status.st_gid, status.st_mode & ALLPERMS}),
+              ElementsAre(123, 456, 0640));
 }
 
 TEST(Zip, AlignsMembersAndReadsThemInPlace) {
@@ -270,6 +307,82 @@ TEST_F(WeightsFile, LiesBesideTheFileThatALinkNames) {
   Save(Model(2), "link.pb");
   EXPECT_EQ(Load("link.pb"), EncodeText(Model(2)));
   EXPECT_EQ(Load("real/m.pb"), EncodeText(Model(2)));
+}
+
+TEST_F(WeightsFile, IsNeverWrittenThroughALink) {
+  fs::create_directory(Path("in"));
+  Must(WriteFiles({{Path("outside"), {"mine"}}}));
+  fs::create_symlink(Path("outside"), Encode(Model(1), "in/m.pb")[0].path);
+  Save(Model(1), "in/m.pb");
+  EXPECT_EQ(Must(ReadFile(Path("outside"))), "mine");
+  EXPECT_EQ(Load("in/m.pb"), EncodeText(Model(1)));
+}
+
+TEST_F(WeightsFile, IsNeverRemovedFromAnotherFolder) {
+  fs::create_directory(Path("in"));
+  const fs::path outside = Save(Model(1), "m.graph");
+  const std::string name = outside.filename();
+  for (const std::string& path : {"../" + name, outside.string()}) {
+    const std::string text = absl::StrReplaceAll(Must(ReadFile(Path("m.graph"))), {{name, path}});
+    Must(WriteFiles({{Path("in/m.graph"), {text}}, {Path("in/" + name), {"a namesake"}}}));
+    Must(SaveGraph(Model(2), Path("in/m.graph")));
+    EXPECT_TRUE(fs::exists(outside));
+    EXPECT_TRUE(fs::exists(Path("in/" + name)));
+  }
+}
+
+// A kill runs no more code, so it leaves the folder as it is at one of the system calls.
+TEST_F(WeightsFile, AndItsGraphAreBothOldOrBothNewAtEverySystemCall) {
+  for (const std::string name : {"m.pb", "m.graph"}) {
+    for (const auto& [was_detached, detaches] :
+         {std::pair(true, true), {true, false}, {false, true}}) {
+      const auto save = [&](double value, bool detached) {
+        return WriteFiles(Must(EncodeGraph(Model(value), Path(name), detached ? 0 : INT32_MAX)));
+      };
+      Must(save(1, was_detached));
+      std::vector<std::string> seen;
+      TraceSystemCalls([&, detached = detaches] { return save(2, detached).ok(); },
+                       [&](uint64_t) {
+                         if (std::string text = Load(name); seen.empty() || text != seen.back())
+                           seen.push_back(std::move(text));
+                       });
+      EXPECT_THAT(seen, ElementsAre(EncodeText(Model(1)), EncodeText(Model(2))));
+    }
+  }
+}
+
+// What a power cut leaves depends on this order.
+TEST_F(WeightsFile, AndItsGraphReachTheDiskOneChangeAtATime) {
+  const fs::path old_weights = Save(Model(1), "m.pb");
+  const std::vector<FileContents> files = Encode(Model(2), "m.pb");
+  const std::string new_graph = Joined(files[1].pieces);
+  std::vector<std::string> events;
+  const auto note = [&](bool happened, const char* event) {
+    if (happened && std::ranges::count(events, event) == 0) events.emplace_back(event);
+  };
+  TraceSystemCalls([&] { return WriteFiles(files).ok(); },
+                   [&](uint64_t call) {
+                     note(fs::exists(files[0].path), "new weights");
+                     note(Must(ReadFile(Path("m.pb"))) == new_graph, "new graph");
+                     note(!fs::exists(old_weights), "no old weights");
+                     if (call == SYS_fsync) events.emplace_back("sync");
+                   });
+  EXPECT_THAT(events, ElementsAre("sync", "sync", "new weights", "sync", "new graph", "sync",
+                                  "no old weights"));
+}
+
+TEST_F(WeightsFile, AndItsGraphStayOldWhenEitherFindsTheDiskFull) {
+  Save(Model(1), "m.graph");
+  const std::set<std::string> before = Names();
+  const std::vector<FileContents> files = Encode(Model(2), "m.graph");
+  ASSERT_LT(Joined(files[0].pieces).size(), Joined(files[1].pieces).size());
+  for (const FileContents& file : files) {
+    const absl::Status status =
+        WithLimit(RLIMIT_FSIZE, Joined(file.pieces).size() - 1, [&] { return WriteFiles(files); });
+    EXPECT_THAT(Message(status), HasSubstr(Cat("cannot write ", file.path.string(), ": ")));
+    EXPECT_EQ(Names(), before);
+    EXPECT_EQ(Load("m.graph"), EncodeText(Model(1)));
+  }
 }
 
 TEST_F(WeightsFile, MustBeThereAndBeTheRightOne) {

@@ -28,12 +28,13 @@ struct FileContents {
   Pieces pieces;
   // A file that only the old contents needed, if any.
   std::filesystem::path obsolete = {};
-  // A file whose permissions this one takes if it is new, if any.
+  // The file that this one goes with, if any. It takes that file's permissions, and `path` must be
+  // in a Resolved() folder.
   std::filesystem::path part_of = {};
 };
 
 // Writes each file beside its place. When all are whole on disk, renames them in order, and then
-// removes the obsolete ones.
+// removes the obsolete ones. A pipe, a device or a standard stream is written in place.
 absl::Status WriteFiles(const std::vector<FileContents>& files);
 
 }  // namespace graphopt
