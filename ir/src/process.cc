@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 
 #include "absl/cleanup/cleanup.h"
@@ -23,7 +24,16 @@ absl::StatusOr<std::string> RunProgram(std::vector<std::string> words, std::stri
     stream = memfd_create("graphopt", MFD_CLOEXEC);
     posix_spawn_file_actions_adddup2(&actions, stream, number++);
   }
+  // A program that inherits SIGXFSZ as ignored may cut its output short, and still succeed.
+  posix_spawnattr_t options;
+  posix_spawnattr_init(&options);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGXFSZ);
+  posix_spawnattr_setsigdefault(&options, &signals);
+  posix_spawnattr_setflags(&options, POSIX_SPAWN_SETSIGDEF);
   const absl::Cleanup release = [&] {
+    posix_spawnattr_destroy(&options);
     posix_spawn_file_actions_destroy(&actions);
     for (const int stream : streams) close(stream);
   };
@@ -35,7 +45,7 @@ absl::StatusOr<std::string> RunProgram(std::vector<std::string> words, std::stri
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
   pid_t child = 0;
-  if (const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ))
+  if (const int error = posix_spawnp(&child, argv[0], &actions, &options, argv.data(), environ))
     return absl::FailedPreconditionError(
         Cat("cannot start '", words[0], "': ", std::strerror(error)));
   int status = 0;
@@ -45,6 +55,8 @@ absl::StatusOr<std::string> RunProgram(std::vector<std::string> words, std::stri
     return ReadFile(Cat("/proc/self/fd/", streams[number]));
   };
   if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return contents(STDOUT_FILENO);
+  if (WIFSIGNALED(status))
+    return absl::AbortedError(Cat(words[0], " failed: ", strsignal(WTERMSIG(status))));
   constexpr size_t kShown = 2000;
   return absl::AbortedError(
       Cat(words[0], " failed: ", contents(STDERR_FILENO).value_or("").substr(0, kShown)));

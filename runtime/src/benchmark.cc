@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 
+#include "ir/src/out_of_memory.h"
 #include "runtime/src/backend.h"
 
 namespace graphopt {
@@ -91,7 +92,7 @@ absl::StatusOr<Timing> TimeCopy(Backend& device, int64_t size_bytes) {
 }  // namespace
 
 absl::StatusOr<BenchmarkResult> Benchmark(Executable& executable, const TensorMap& inputs,
-                                          const BenchmarkOptions& options) {
+                                          const BenchmarkOptions& options) try {
   if (options.runs < 0) return Invalid("expected a number of runs, found ", options.runs);
   // This gives the results their memory, and reports a failed check of the graph's.
   GO_RETURN_IF_ERROR(executable.Run(inputs).status());
@@ -112,6 +113,8 @@ absl::StatusOr<BenchmarkResult> Benchmark(Executable& executable, const TensorMa
   result.copy_bytes = CopyBytes(plan);
   GO_ASSIGN_OR_RETURN(result.copy, TimeCopy(device, result.copy_bytes / 2));
   return result;
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

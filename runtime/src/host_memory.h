@@ -1,4 +1,4 @@
-// Aligned blocks of host memory.
+// Host memory: aligned blocks of it, and whether the CPU's libraries will find enough.
 #pragma once
 
 #include <cstddef>
@@ -23,5 +23,11 @@ inline absl::StatusOr<HostMemory> AllocateOnHost(int64_t size_bytes) {
   PreferHugePages(memory, size_bytes);
   return HostMemory(static_cast<std::byte*>(memory));
 }
+
+// libgomp ends the process if it cannot start a thread, and oneDNN crashes if it finds no memory
+// for the code that it generates. These fail, before their first use, where a limit on the process
+// or on overcommitting leaves too little.
+absl::Status CheckRoomForThreads(int new_threads);
+absl::Status CheckRoomForOneDnn(int new_threads);
 
 }  // namespace graphopt

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/src/formats/formats.h"
+#include "ir/src/out_of_memory.h"
 #include "runtime/src/engine.h"
 #include "runtime/src/random.h"
 #include "runtime/src/tolerance.h"
@@ -161,8 +162,11 @@ double RelativeError(const Tensor& got, const Tensor& expected) {
 bool Verification::ok() const { return std::ranges::all_of(results, &Result::ok); }
 
 absl::StatusOr<Verification> VerifyRewrites(const Graph& graph, const Registry& registry,
-                                            const TensorMap& inputs, const VerifyOptions& options) {
+                                            const TensorMap& inputs,
+                                            const VerifyOptions& options) try {
   return Verifier(graph, registry, inputs, options).Run();
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

@@ -5,6 +5,8 @@
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
+#include <new>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -34,16 +36,21 @@ class Console {
   }
 
   void SetStage(std::string stage) {
-    if (!is_terminal_) return;
+    if (!shows_progress_) return;
     const std::scoped_lock lock(mutex_);
     stage_ = std::move(stage);
-    if (!painter_.joinable())
+    if (painter_.joinable()) return;
+    try {
       painter_ = std::jthread([this](const std::stop_token& stop) { Paint(stop); });
+    } catch (const std::system_error&) {
+      // Without room for a thread, the work goes on unseen.
+      shows_progress_ = false;
+    }
   }
 
  private:
   // Quick work ends before the first tick, and shows nothing.
-  void Paint(const std::stop_token& stop) {
+  void Paint(const std::stop_token& stop) try {
     constexpr std::chrono::milliseconds kTick(500);
     const auto start = std::chrono::steady_clock::now();
     std::condition_variable_any sleeper;
@@ -53,20 +60,21 @@ class Console {
       Erase();
       const std::string line = Cat("graphopt: ", stage_, " (", seconds, " s)");
       std::fputs(line.c_str(), stderr);
-      painted_ = line.size();
+      painted_ = static_cast<int>(line.size());
     }
+  } catch (const std::bad_alloc&) {
+    return;  // The work itself reports that, if it is short of memory too.
   }
 
   // With spaces, which every terminal knows.
   void Erase() {
-    if (painted_ > 0)
-      std::fputs(Cat('\r', std::string(std::exchange(painted_, 0), ' '), '\r').c_str(), stderr);
+    if (painted_ > 0) std::fprintf(stderr, "\r%*s\r", std::exchange(painted_, 0), "");
   }
 
-  const bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool shows_progress_ = isatty(STDERR_FILENO) != 0;
   std::mutex mutex_;
   std::string stage_;
-  size_t painted_ = 0;
+  int painted_ = 0;
   std::jthread painter_;
 };
 

@@ -1,10 +1,15 @@
 // The command line. Exit status: 0 done, 1 failed or refused, 2 wrong usage.
+#include <malloc.h>
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 #include <cmath>
+#include <csignal>
 #include <cstdio>
 #include <map>
-#include <new>
+#include <utility>
 
+#include "ir/src/out_of_memory.h"
 #include "tools/cli/commands.h"
 
 namespace graphopt::cli {
@@ -112,6 +117,21 @@ void AddFp8Flags(CLI::App& app, Flags& flags) {
       ->group("FP8");
 }
 
+void PrepareForLimits() {
+  // A limit on the size of files is then an error of the write, as a full disk is.
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Otherwise each thread's own heap takes 64 MiB of address space, until none is left.
+  if (rlimit space{}; ::getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
+    ::mallopt(M_ARENA_MAX, 1);
+}
+
+int Finish(absl::Status status) {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    status.Update(absl::DataLossError("cannot write to standard output"));
+  if (!status.ok()) WriteMessage(Cat(status.message()));
+  return status.ok() ? 0 : 1;
+}
+
 int Main(int argc, char** argv) {
   Flags flags;
   std::map<const CLI::App*, Command> commands;
@@ -213,24 +233,22 @@ int Main(int argc, char** argv) {
     if (flags.tolerance && std::isnan(*flags.tolerance))
       throw CLI::ValidationError("--tolerance", "not a number");
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    return app.exit(error) == 0 ? Finish(absl::OkStatus()) : 2;
   }
   absl::Status status;
-  try {
-    for (const auto& [sub, command] : commands) {
-      if (sub->parsed()) status = command(flags);
-    }
-  } catch (const std::bad_alloc&) {
-    status = absl::ResourceExhaustedError("out of memory");
+  for (const auto& [sub, command] : commands) {
+    if (sub->parsed()) status = command(flags);
   }
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    status.Update(absl::DataLossError("cannot write to standard output"));
-  if (!status.ok()) WriteMessage(Cat(status.message()));
-  return status.ok() ? 0 : 1;
+  return Finish(std::move(status));
 }
 
 }  // namespace
 
 }  // namespace graphopt::cli
 
-int main(int argc, char** argv) { return graphopt::cli::Main(argc, argv); }
+int main(int argc, char** argv) try {
+  graphopt::cli::PrepareForLimits();
+  return graphopt::cli::Main(argc, argv);
+} catch (const std::bad_alloc&) {
+  return graphopt::cli::Finish(graphopt::OutOfMemory());
+}

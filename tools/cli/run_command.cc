@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -39,9 +40,11 @@ absl::Status CheckDestinations(const Flags& flags) {
       Resolved(flags.output) == Resolved(flags.state_out))
     return Invalid("--outputs and --state-out are both ", flags.output);
   for (const std::string& path : {flags.output, flags.state_out}) {
-    if (path.empty() || ::access(path.c_str(), F_OK) == 0) continue;
-    if (::access(Resolved(path).parent_path().c_str(), W_OK) == 0) continue;
-    const int error = errno;
+    std::error_code unknown;
+    if (path.empty() || std::filesystem::is_other(path, unknown)) continue;
+    const bool is_folder = std::filesystem::is_directory(path, unknown);
+    if (!is_folder && ::access(Resolved(path).parent_path().c_str(), W_OK) == 0) continue;
+    const int error = is_folder ? EISDIR : errno;
     return absl::ErrnoToStatus(error, Cat("cannot write ", path));
   }
   return absl::OkStatus();

@@ -19,7 +19,7 @@ inline constexpr int kFormatVersion = 2;
 inline int VersionFor(const Graph& graph, int least_version) {
   return graph.symbolic_sizes().empty() ? least_version : kFormatVersion;
 }
-absl::Status CheckFormatVersion(int64_t version);
+absl::Status CheckFormatVersion(int64_t version, int newest = kFormatVersion);
 
 // The files to write, in order, for the format that the path's extension picks. In .pb and .graph,
 // weights of more than `max_inline_bytes` in all go to a file of their own. The default is

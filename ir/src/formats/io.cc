@@ -7,6 +7,7 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/thunder/trace.h"
 #include "ir/src/formats/weights_file.h"
+#include "ir/src/out_of_memory.h"
 
 namespace graphopt {
 namespace {
@@ -73,11 +74,11 @@ absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
 
 }  // namespace
 
-absl::Status CheckFormatVersion(int64_t version) {
+absl::Status CheckFormatVersion(int64_t version, int newest) {
   if (version < 1) return Invalid("there is no format version ", version);
-  if (version <= kFormatVersion) return absl::OkStatus();
+  if (version <= newest) return absl::OkStatus();
   return Unimplemented("format version ", version, " needs a newer graphopt; this one reads up to ",
-                       kFormatVersion);
+                       newest);
 }
 
 std::string_view BytesOf(const Tensor& tensor) {
@@ -89,10 +90,13 @@ absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
   return LoadGraphWith(path, {std::move(ops)});
 }
 
-absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path, const LoadOptions& options) {
+absl::StatusOr<Graph> LoadGraphWith(const std::filesystem::path& path,
+                                    const LoadOptions& options) try {
   GO_ASSIGN_OR_RETURN(Graph graph, ReadGraphFile(path, options));
   GO_RETURN_IF_ERROR(At(AttachWeights(graph, path), path.string()));
   return graph;
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 bool IsPt2Path(const std::filesystem::path& path) { return Extension(path) == ".pt2"; }
@@ -109,18 +113,24 @@ absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
   return std::vector<FileContents>{{path, std::move(archive)}};
 }
 
-absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path) {
+absl::Status SaveGraph(const Graph& graph, const std::filesystem::path& path) try {
   GO_ASSIGN_OR_RETURN(const std::vector<FileContents> files, EncodeGraph(graph, path));
   return WriteFiles(files);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
-absl::StatusOr<TensorMap> LoadTensors(const std::filesystem::path& path) {
+absl::StatusOr<TensorMap> LoadTensors(const std::filesystem::path& path) try {
   GO_ASSIGN_OR_RETURN(const Bytes bytes, MapFile(path));
   return At(DecodeSafetensors(bytes), path.string());
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
-absl::Status SaveTensors(const TensorMap& tensors, const std::filesystem::path& path) {
+absl::Status SaveTensors(const TensorMap& tensors, const std::filesystem::path& path) try {
   return WriteFiles({{path, EncodeSafetensors(tensors)}});
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

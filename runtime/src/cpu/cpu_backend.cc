@@ -109,6 +109,8 @@ class CpuBackend final : public Backend {
         return absl::OkStatus();
       });
     }
+    for (size_t i = 0; i < steps.size(); ++i)
+      launchers[i] = CheckingRoom(*steps[i], std::move(launchers[i]));
     GO_ASSIGN_OR_RETURN(scratch_, Allocate(scratch_bytes));
     // Loops run past the end of a short block, into whatever is there.
     std::memset(scratch_, 0, scratch_bytes);
@@ -116,7 +118,24 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  // A step's first launch is when all the buffers have their memory.
+  Launcher CheckingRoom(const Step& step, Launcher launch) {
+    const bool in_library =
+        std::holds_alternative<Gemm>(step.work) || std::holds_alternative<Convolution>(step.work);
+    return [this, in_library, launch = std::move(launch),
+            checked = false](std::span<void* const> buffers) mutable {
+      if (!checked) {
+        GO_RETURN_IF_ERROR(in_library ? CheckRoomForOneDnn(new_threads_)
+                                      : CheckRoomForThreads(new_threads_));
+        checked = true;
+        new_threads_ = 0;
+      }
+      return launch(buffers);
+    };
+  }
+
   const int threads_;
+  int new_threads_ = threads_ - 1;  // that no check has counted
   std::vector<HostMemory> blocks_;
   std::deque<cpu::BlockProgram> programs_;
   std::byte* scratch_ = nullptr;

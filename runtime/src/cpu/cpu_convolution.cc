@@ -116,6 +116,7 @@ absl::StatusOr<std::shared_ptr<CpuConvolution>> CpuConvolution::Choose(const Con
                                                                        int threads) {
   if (problem.dtype != DType::kF32) return Unimplemented("the CPU's library convolves only f32");
   if (IsTooLarge(problem)) return Unimplemented("a size is above 2^29");
+  GO_RETURN_IF_ERROR(CheckRoomForOneDnn(0));
   const LibraryThreads scope(threads);
   auto chosen = std::make_shared<CpuConvolution>(problem, threads);
   GO_RETURN_IF_ERROR(chosen->ChooseKernel());

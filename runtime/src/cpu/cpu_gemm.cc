@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "ir/src/out_of_memory.h"
 #include "kernels/src/cpu/small_product.h"
 #include "kernels/src/cpu/wide_product.h"
 #include "runtime/src/cpu/library_threads.h"
@@ -65,6 +66,7 @@ absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product, i
                  gemm.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
                  gemm.b.leading_stride, product.accumulates ? 1 : 0, product.result, gemm.n);
   if (status == dnnl_success) return absl::OkStatus();
+  if (status == dnnl_out_of_memory) return OutOfMemory();
   return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
 }
 
