@@ -68,6 +68,22 @@ TEST(CublasLt, ReadsBlockScalesOfSeveralTiles) {
   EXPECT_THAT(Fallbacks(graph, {.compute_capability = 120}), ElementsAre("", ""));
 }
 
+TEST(CublasLt, SaysWhenFp8OperandsWereWidenedBeforePlanning) {
+  const auto fallbacks = [](std::string_view product) {
+    return Fallbacks(Parse(Cat(R"(graph(a: e4m3fn[2, 144], w: e5m2[16, 144], h: f32[16, 144],
+        rows: f32[2, 2], blocks: f32[2, 1], mx: e8m0[1024], terms: f32[144]) { return )",
+                               product, "}")),
+                     {});
+  };
+  const auto widened = ElementsAre(
+      "e4m3fn x e5m2 is dequantized to f32: no rule could move its scales into an FP8 product");
+  EXPECT_THAT(fallbacks("_scaled_mm(a, t(w), rows, blocks, out_dtype=f32)"), widened);
+  EXPECT_THAT(fallbacks("_scaled_mm(a, t(w), mx, mx, out_dtype=f32)"), widened);
+  EXPECT_THAT(fallbacks("linear(mul(terms, cast(a, f32)), cast(w, f32))"), widened);
+  // With one FP8 operand, no FP8 product was to be had.
+  EXPECT_THAT(fallbacks("linear(cast(a, f32), h)"), ElementsAre(""));
+}
+
 TEST(CublasLt, GetsScalesOfOneKindAndABiasOfItsType) {
   EXPECT_THAT(Fallbacks(Parse(R"(graph(a: e4m3fn[3, 16], w: e4m3fn[16, 16], s: f32[], v: f32[1, 16],
                                        h: bf16[3, 16], g: bf16[16, 16], bias: bf16[16]) {

@@ -233,6 +233,36 @@ class Replacer {
   WidenedValues& widened_;
 };
 
+// Notes each product of two FP8 tensors that reaches the planner with both dequantized, whether the
+// graph spelled it so or a lowering rule did.
+void NoteDequantizedProducts(const Graph& graph, Fallbacks& fallbacks) {
+  // For each value, the FP8 type that it has or was cast from, views and scales aside.
+  std::vector<std::optional<DType>> stored_as(graph.value_id_limit());
+  const auto fp8_type = [&](ValueId value) {
+    const DType dtype = graph.type(value).dtype;
+    return IsFp8(dtype) ? dtype : stored_as[value.index];
+  };
+  for (const NodeId node : graph.nodes()) {
+    const Op op = OpOf(graph, node);
+    const bool keeps = IsView(op) || op == Op::kCast || op == Op::kMul || op == Op::kDiv;
+    if (op != Op::kGemm && !keeps) continue;
+    const auto type_of = [&](int index) {
+      const ValueId value = graph.value_arg(node, index);
+      return value ? fp8_type(value) : std::nullopt;
+    };
+    const std::optional<DType> first = type_of(0);
+    const std::optional<DType> second =
+        op == Op::kGemm || op == Op::kMul ? type_of(1) : std::nullopt;
+    for (int i = 0; keeps && i < graph.num_results(node); ++i)
+      stored_as[graph.result(node, i).index] = first ? first : second;
+    if (keeps || !first || !second) continue;
+    if (const DType wide = graph.type(graph.operand(node, 0)).dtype; !IsFp8(wide)) {
+      fallbacks[node] = Cat(*first, " x ", *second, " is dequantized to ", wide,
+                            ": no rule could move its scales into an FP8 product");
+    }
+  }
+}
+
 absl::Status Legalize(Graph& graph, NodeId node, Target& target, Fallbacks& fallbacks,
                       WidenedValues& widened) {
   const Gemm whole = PreferredGemm(graph, node);
@@ -276,6 +306,7 @@ absl::Status Legalize(Graph& graph, NodeId node, Target& target, Fallbacks& fall
 }  // namespace
 
 absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks) {
+  NoteDequantizedProducts(graph, fallbacks);
   WidenedValues widened;
   for (const NodeId node : graph.nodes()) {
     if (OpOf(graph, node) == Op::kGemm)
