@@ -310,6 +310,70 @@ TEST(Pt2Writer, LetsAnUnknownOpWriteOnlyWhatNothingElseNeeds) {
     user_output clone_1)"));
 }
 
+// A graph in which CALL(target, [operands], "extra JSON") stands for an unknown op of %0 and %1.
+std::string WithCalls(const std::string& text) {
+  const std::string call = R"(graphopt.opaque("acme.$1.default", [$2], '{"node": {"inputs": [)"
+                           R"({"name": "x", "arg": {"as_tensor": {"name": "%0"}}}, )"
+                           R"({"name": "y", "arg": {"as_tensor": {"name": "%1"}}}], )"
+                           R"("outputs": [{"as_tensor": {"name": "=0"}}]}, $3}', [], [1, 1, 1]))";
+  return std::regex_replace(text, std::regex(R"(CALL\((\w+), \[([^\]]*)\], (.*)\))"), call);
+}
+
+TEST(Pt2Writer, CopiesAnAliasUnlessTheCallHadTheSameTensor) {
+  const auto calls = [](std::string_view same) {
+    return Calls(WithCalls(Cat(R"(graph(x: i32[3]) {
+      p = neg(x)
+      q = abs(x)
+      a: i32[3], p1: i32[3], q1: i32[3] = CALL(peek, [p, q], "same": [])
+      b: i32[3], a1: i32[3], p2: i32[3] = CALL(mix, [a, p1], "same": )",
+                               same, R"()
+      return b
+    })")));
+  };
+  EXPECT_THAT(calls("[0, 1]"), HasSubstr("acme.mix.default(a, contiguous)"));
+  EXPECT_THAT(calls("[1]"), HasSubstr("clone = clone.default(a)\nb = acme.mix.default(clone, "));
+}
+
+TEST(Pt2Writer, KeepsTheAliasOfAViewThatAnUnknownOpGave) {
+  const auto check = [](const Graph& graph) {
+    const std::string calls = Calls(PrintGraph(graph, {.stored = true}));
+    EXPECT_THAT(calls, HasSubstr(Lines(R"(
+      contiguous = contiguous.default(mul)
+      permute = permute.default(contiguous)
+      slice_1 = slice.Tensor(permute)
+      peek = acme.peek.default(slice_1))")));
+    EXPECT_THAT(calls, HasSubstr("copy_.default(peek, full)\nadd = add.Tensor(contiguous)\n"));
+  };
+  Graph graph = Must(LoadGraph(Fixtures() / "programs/unknown_view.pt2"));
+  Must(Optimize(graph, BuiltinRules()));
+  check(graph);
+  check(Must(Specialize(graph, {{SymbolsOf(graph)[0].name, 7}})));
+}
+
+TEST(Pt2Writer, RefusesAMalformedRecordOfSharing) {
+  const auto refusal = [](std::string_view json) {
+    return Message(EncodePt2(Parse(WithCalls(Cat(R"(graph(x: i32[3], y: i32[3]) {
+      a: i32[3], x1: i32[3], y1: i32[3] = CALL(peek, [x, y], )",
+                                                 json, R"()
+      return a
+    })")))));
+  };
+  EXPECT_THAT(refusal(R"("same": [2])"), HasSubstr("there is no operand 2"));
+  EXPECT_THAT(refusal(R"("same": [], "views": "graph(s: i32[4]) { return s, s }")"),
+              HasSubstr("input 0 of the views is not the node's operand 0"));
+  EXPECT_THAT(refusal(R"("same": [], "views": "graph(s: i32[3]) { return s, neg(s) }")"),
+              HasSubstr("neg is no view"));
+  EXPECT_THAT(refusal(R"("same": [], "views": "graph(s: i32[3]) { return s }")"),
+              HasSubstr("refers to '%1'"));
+}
+
+TEST(Pt2Writer, WritesAStoredGraphUnlessItMayHaveLostAnAlias) {
+  const Graph whole = Must(LoadGraph(Fixtures() / "version2/unknown.graph"));
+  EXPECT_THAT(Calls(PrintGraph(whole, {.stored = true})), HasSubstr("copy_.default(peek, full)"));
+  EXPECT_THAT(Message(EncodePt2(Must(LoadGraph(Fixtures() / "version2/unknown_view.graph")))),
+              HasSubstr("convert the .pt2 again"));
+}
+
 TEST(Pt2Writer, KeepsTheFp8RecipeForStateFiles) {
   Graph graph = Parse("graph(x: f32[2]) { return neg(x) }");
   EXPECT_FALSE(Reloaded(graph).metadata().contains("fp8.recipe"));

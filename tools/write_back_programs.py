@@ -44,6 +44,8 @@ bump = define("bump(Tensor(a!) x, float step) -> ()", run_bump)
 bump_both = define("bump_both(Tensor(a!) x, Tensor(b!) y) -> ()", run_bump_both)
 expect = define("expect(Tensor x, SymInt[] strides) -> Tensor", run_expect, lambda x, _: x * 2)
 same = define("same(Tensor(a) x) -> Tensor(a)", lambda x: x.view(x.shape))
+tail = define("tail(Tensor(a) x) -> Tensor(a)", lambda x: x[1:])
+latter = define("latter(Tensor x, Tensor(a) y) -> Tensor(a)", lambda _, y: y.view(y.shape))
 halves = define("halves(Tensor x) -> Tensor[]", lambda x: [half + 1 for half in x.chunk(2)])
 
 
@@ -250,3 +252,84 @@ def parts_of_an_alias_are_written(m: Holder, x: Tensor, y: Tensor) -> Any:
     z[1:].mul_(3)
     bump(alias.t(), 4.0)
     return alias * 1, z * 1
+
+
+def write_through_views(whole: Tensor) -> list[Tensor]:
+    aliases = [
+        tail(whole[1:]),
+        same(whole.t()[1]),
+        tail(whole.view(-1)[2::3]),
+        same(whole.split(2, 1)[1]),
+        same(whole.diagonal()),
+        same(whole.unsqueeze(0).expand(2, -1, -1))[0],
+        same(whole.as_strided((2, 2), (4, 2), 1)),
+        same(whole.unfold(1, 2, 2)),
+    ]
+    seen = []
+    for step, alias in enumerate(aliases):
+        alias.add_(step + 1)
+        seen.append(whole.clone())
+        whole.mul_(-0.5)
+        bump(alias[0], 1.0)
+    return [*seen, *(alias * 1 for alias in aliases)]
+
+
+@program()
+def aliases_of_views(m: Holder, x: Tensor, y: Tensor) -> Any:
+    return write_through_views(x + y), write_through_views(m.a), write_through_views(x)
+
+
+@program(rows=Dim("rows", min=4, max=64), sizes=(6, 4, 13))
+def aliases_of_symbolic_views(m: Holder, x: Tensor, y: Tensor) -> Any:
+    z = x + y
+    aliases = tail(z[1:]), same(z.t()[1]), tail(z.view(-1)), same(z.as_strided((2,), (3,), 5))
+    for alias in aliases:
+        alias.mul_(2)
+        z.add_(1)
+    return z, [alias * 1 for alias in aliases]
+
+
+@program()
+def aliases_of_bits_and_picked_rows(m: Holder, x: Tensor, y: Tensor) -> Any:
+    z = x + y
+    row = (y[0, 0] > 0).long().item()
+    torch._check(row >= 0)
+    torch._check(row < 4)
+    same(z.view(torch.int16)[1:]).bitwise_and_(-256)
+    same(z[row]).add_(1)
+    return z
+
+
+@program()
+def overlapping_views_go_to_one_op(m: Holder, x: Tensor, y: Tensor) -> Any:
+    z = x + y
+    bump_both(z[:3], z.t()[1:])
+    bump_both(x, x.add_(1))
+    return z
+
+
+@program()
+def clones_of_aliases_stay_apart(m: Holder, x: Tensor, y: Tensor) -> Any:
+    results = []
+    for step, (clone_alias, clone_base) in enumerate([(1, 0), (0, 1), (1, 1), (0, 0)]):
+        z = x + y * step
+        alias = same(z)
+        pair = alias.clone() if clone_alias else alias, z.clone() if clone_base else z
+        bump_both(*pair)
+        results += [tensor * 1 for tensor in pair]
+    return results
+
+
+@program()
+def an_alias_outlives_a_write_to_the_other_operand(m: Holder, x: Tensor, y: Tensor) -> Any:
+    p, q = x + y, x - y
+    alias = latter(p, q)
+    copy = alias.clone()
+    bump(p, 1.0)
+    q.mul_(3)
+    seen = alias * 1
+    last = alias.clone()
+    bump(p, 1.0)
+    bump(last, 2.0)
+    bump(q, 4.0)
+    return p, q, copy, seen, last

@@ -17,6 +17,15 @@ struct OpaqueCall {
   // The node as a .pt2 holds it, {"inputs": [...], "outputs": [...]}, or empty if it came from
   // elsewhere. Outside subgraphs, a tensor is named "%N" for operand N or "=N" for result N, and a
   // symbolic integer or bool "#N" for item N of `sizes`.
+  //
+  // Values have no memory, so a call from a program comes with what shared memory there, as
+  // {"node": {...}, "same": [...], "views": "..."}. Each operand is then a whole storage. Those
+  // that the node does not reach come last, and are there because they may be aliases of the
+  // others.
+  // - "same" lists the operands that are the very tensors which earlier unknown ops left. Any other
+  //   has memory of its own, even if it is the same value.
+  // - "views", if present, is the text of a graph of views over the first operands, and "%N" is its
+  //   output N. `sizes` ends with its symbols, so that it can be specialized with the node.
   std::string call = {};
   Ints sizes = {};
   // As recorded: those of each operand, then of each of the op's own results.

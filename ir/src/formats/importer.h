@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -10,7 +11,9 @@
 #include "graphopt/ir/graph.h"
 #include "graphopt/ir/sizes.h"
 #include "ir/src/formats/aten_spellings.h"
+#include "ir/src/formats/input_order.h"
 #include "ir/src/formats/purifier.h"
+#include "ir/src/opaque.h"
 
 namespace graphopt {
 
@@ -22,6 +25,11 @@ struct RecordedCall {
   // A default id for a result that is None.
   std::vector<ValueId> results;
   std::string source;
+
+  // Null if the argument is missing or None.
+  const Arg* Find(std::string_view name) const;
+  bool has_result() const { return !results.empty() && results[0]; }
+  bool has_one_result() const { return results.size() == 1 && results[0]; }
 };
 
 // A call of an op that the importer does not take. The fields are as in OpaqueCall.
@@ -35,15 +43,10 @@ struct UnknownCall {
   std::string reason = {};  // for a known op, what about the call is not supported
 };
 
-// Whether the bytes from the first element to the last of two tensors of one storage meet.
-bool SpansMeet(const RecordedTensor& a, const RecordedTensor& b);
-
 // Here a ValueId names a recorded tensor, not a value of the graph.
 class Importer {
  public:
   explicit Importer(Graph& graph) : graph_(graph), purifier_(graph) {}
-
-  bool Knows(std::string_view target) const;
 
   ValueId Declare(RecordedTensor tensor);
   const RecordedTensor& recorded(ValueId tensor) const { return tensors_[tensor.index].recorded; }
@@ -54,6 +57,9 @@ class Importer {
 
   // `storage` names the memory of a weight, which others may share. It is empty for user inputs.
   absl::Status AddInput(Input input, ValueId tensor, const std::string& storage);
+
+  // importer_calls.cc
+  bool Knows(std::string_view target) const;
   absl::Status AddCall(const RecordedCall& call);
   // The same, but for a call that is valid and not supported, it does nothing and says why.
   absl::StatusOr<std::string> TryCall(const RecordedCall& call);
@@ -109,48 +115,59 @@ class Importer {
     bool returned_precise;
   };
 
+  using Storages = std::vector<Purifier::TensorId>;
+
+  // importer.cc
   absl::StatusOr<Purifier::TensorId> Find(ValueId tensor) const;
   absl::StatusOr<ValueId> Read(ValueId tensor);
   absl::StatusOr<Args> ReadAll(Args args);
   absl::Status Define(ValueId tensor, Purifier::TensorId id);
   absl::Status Write(ValueId tensor, ValueId value);
-
+  absl::Status Store(Purifier::TensorId id, ValueId value);
   void SetSources(NodeId after, std::string_view source);
 
-  std::vector<ValueId> PossibleAliases(const std::set<Purifier::TensorId>& storages) const;
+  // importer_calls.cc
+  absl::StatusOr<Args> Bind(const Spelling& spelling, const RecordedCall& call) const;
+  absl::StatusOr<NodeId> AddNodeFor(const Spelling& spelling, const RecordedCall& call,
+                                    const Args& tensors);
+  absl::Status ImportCall(const RecordedCall& call, const Spelling& spelling, const Args& tensors,
+                          NodeId node);
+  absl::Status DefineResults(const Spelling& spelling, const RecordedCall& call, NodeId node,
+                             Purifier::TensorId viewed);
+
+  // importer_views.cc
+  bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
+  std::optional<RecordedCall> AsView(const RecordedCall& call) const;
+  absl::StatusOr<Purifier::TensorId> AddView(Purifier::TensorId viewed, Op op, Args args,
+                                             const TensorType& type);
+  absl::Status ImportPieces(const Spelling& spelling, const RecordedCall& call);
+  absl::Status ImportListViews(const Spelling& spelling, const RecordedCall& call);
+  absl::StatusOr<int64_t> OffsetOf(ValueId tensor) const;
+  absl::Status ImportAsStrided(const Spelling& spelling, const RecordedCall& call, Args args);
+
+  // importer_unknown.cc
+  std::set<Purifier::TensorId> MemoryOf(const Storages& storages) const;
+  Storages PossibleAliases(const Storages& storages) const;
+  absl::StatusOr<OpaqueCall> OpaqueCallFor(const UnknownCall& call, const Storages& named,
+                                           Storages& operands);
   absl::Status ImportUnknown(const UnknownCall& call);
-  absl::Status WriteVersion(ValueId tensor, ValueId before, ValueId after, bool overlaps);
   absl::Status WriteInPlace(ValueId tensor, ValueId value);
+
+  // importer_control.cc
+  absl::StatusOr<ValueId> ReadTruth(const Arg& condition);
+  absl::Status MaskRiskyOperands(const OpDef& def, Args& args);
+  absl::Status ImportAssertion(const RecordedCall& call);
+  absl::Status CheckMetadata(const RecordedCall& call) const;
+  absl::StatusOr<ValueId> WithAssertions(ValueId value);
+  absl::Status CastToResult(const OpDef& def, const Args& tensors, Args& args,
+                            const ResultTypes& declared);
 
   // importer_unit_sizes.cc
   absl::Status GuardSqueeze(const Args& args);
   void NoteFragileCopy(const Spelling& spelling, const RecordedCall& call, ValueId source);
   absl::Status GuardFragileCopies(Purifier::TensorId written);
 
-  absl::StatusOr<ValueId> ReadTruth(const Arg& condition);
-  absl::Status MaskRiskyOperands(const OpDef& def, Args& args);
-  absl::StatusOr<ValueId> WithAssertions(ValueId value);
-  absl::Status CastToResult(const OpDef& def, const Args& tensors, Args& args,
-                            const ResultTypes& declared);
-
-  absl::StatusOr<NodeId> AddNodeFor(const Spelling& spelling, const RecordedCall& call,
-                                    const Args& tensors);
-  absl::Status ImportCall(const RecordedCall& call, const Spelling& spelling, const Args& tensors,
-                          NodeId node);
-  absl::Status ImportAssertion(const RecordedCall& call);
-  absl::Status CheckMetadata(const RecordedCall& call) const;
-  absl::StatusOr<Args> Bind(const Spelling& spelling, const RecordedCall& call) const;
-  bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
-  absl::StatusOr<int64_t> OffsetOf(ValueId tensor) const;
-  absl::Status ImportAsStrided(const Spelling& spelling, const RecordedCall& call, Args args);
-  // importer_views.cc
-  absl::Status ImportPieces(const Spelling& spelling, const RecordedCall& call);
-  absl::Status ImportListViews(const Spelling& spelling, const RecordedCall& call);
-  absl::StatusOr<Purifier::TensorId> AddView(Purifier::TensorId viewed, Op op, Args args,
-                                             const TensorType& type);
-
-  absl::Status DefineResults(const Spelling& spelling, const RecordedCall& call, NodeId node,
-                             Purifier::TensorId viewed);
+  // importer_norms.cc
   absl::StatusOr<ValueId> FitNormResult(NodeId node, ValueId value, const TensorType& type);
   const Statistic* FindStatistic(ValueId value) const;
 
@@ -158,12 +175,13 @@ class Importer {
   Purifier purifier_;
   std::vector<Entry> tensors_;
   std::vector<InputEntry> inputs_;
+  InputOrder input_order_;
   // The recorded tensor that each storage began as.
   std::map<Purifier::TensorId, ValueId> roots_;
   // Saved statistics that were recorded in 16 bits, by their rounded values.
   std::map<ValueId, Statistic> statistics_;
   std::vector<std::pair<ValueId, ValueId>> mutations_;
-  // For each storage that an unknown op has taken or given, the storages whose memory it may be.
+  // For each storage that is as an unknown op left it, the storages whose memory it may be.
   std::map<Purifier::TensorId, std::set<Purifier::TensorId>> may_be_;
   // For a copy or its source: the symbols at whose value 1 the two would be one tensor.
   std::map<Purifier::TensorId, std::set<Symbol>> fragile_;

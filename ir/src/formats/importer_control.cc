@@ -68,6 +68,29 @@ absl::Status Importer::MaskRiskyOperands(const OpDef& def, Args& args) {
   return absl::OkStatus();
 }
 
+absl::Status Importer::ImportAssertion(const RecordedCall& call) {
+  if (call.target.find("_assert_tensor_metadata") != std::string_view::npos)
+    return CheckMetadata(call);
+  // A range comes with assertions of its own.
+  if (call.target.find("sym_constrain_range") != std::string_view::npos) return absl::OkStatus();
+  if (call.args.empty()) return Invalid("expected a condition");
+  const Arg& message = call.args.back().arg;
+  return AddGuard(call.args[0].arg,
+                  message.kind() == Arg::Kind::kString ? message.text() : "an assertion failed");
+}
+
+absl::Status Importer::CheckMetadata(const RecordedCall& call) const {
+  if (call.args.empty() || !call.args[0].arg.is_value()) return Invalid("expected a tensor");
+  const RecordedTensor& tensor = recorded(call.args[0].arg.value());
+  const Arg* dtype = call.Find("dtype");
+  const Arg* size = call.Find("size");
+  if ((dtype != nullptr && *dtype != tensor.dtype) ||
+      (size != nullptr && EvaluateArg(*size) != tensor.layout.shape)) {
+    return Invalid("the assertion fails: '", tensor.name, "' is ", tensor.type());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Importer::AddGuard(const Arg& holds, const std::string& message) {
   if (!holds.is_value() && branches_.empty()) {
     if (holds.is_number() && !IsSymbolicArg(holds) && holds.number() != 0) return absl::OkStatus();

@@ -38,8 +38,7 @@ absl::Status Importer::GuardSqueeze(const Args& args) {
 
 void Importer::NoteFragileCopy(const Spelling& spelling, const RecordedCall& call, ValueId source) {
   const RecordedTensor& from = recorded(source);
-  if (spelling.aliasing == Spelling::Aliasing::kNever || !from.symbolic ||
-      call.results.size() != 1 || !call.results[0] ||
+  if (spelling.aliasing == Spelling::Aliasing::kNever || !from.symbolic || !call.has_one_result() ||
       from.dtype != recorded(call.results[0]).dtype || OpOf(spelling.op) == Op::kCast)
     return;
   std::set<Symbol> symbols;

@@ -1,9 +1,12 @@
-// Ops that we do not know. Each may write its operands, and its results may alias them.
+// Ops that we do not know. Each may write the storages of its operands, and its results may alias
+// them.
 #include <algorithm>
 #include <utility>
 
+#include "graphopt/ir/io.h"
 #include "ir/src/formats/importer.h"
-#include "ir/src/opaque.h"
+#include "ir/src/formats/pt2_writer/json_text.h"
+#include "ir/src/signature.h"
 
 namespace graphopt {
 namespace {
@@ -13,96 +16,139 @@ constexpr std::string_view kCopyInPlace =
     R"({"name":"src","arg":{"as_tensor":{"name":"%1"}},"kind":1}],)"
     R"("outputs":[{"as_tensor":{"name":"=0"}}]})";
 
-DType IntegerLike(DType dtype) {
-  const int size = SizeBytes(dtype);
-  return size == 1 ? DType::kU8 : size == 2 ? DType::kI16 : size == 4 ? DType::kI32 : DType::kI64;
-}
+// How the tensors that a call names come from the operands of its node: the "views" of opaque.h.
+class OperandViews {
+ public:
+  explicit OperandViews(const Graph& graph) : graph_(graph), views_(graph.shared_ops()) {}
+
+  // The values of the graph that the views start from, and those that they select by.
+  const std::vector<ValueId>& operands() const { return operands_; }
+
+  absl::StatusOr<ValueId> AddOperand(ValueId value) {
+    operands_.push_back(value);
+    return views_.AddInput(Cat("operand_", operands_.size() - 1), graph_.type(value));
+  }
+
+  absl::Status AddView(size_t operand, const std::vector<ValueId>& recipes) {
+    ValueId view = views_.inputs()[operand].value;
+    for (const ValueId recipe : recipes) {
+      Args args = graph_.args(graph_.producer(recipe));
+      args[0] = view;
+      for (size_t i = 1; i < args.size(); ++i) {
+        GO_ASSIGN_OR_RETURN(args[i],
+                            MapValues(args[i], [&](ValueId index) { return AddOperand(index); }));
+      }
+      GO_ASSIGN_OR_RETURN(view, AddLike(views_, graph_, recipe, std::move(args)));
+    }
+    views_.AddOutput({view});
+    return absl::OkStatus();
+  }
+
+  // Adds nothing if the call names the operands themselves.
+  void Describe(pt2::Members& members, Ints& sizes) const {
+    if (views_.num_nodes() == 0 && views_.outputs().size() == operands_.size()) return;
+    members.emplace_back("views", pt2::Quoted(PrintGraph(views_, {.stored = true})));
+    for (const Symbol& symbol : SymbolsOf(views_)) sizes.push_back(*SizeOf(symbol));
+  }
+
+ private:
+  const Graph& graph_;
+  Graph views_;
+  std::vector<ValueId> operands_;
+};
 
 }  // namespace
 
-// The first tensors of the other storages that may be the same memory, and that are still needed.
-std::vector<ValueId> Importer::PossibleAliases(const std::set<Purifier::TensorId>& storages) const {
-  std::set<Purifier::TensorId> memory;
+// The storages whose memory any of these may be.
+std::set<Purifier::TensorId> Importer::MemoryOf(const Storages& storages) const {
+  std::set<Purifier::TensorId> memory(storages.begin(), storages.end());
   for (const Purifier::TensorId storage : storages) {
     const auto known = may_be_.find(storage);
     if (known != may_be_.end()) memory.insert(known->second.begin(), known->second.end());
   }
+  return memory;
+}
+
+// The other storages that may be the same memory, and that are still needed.
+Importer::Storages Importer::PossibleAliases(const Storages& storages) const {
+  const std::set<Purifier::TensorId> memory = MemoryOf(storages);
   std::set<Purifier::TensorId> others;
   for (const auto& [storage, own] : may_be_) {
-    if (!storages.contains(storage) && std::ranges::find_first_of(own, memory) != own.end())
+    if (std::ranges::any_of(own, [&](Purifier::TensorId id) { return memory.contains(id); }))
       others.insert(storage);
   }
-  std::vector<ValueId> needed;
+  for (const Purifier::TensorId storage : storages) others.erase(storage);
+  Storages needed;
   for (size_t i = 0; i < tensors_.size() && !others.empty(); ++i) {
     const Entry& entry = tensors_[i];
     if (entry.id && (entry.is_input || entry.last_use >= position_) &&
         others.erase(purifier_.Root(entry.id)) > 0)
-      needed.push_back(roots_.at(purifier_.Root(entry.id)));
+      needed.push_back(purifier_.Root(entry.id));
   }
   return needed;
 }
 
-// Where two operands are views of one storage, each changes only the elements that the op did.
-absl::Status Importer::WriteVersion(ValueId tensor, ValueId before, ValueId after, bool overlaps) {
-  const Purifier::TensorId id = tensors_[tensor.index].id;
-  if (overlaps) {
-    const DType bits = IntegerLike(recorded(tensor).dtype);
-    GO_ASSIGN_OR_RETURN(const ValueId old_bits, graph_.Add("bitcast", {before, bits}));
-    GO_ASSIGN_OR_RETURN(const ValueId new_bits, graph_.Add("bitcast", {after, bits}));
-    GO_ASSIGN_OR_RETURN(const ValueId changed, graph_.Add("ne", {old_bits, new_bits}));
-    GO_ASSIGN_OR_RETURN(const ValueId current, purifier_.Read(id));
-    GO_ASSIGN_OR_RETURN(after, graph_.Add("where", {changed, after, current}));
+// Also gives the storage of each operand, or none for an index that a view selects by.
+absl::StatusOr<OpaqueCall> Importer::OpaqueCallFor(const UnknownCall& call, const Storages& named,
+                                                   Storages& operands) {
+  OperandViews views(graph_);
+  for (const Purifier::TensorId storage : named) {
+    GO_ASSIGN_OR_RETURN(const ValueId value, Read(roots_.at(storage)));
+    GO_RETURN_IF_ERROR(views.AddOperand(value).status());
   }
-  return purifier_.Write(id, after);
+  for (const ValueId tensor : call.operands) {
+    GO_RETURN_IF_ERROR(views.AddView(std::ranges::find(named, StorageOf(tensor)) - named.begin(),
+                                     purifier_.Recipes(tensors_[tensor.index].id)));
+  }
+  constexpr std::string_view kPrefix = "torch.ops.";
+  OpaqueCall opaque{.target = std::string(
+                        call.target.substr(call.target.starts_with(kPrefix) ? kPrefix.size() : 0)),
+                    .operands = views.operands(),
+                    .sizes = call.sizes};
+  operands = named;
+  operands.resize(opaque.operands.size());
+  // The call does not name these, but through an alias it may read or write them.
+  for (const Purifier::TensorId alias : PossibleAliases(named)) {
+    operands.push_back(alias);
+    GO_ASSIGN_OR_RETURN(opaque.operands.emplace_back(), Read(roots_.at(alias)));
+  }
+
+  std::vector<std::string> same;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (may_be_.contains(operands[i])) same.push_back(Cat(i));
+    opaque.strides.push_back(operands[i] ? recorded(roots_.at(operands[i])).general_layout().strides
+                                         : Ints{});
+  }
+  for (const ValueId tensor : call.results) {
+    opaque.strides.push_back(recorded(tensor).general_layout().strides);
+    opaque.results.push_back(recorded(tensor).type());
+  }
+  pt2::Members members = {{"node", call.text}, {"same", pt2::List(same)}};
+  views.Describe(members, opaque.sizes);
+  opaque.call = pt2::Object(members);
+  return opaque;
 }
 
 absl::Status Importer::ImportUnknown(const UnknownCall& call) {
   if (!branches_.empty())
     return Unimplemented("an op that graphopt cannot run is not supported inside cond",
                          call.reason.empty() ? "" : ": ", call.reason);
-  std::vector<ValueId> operands = call.operands;
-  std::set<Purifier::TensorId> storages;
-  for (const ValueId tensor : operands) {
-    GO_ASSIGN_OR_RETURN(const Purifier::TensorId id, Find(tensor));
-    storages.insert(purifier_.Root(id));
+  Storages named;
+  for (const ValueId tensor : call.operands) {
+    GO_RETURN_IF_ERROR(Find(tensor).status());
+    if (std::ranges::count(named, StorageOf(tensor)) == 0) named.push_back(StorageOf(tensor));
   }
-  // The call does not name these, but through an alias it may read or write them.
-  std::ranges::copy(PossibleAliases(storages), std::back_inserter(operands));
-
-  constexpr std::string_view kPrefix = "torch.ops.";
-  OpaqueCall opaque{
-      std::string(call.target.substr(call.target.starts_with(kPrefix) ? kPrefix.size() : 0)),
-      {},
-      call.text,
-      call.sizes};
-  for (const ValueId tensor : operands) {
-    GO_ASSIGN_OR_RETURN(opaque.operands.emplace_back(), Read(tensor));
-    opaque.strides.push_back(recorded(tensor).general_layout().strides);
-  }
-  for (const ValueId tensor : call.results) {
-    opaque.strides.push_back(recorded(tensor).general_layout().strides);
-    opaque.results.push_back(recorded(tensor).type());
-  }
+  Storages operands;
+  GO_ASSIGN_OR_RETURN(const OpaqueCall opaque, OpaqueCallFor(call, named, operands));
   GO_ASSIGN_OR_RETURN(const NodeId node, AddOpaque(graph_, opaque));
   if (!call.reason.empty()) graph_.metadata().emplace(ReasonKey(opaque.target), call.reason);
 
   const auto own = static_cast<int>(call.results.size());
   for (int i = 0; i < std::ssize(operands); ++i) {
-    const ValueId tensor = operands[i];
-    // PyTorch refuses to write a tensor whose elements overlap.
-    if (recorded(tensor).layout.MayOverlap() && roots_.at(StorageOf(tensor)) != tensor) continue;
-    const bool overlaps = std::any_of(operands.begin(), operands.begin() + i, [&](ValueId other) {
-      return StorageOf(other) == StorageOf(tensor) && SpansMeet(recorded(other), recorded(tensor));
-    });
-    GO_RETURN_IF_ERROR(
-        WriteVersion(tensor, opaque.operands[i], graph_.result(node, own + i), overlaps));
+    if (operands[i]) GO_RETURN_IF_ERROR(Store(operands[i], graph_.result(node, own + i)));
   }
-
-  std::set<Purifier::TensorId> memory;
-  for (const Purifier::TensorId storage : storages) {
-    const auto& known = may_be_.try_emplace(storage, std::set{storage}).first->second;
-    memory.insert(known.begin(), known.end());
-  }
+  std::set<Purifier::TensorId> memory = MemoryOf(named);
+  for (const Purifier::TensorId storage : named) may_be_.try_emplace(storage, std::set{storage});
   for (int i = 0; i < own; ++i) {
     const Purifier::TensorId storage = purifier_.AddStorage(graph_.result(node, i));
     GO_RETURN_IF_ERROR(Define(call.results[i], storage));

@@ -1,8 +1,9 @@
-// Imports the views that are no single view op of ours: as_strided, and lists of views.
+// Which calls give views, and the views that are no single op of ours: as_strided, and lists.
 #include <algorithm>
 #include <utility>
 
 #include "ir/src/formats/importer.h"
+#include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 
 namespace graphopt {
@@ -10,14 +11,72 @@ namespace {
 
 // The recorded argument, or else the implied one, or else None.
 Arg ArgNamed(const Spelling& spelling, const RecordedCall& call, std::string_view name) {
-  for (const std::vector<NamedArg>* args : {&call.args, &spelling.implied}) {
-    const auto found = std::ranges::find(*args, name, &NamedArg::name);
-    if (found != args->end()) return found->arg;
+  if (const Arg* given = call.Find(name)) return *given;
+  const auto implied = std::ranges::find(spelling.implied, name, &NamedArg::name);
+  return implied == spelling.implied.end() ? Arg() : implied->arg;
+}
+
+bool SameStrides(const StridedView& a, const StridedView& b) {
+  if (a.shape != b.shape) return false;
+  for (int i = 0; i < a.rank(); ++i) {
+    if (a.shape[i] > 1 && a.strides[i] != b.strides[i]) return false;
   }
-  return {};
+  return true;
+}
+
+// Whether an einsum of one operand only reorders dims or takes diagonals.
+bool SumsNothing(std::string_view equation) {
+  const size_t arrow = equation.find("->");
+  return std::ranges::all_of(equation.substr(0, arrow), [&](char label) {
+    if (label == ' ') return true;
+    return arrow == std::string_view::npos
+               ? label == '.' || std::ranges::count(equation, label) == 1
+               : equation.find(label, arrow) != std::string_view::npos;
+  });
 }
 
 }  // namespace
+
+bool Importer::Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const {
+  using Aliasing = Spelling::Aliasing;
+  if (spelling.aliasing == Aliasing::kAlways) return true;
+  if (spelling.aliasing == Aliasing::kNever || !call.has_result()) return false;
+  const RecordedTensor& from = recorded(operand);
+  const RecordedTensor& to = recorded(call.results[0]);
+  if (spelling.aliasing == Aliasing::kIfDense) return from.layout.IsDense();
+  if (spelling.aliasing == Aliasing::kIfViewable) {
+    return Product(from.layout.shape) == Product(to.layout.shape) &&
+           Compose(StridedView::Dense(to.layout.shape), from.layout).view;
+  }
+  // `to` may copy only to change the strides of dims of size 1, which `contiguous` ignores.
+  if (OpOf(spelling.op) == Op::kCast && from.layout.strides != to.layout.strides) return false;
+  const Arg* copy = call.Find("copy");
+  return (copy == nullptr || *copy == false) && from.dtype == to.dtype &&
+         from.device == to.device && SameStrides(from.layout, to.layout);
+}
+
+// For a call that computes in general, but for which PyTorch gives a view: a call of that view.
+std::optional<RecordedCall> Importer::AsView(const RecordedCall& call) const {
+  if (call.args.size() < 2 || !call.has_one_result()) return std::nullopt;
+  const Arg& first = call.args[0].arg;
+  const RecordedTensor& result = recorded(call.results[0]);
+  ValueId viewed;
+  if (call.target.ends_with("aten.einsum.default")) {
+    const std::vector<ValueId> listed = ValuesIn(call.args[1].arg);
+    if (first.kind() == Arg::Kind::kString && listed.size() == 1 && SumsNothing(first.text()))
+      viewed = listed[0];
+  } else if (call.target.ends_with("aten.sum_to_size.default")) {
+    if (first.is_value() && recorded(first.value()).type() == result.type()) viewed = first.value();
+  }
+  if (!viewed) return std::nullopt;
+  const StridedView& layout = result.general_layout();
+  RecordedCall view{
+      "torch.ops.aten.alias.default", {{"self", viewed}}, 1, call.results, call.source};
+  if (layout == recorded(viewed).general_layout()) return view;
+  view.target = "torch.ops.aten.as_strided.default";
+  view.args.insert(view.args.end(), {{"size", layout.shape}, {"stride", layout.strides}});
+  return view;
+}
 
 absl::StatusOr<Purifier::TensorId> Importer::AddView(Purifier::TensorId viewed, Op op, Args args,
                                                      const TensorType& type) {
@@ -97,7 +156,7 @@ absl::Status Importer::ImportAsStrided(const Spelling& spelling, const RecordedC
                                        Args args) {
   const bool scatter = OpOf(spelling.op) == Op::kAsStridedScatter;
   Arg& offset = args.back();
-  if (!args[0].is_value() || call.results.size() != 1 || !call.results[0] ||
+  if (!args[0].is_value() || !call.has_one_result() ||
       !(offset.is_none() || (offset.kind() == Arg::Kind::kInt && offset.integer() >= 0))) {
     return Invalid("expected a tensor, an offset and one result");
   }

@@ -1,12 +1,30 @@
 #include "ir/src/formats/purifier.h"
 
+#include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/views.h"
 
 namespace graphopt {
+namespace {
+
+bool ChangesNothing(const Graph& graph, ValueId recipe) {
+  const NodeId node = graph.producer(recipe);
+  return OpOf(graph, node) == Op::kCast || graph.op_def(node).short_name == "dropout";
+}
+
+}  // namespace
+
+absl::StatusOr<ValueId> AddLike(Graph& graph, const Graph& from, ValueId value, Args args) {
+  const NodeId node = from.producer(value);
+  ResultTypes types;
+  for (int i = 0; i < from.num_results(node); ++i) types.push_back(from.type(from.result(node, i)));
+  GO_ASSIGN_OR_RETURN(const NodeId again, graph.AddNodeAs(from.op(node), std::move(args), types));
+  return graph.result(again, static_cast<int>(value.index - from.result(node).index));
+}
 
 Purifier::TensorId Purifier::AddStorage(ValueId value) {
   const TensorId id{static_cast<uint32_t>(tensors_.size())};
@@ -18,6 +36,16 @@ Purifier::TensorId Purifier::AddView(TensorId parent, ValueId value) {
   const TensorId root = Root(parent);
   tensors_.push_back({root, parent, value, tensors_[root.index].version, value});
   return {static_cast<uint32_t>(tensors_.size() - 1)};
+}
+
+std::vector<ValueId> Purifier::Recipes(TensorId tensor) const {
+  std::vector<ValueId> recipes;
+  for (; tensors_[tensor.index].parent; tensor = tensors_[tensor.index].parent) {
+    const ValueId recipe = tensors_[tensor.index].recipe;
+    if (!ChangesNothing(graph_, recipe)) recipes.push_back(recipe);
+  }
+  std::ranges::reverse(recipes);
+  return recipes;
 }
 
 absl::StatusOr<int64_t> Purifier::FirstElement(TensorId tensor) const {
@@ -47,16 +75,9 @@ absl::StatusOr<ValueId> Purifier::Read(TensorId tensor) {
   }
   for (const TensorId id : std::views::reverse(stale)) {
     ImpureTensor& view = tensors_[id.index];
-    const NodeId first = graph_.producer(view.recipe);
-    Args args = graph_.args(first);
+    Args args = graph_.args(graph_.producer(view.recipe));
     args[0] = tensors_[view.parent.index].value;
-    ResultTypes types;
-    for (int i = 0; i < graph_.num_results(first); ++i)
-      types.push_back(graph_.type(graph_.result(first, i)));
-    GO_ASSIGN_OR_RETURN(const NodeId again,
-                        graph_.AddNodeAs(graph_.op(first), std::move(args), types));
-    view.value =
-        graph_.result(again, static_cast<int>(view.recipe.index - graph_.result(first).index));
+    GO_ASSIGN_OR_RETURN(view.value, AddLike(graph_, graph_, view.recipe, std::move(args)));
     view.version = version;
   }
   return tensors_[tensor.index].value;
@@ -111,7 +132,7 @@ absl::StatusOr<ValueId> Purifier::WriteIntoParent(ValueId recipe, ValueId parent
   const Args args = graph_.args(node);
   const Call call(graph_, args);
   const TensorType& type = graph_.type(parent);
-  if (op == Op::kCast || graph_.op_def(node).short_name == "dropout") return value;
+  if (ChangesNothing(graph_, recipe)) return value;
   if (op == Op::kBitcast) return graph_.Add("bitcast", {value, type.dtype});
   if (op == Op::kSelect) return graph_.Add("select_scatter", {parent, value, args[1], args[2]});
   // A select at a position that a tensor gives.

@@ -18,13 +18,16 @@ class Purifier {
 
   // A tensor with a storage of its own.
   TensorId AddStorage(ValueId value);
-  // `value` must be a result of a view, a bitcast, a cast that changes nothing or an index by one
-  // 0-D tensor, of Read(parent).
+  // `value` must be a result of a view, a bitcast, a cast or dropout that changes nothing, or an
+  // index by one 0-D tensor, of Read(parent).
   TensorId AddView(TensorId parent, ValueId value);
 
   // The tensor whose storage this one views.
   TensorId Root(TensorId tensor) const { return tensors_[tensor.index].root; }
   bool WasWritten(TensorId tensor) const { return tensors_[Root(tensor).index].version > 0; }
+  // The first value of each view on the way from the root to the tensor, but for casts and
+  // dropouts.
+  std::vector<ValueId> Recipes(TensorId tensor) const;
   // The row-major index in the root of the first element of a tensor that has one.
   absl::StatusOr<int64_t> FirstElement(TensorId tensor) const;
 
@@ -49,5 +52,8 @@ class Purifier {
   Graph& graph_;
   std::vector<ImpureTensor> tensors_;
 };
+
+// Adds to `graph` the node that computes `value` in `from`, with other arguments.
+absl::StatusOr<ValueId> AddLike(Graph& graph, const Graph& from, ValueId value, Args args);
 
 }  // namespace graphopt

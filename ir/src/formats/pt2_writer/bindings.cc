@@ -10,6 +10,17 @@ void Bindings::Bind(ValueId value, TensorId tensor) {
   program_.MemoryOf(tensor).values.push_back(value);
 }
 
+void Bindings::MoveTo(ValueId value, TensorId copy) {
+  originals_.emplace(value, (*this)[value]);
+  program_.MemoryOf((*this)[value]).vacated = true;
+  Bind(value, copy);
+}
+
+TensorId Bindings::Original(ValueId value) const {
+  const auto moved = originals_.find(value);
+  return moved == originals_.end() ? (*this)[value] : moved->second;
+}
+
 Args Bindings::ArgsOf(NodeId node) const {
   Args args = graph_.args(node);
   for (Arg& arg : args)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "graphopt/ir/graph.h"
@@ -18,6 +19,10 @@ class Bindings {
   // Only values that have a use are bound.
   void Bind(ValueId value, TensorId tensor);
   TensorId operator[](ValueId value) const { return tensors_[value.index]; }
+  // Binds the value to a copy of its tensor, which is about to be written.
+  void MoveTo(ValueId value, TensorId copy);
+  // The tensor that the value had before any such move.
+  TensorId Original(ValueId value) const;
   // The node's arguments, with tensors for its values.
   Args ArgsOf(NodeId node) const;
 
@@ -28,6 +33,7 @@ class Bindings {
   Program& program_;
   const Graph& graph_;
   TensorIds tensors_;
+  std::map<ValueId, TensorId> originals_;
 };
 
 }  // namespace graphopt::pt2

@@ -31,35 +31,61 @@ TensorId WriteCopy(Program& program, const TensorType& type, const Arg& source) 
   return Expand(program, Cast(program, source.value(), type.dtype), type.shape);
 }
 
-TensorId WriteBitcast(Program& program, TensorId tensor, const TensorType& type) {
-  const bool same_size = SizeBytes(program[tensor].dtype) == SizeBytes(type.dtype);
-  // To change the size of its elements, a view needs them in order and its start aligned.
-  if (!same_size) tensor = CopyWithStrides(program, tensor, {});
-  ProgramTensor result =
-      Viewing(program[tensor], same_size ? program[tensor].layout : RowMajor(type.shape));
+TensorId ViewAs(Program& program, TensorId tensor, const TensorType& type) {
+  const ProgramTensor& from = program[tensor];
+  const bool same_size = SizeBytes(from.dtype) == SizeBytes(type.dtype);
+  ProgramTensor result = Viewing(from, same_size ? from.layout : RowMajor(type.shape));
+  if (!same_size && !HasStrides(from.layout, {})) result.trust = Trust::kGuess;
   result.dtype = type.dtype;
   return program.Call("view.dtype", {{"self", tensor}, {"dtype", type.dtype}}, std::move(result));
 }
 
+TensorId WriteBitcast(Program& program, TensorId tensor, const TensorType& type) {
+  // To change the size of its elements, a view needs them in order and its start aligned.
+  const bool same_size = SizeBytes(program[tensor].dtype) == SizeBytes(type.dtype);
+  return ViewAs(program, same_size ? tensor : CopyWithStrides(program, tensor, {}), type);
+}
+
+int64_t OffsetIn(const Args& args) { return args[3].is_none() ? 0 : args[3].integer(); }
+
+// Without an `offset`, PyTorch counts from the tensor's own.
+TensorId CallAsStrided(Program& program, TensorId tensor, const Args& args, const Arg& offset) {
+  const int64_t start = offset.is_none() ? program[tensor].layout.offset : offset.integer();
+  return program.Call(
+      "as_strided.default",
+      {{"self", tensor}, {"size", args[1]}, {"stride", args[2]}, {"storage_offset", offset}},
+      Viewing(program[tensor], {args[1].ints(), args[2].ints(), start}));
+}
+
+// For a row-major tensor, whose place in its storage is never certain.
+TensorId ViewByStrides(Program& program, TensorId tensor, const Args& args) {
+  if (const int64_t offset = OffsetIn(args); offset != 0) {
+    const int64_t numel = program[tensor].type().numel();
+    tensor = Slice(program, Reshape(program, tensor, {numel}), 0,
+                   Combine(SizeOp::kMin, offset, numel), numel);
+  }
+  return CallAsStrided(program, tensor, args, {});
+}
+
 // PyTorch's strides and offset index the storage, so the operand's elements must lie there in
-// row-major order. Without an offset it counts from the operand's own, which is never certain.
-TensorId WriteAsStrided(Program& program, const Args& args) {
-  const int64_t offset = args[3].is_none() ? 0 : args[3].integer();
+// row-major order.
+TensorId WriteAsStrided(Program& program, TensorId tensor, const Args& args) {
   // Symbolic views do not keep track of their offsets, which a reader of the file needs.
-  const bool symbolic = HasSymbols(program[program[args[0].value()].base].layout) ||
-                        HasSymbols(program[args[0].value()].layout) || IsSymbolic(offset);
-  TensorId source = symbolic ? CopyWithStrides(program, args[0].value(), {})
-                             : WithStrides(program, args[0].value(), {}, Trust::kCertain);
-  const int64_t numel = program[source].type().numel();
-  if (!symbolic && offset > 0)
-    source = Slice(program, Reshape(program, source, {numel}), 0, std::min(offset, numel), numel);
-  const int64_t start = symbolic ? offset : program[source].layout.offset;
-  return program.Call("as_strided.default",
-                      {{"self", source},
-                       {"size", args[1]},
-                       {"stride", args[2]},
-                       {"storage_offset", symbolic ? Arg(offset) : Arg()}},
-                      Viewing(program[source], {args[1].ints(), args[2].ints(), start}));
+  if (HasSymbols(program[program[tensor].base].layout) || HasSymbols(program[tensor].layout) ||
+      IsSymbolic(OffsetIn(args))) {
+    return CallAsStrided(program, CopyWithStrides(program, tensor, {}), args, OffsetIn(args));
+  }
+  return ViewByStrides(program, WithStrides(program, tensor, {}, Trust::kCertain), args);
+}
+
+// An index by one 0-D tensor, as a view.
+TensorId SelectByItem(Program& program, TensorId tensor, int64_t dim, TensorId index) {
+  StridedView layout = program[tensor].layout;
+  layout.shape.erase(layout.shape.begin() + dim);
+  layout.strides.erase(layout.strides.begin() + dim);
+  const std::string item = program.sizes().Item(program[index].name, false);
+  return program.Call("select.int", {{"self", tensor}, {"dim", dim}, {"index", index, item}},
+                      Viewing(program[tensor], std::move(layout)));
 }
 
 // as_strided_scatter has no way to count from its operand's offset.
@@ -71,8 +97,9 @@ TensorId AtStartOfStorage(Program& program, TensorId tensor) {
   return there ? tensor : CopyWithStrides(program, tensor, {});
 }
 
-// After an unknown op, the graph scatters a view's new version into the old value of the whole. If
-// the op wrote the view in place, the whole has it already, and must stay the alias that it may be.
+// Where an unknown op takes a view and not its storage, as in graphs that earlier releases stored,
+// the graph scatters the view's new version into the old value of the whole. If the op wrote the
+// view in place, the whole has it already, and must stay the alias that it may be.
 TensorId WrittenInPlace(const Program& program, const Graph& graph, NodeId node, const Args& args) {
   const ProgramTensor& saved = program[args[0].value()];
   const ProgramTensor& part = program[args[1].value()];
@@ -179,7 +206,7 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
     case Op::kExpand: return {Expand(program, self, type().shape)};
     case Op::kCast: return {Cast(program, self, type().dtype)};
     case Op::kBitcast: return {WriteBitcast(program, self, type())};
-    case Op::kAsStrided: return {WriteAsStrided(program, args)};
+    case Op::kAsStrided: return {WriteAsStrided(program, self, args)};
     case Op::kFull: return {Full(program, type(), args[1])};
     // aten.copy has no derivative.
     case Op::kCopy: return {WriteCopy(program, type(), args[1])};
@@ -206,6 +233,19 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
     default: break;
   }
   return WriteAtenCall(program, graph, node, std::move(args));
+}
+
+absl::StatusOr<TensorIds> WriteView(Program& program, const Graph& graph, NodeId node, Args args) {
+  const Op op = OpOf(graph, node);
+  if (op == Op::kBitcast)
+    return TensorIds{ViewAs(program, args[0].value(), graph.type(graph.result(node)))};
+  if (op == Op::kAsStrided) return TensorIds{ViewByStrides(program, args[0].value(), args)};
+  if (IsView(op)) return WriteNode(program, graph, node, std::move(args));
+  if (graph.op_def(node).name != "aten.index.Tensor" || graph.num_operands(node) != 2 ||
+      graph.type(graph.operand(node, 1)) != TensorType{DType::kI64, {}} || args[2].is_none()) {
+    return Invalid(graph.op_def(node).short_name, " is no view");
+  }
+  return TensorIds{SelectByItem(program, args[0].value(), args[2].ints()[0], args[1].values()[0])};
 }
 
 }  // namespace graphopt::pt2

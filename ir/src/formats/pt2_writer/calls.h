@@ -13,6 +13,10 @@ bool CanWrite(const Graph& graph, NodeId node);
 // tensor for each result that has a use.
 TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args);
 
+// The same for a view whose results must share memory with its operand. That has the strides with
+// which the view was recorded.
+absl::StatusOr<TensorIds> WriteView(Program& program, const Graph& graph, NodeId node, Args args);
+
 // Calls the ATen op of the node's own name.
 TensorIds WriteAtenCall(Program& program, const Graph& graph, NodeId node, Args args);
 

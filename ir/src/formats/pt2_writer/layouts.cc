@@ -180,9 +180,9 @@ TensorId Expand(Program& program, TensorId tensor, const Ints& shape) {
 
 TensorId Slice(Program& program, TensorId tensor, int dim, int64_t start, int64_t end) {
   StridedView layout = program[tensor].layout;
-  if (layout.shape[dim] == end - start) return tensor;
-  layout.shape[dim] = end - start;
-  if (start > 0) layout.offset += start * layout.strides[dim];
+  const int64_t size = SubtractSizes(end, start);
+  if (std::exchange(layout.shape[dim], size) == size) return tensor;
+  layout.offset = Combine(SizeOp::kAdd, layout.offset, Times(start, layout.strides[dim]));
   return program.Call("slice.Tensor",
                       {{"self", tensor}, {"dim", dim}, {"start", start}, {"end", end}},
                       Viewing(program[tensor], std::move(layout)));

@@ -13,13 +13,14 @@ namespace {
 
 constexpr std::string_view kNone = R"({"as_none":true})";
 
-// "permute" for "torch.ops.aten.permute.default".
-std::string_view OpName(std::string_view target) {
-  target = target.substr(0, target.rfind('.'));
-  return target.substr(target.rfind('.') + 1);
-}
-
 }  // namespace
+
+std::string_view OpName(std::string_view target) {
+  constexpr std::string_view kPrefix = "torch.ops.";
+  if (target.starts_with(kPrefix)) target.remove_prefix(kPrefix.size());
+  target.remove_prefix(target.find('.') + 1);
+  return target.substr(0, target.find('.'));
+}
 
 std::string DeviceJson(std::string_view device) {
   const std::string_view type = device.substr(0, device.find(':'));
@@ -68,6 +69,7 @@ void Program::NoteSharing(TensorId a, TensorId b) {
   to.values.insert(to.values.end(), from.values.begin(), from.values.end());
   to.read_only = to.read_only || from.read_only;
   to.overwritten = to.overwritten || from.overwritten;
+  to.vacated = to.vacated || from.vacated;
   if (from.owner != Memory::kNobody && from.owner != to.owner)
     to.owner = to.owner == Memory::kNobody ? from.owner : Memory::kSeveral;
 }

@@ -60,6 +60,8 @@ struct Memory {
   int owner = kNobody;
   bool read_only = false;    // it is an input's, and the graph does not write that
   bool overwritten = false;  // by a write-back
+  // It holds tensors that unknown ops may get again, although `values` no longer says so.
+  bool vacated = false;
 };
 
 struct Argument {
@@ -151,6 +153,8 @@ class Program {
   bool functional_ = true;
 };
 
+// "add_" for "aten.add_.Tensor", and "map_impl" for "torch.ops.higher_order.map_impl".
+std::string_view OpName(std::string_view target);
 std::string DeviceJson(std::string_view device);
 std::string TensorMetaJson(const ProgramTensor& tensor);
 

@@ -20,8 +20,7 @@ class Signature {
   // A default id for a fixed input.
   TensorId input(int index) const { return inputs_[index]; }
 
-  // Comes after every node. Gives the "graph_module" of
-  // model.json.
+  // Comes after every node. Gives the "graph_module" of model.json.
   std::string Finish(const Bindings& tensors);
 
  private:

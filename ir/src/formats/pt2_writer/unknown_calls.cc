@@ -1,11 +1,12 @@
 // Writes the recorded call of an unknown op again.
 #include <algorithm>
-#include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "ir/src/formats/pt2_writer/calls.h"
+#include "ir/src/formats/pt2_writer/hand_over.h"
 #include "ir/src/formats/pt2_writer/layouts.h"
 #include "ir/src/lexer.h"
 #include "ir/src/opaque.h"
@@ -13,28 +14,31 @@
 namespace graphopt::pt2 {
 namespace {
 
-// "add_" for "aten.add_.Tensor", and "map_impl" for "higher_order.map_impl".
-std::string_view OpName(std::string_view target) {
-  target.remove_prefix(target.find('.') + 1);
-  return target.substr(0, target.find('.'));
-}
-
 // The JSON of a call, with the stand-ins that opaque.h describes.
 class RecordedNode {
  public:
   explicit RecordedNode(const OpaqueCall& call) : call_(call) {}
 
-  absl::Status Parse() {
-    GO_ASSIGN_OR_RETURN(const Json root, ParseJson(call_.call, document_));
+  absl::Status Parse(const Graph& graph) {
+    GO_ASSIGN_OR_RETURN(const Json whole, ParseJson(call_.call, document_));
+    if (whole["node"]) {
+      GO_ASSIGN_OR_RETURN(sharing_, ReadSharing(whole, graph, call_));
+      node_ = &document_["node"];
+    }
+    const Json root(node_);
     GO_RETURN_IF_ERROR(root["inputs"].Items().status());
     GO_ASSIGN_OR_RETURN(const std::vector<Json> outputs, root["outputs"].Items());
     single_ = outputs.size() == 1 && outputs[0]["as_tensor"] && call_.results.size() == 1 &&
               root["is_hop_single_tensor_return"].Bool().value_or(true);
-    return Visit(document_, "", false, 0);
+    num_tensors_ =
+        sharing_ && sharing_->views ? sharing_->views->outputs().size() : call_.operands.size();
+    return Visit(*node_, "", false, 0);
   }
 
-  // The others are there because they may be aliases of these.
-  std::set<size_t> NamedOperands() const {
+  const std::optional<Sharing>& sharing() const { return sharing_; }
+
+  // Each N of a "%N".
+  std::set<size_t> NamedTensors() const {
     std::set<size_t> named;
     for (const StandIn& stand_in : stand_ins_) {
       if (stand_in.kind == '%') named.insert(stand_in.index);
@@ -57,17 +61,17 @@ class RecordedNode {
       Set(*subgraph, "name",
           program.names().ForValue(Json(subgraph)["name"].String().value_or("")));
     // A node takes the name of its result, unless it returns a tuple.
-    Set(document_, "name",
+    Set(*node_, "name",
         single_ ? program[results[0]].name : program.names().ForValue(OpName(call_.target)));
-    Set(document_, "target", "torch.ops." + call_.target);
-    if (!document_.HasMember("metadata"))
-      document_.AddMember("metadata", rapidjson::Value(rapidjson::kObjectType), allocator());
+    Set(*node_, "target", "torch.ops." + call_.target);
+    if (!node_->HasMember("metadata"))
+      node_->AddMember("metadata", rapidjson::Value(rapidjson::kObjectType), allocator());
 
     rapidjson::StringBuffer buffer;
     rapidjson::Writer<rapidjson::StringBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>,
                       rapidjson::CrtAllocator, rapidjson::kWriteNanAndInfFlag>
         writer(buffer);
-    document_.Accept(writer);
+    node_->Accept(writer);
     return {buffer.GetString(), buffer.GetSize()};
   }
 
@@ -108,7 +112,7 @@ class RecordedNode {
   }
 
   absl::Status AddStandIn(rapidjson::Value& place, std::string_view name, bool is_bool) {
-    const size_t count = name.starts_with('%')   ? call_.operands.size()
+    const size_t count = name.starts_with('%')   ? num_tensors_
                          : name.starts_with('=') ? call_.results.size()
                          : name.starts_with('#') ? call_.sizes.size()
                                                  : 0;
@@ -121,48 +125,13 @@ class RecordedNode {
 
   const OpaqueCall& call_;
   rapidjson::Document document_;
+  rapidjson::Value* node_ = &document_;
+  std::optional<Sharing> sharing_;
+  size_t num_tensors_ = 0;
   std::vector<StandIn> stand_ins_;
   std::vector<rapidjson::Value*> subgraphs_;
   bool single_ = false;
 };
-
-// Gives the operands, each as the tensor that the op may write.
-//
-// As a rule, an operand whose memory holds something that is still needed is copied. But where an
-// earlier unknown op may have made two operands aliases, a write must reach both, so the op gets
-// the tensors themselves, and what is still needed is copied instead.
-TensorIds HandOver(Program& program, NodeId node, const OpaqueCall& call,
-                   const std::set<size_t>& named, Bindings& bindings) {
-  TensorIds operands;
-  // For each memory, the tensors from which its operands come.
-  std::map<TensorId, std::set<TensorId>> origins;
-  std::set<TensorId> taken;
-  for (size_t i = 0; i < call.operands.size(); ++i) {
-    const TensorId tensor = operands.emplace_back(bindings[call.operands[i]]);
-    origins[program.FirstSharing(tensor)].insert(program[tensor].origin);
-    if (!named.contains(i)) taken.insert(program[tensor].origin);
-  }
-  for (const size_t i : named) {
-    TensorId& tensor = operands[i];
-    const bool has_alias = origins[program.FirstSharing(tensor)].size() > 1;
-    const std::vector<ValueId> needed = bindings.ReadAfter(node, tensor);
-    if (program.MemoryOf(tensor).read_only || (!needed.empty() && !has_alias) ||
-        !taken.insert(program[tensor].origin).second) {
-      tensor = CopyWithStrides(program, tensor, call.strides[i]);
-      continue;
-    }
-    for (const ValueId value : needed) {
-      const TensorId original = bindings[value];
-      const TensorId copy = CopyWithStrides(program, original, {});
-      program[copy].copy_of = original;
-      program[copy].exposed_to = program[original].exposed_to = node;
-      bindings.Bind(value, copy);
-    }
-    tensor = WithStrides(program, tensor, call.strides[i], Trust::kExpected);
-    program[tensor].exposed_to = node;
-  }
-  return operands;
-}
 
 }  // namespace
 
@@ -172,13 +141,14 @@ absl::StatusOr<TensorIds> WriteUnknownCall(Program& program, const Graph& graph,
   if (call.call.empty())
     return Unimplemented("only an unknown op that came from a .pt2 can be written to one");
   RecordedNode recorded(call);
-  GO_RETURN_IF_ERROR(recorded.Parse());
-  const std::set<size_t> named = recorded.NamedOperands();
-  const TensorIds versions = HandOver(program, node, call, named, bindings);
+  GO_RETURN_IF_ERROR(recorded.Parse(graph));
+  const std::set<size_t> named = recorded.NamedTensors();
+  GO_ASSIGN_OR_RETURN(HandedOver handed,
+                      HandOver(program, bindings, node, call, recorded.sharing(), named));
+  TensorIds& passed = handed.passed;
 
   // Autograd refuses a write to a parameter. Detaching it for every op would cost its gradient.
   const bool in_place = OpName(call.target).ends_with('_');
-  TensorIds passed = versions;
   for (const size_t i : named) {
     const bool may_be_written = call.results.empty() || (in_place && i == 0);
     if (may_be_written && program[program[passed[i]].origin].requires_grad)
@@ -187,10 +157,11 @@ absl::StatusOr<TensorIds> WriteUnknownCall(Program& program, const Graph& graph,
   TensorIds results;
   for (int i = 0; i < std::ssize(call.results); ++i) {
     const std::string_view name = graph.name(graph.result(node, i));
-    results.push_back(program.AddTensor({std::string(name.empty() ? OpName(call.target) : name),
-                                         call.results[i].dtype,
-                                         {call.results[i].shape, call.strides[passed.size() + i]},
-                                         Trust::kExpected}));
+    results.push_back(
+        program.AddTensor({std::string(name.empty() ? OpName(call.target) : name),
+                           call.results[i].dtype,
+                           {call.results[i].shape, call.strides[call.operands.size() + i]},
+                           Trust::kExpected}));
   }
   program.AddNode(recorded.Fill(program, passed, results), passed, results, false);
   program.NoteWriting();
@@ -199,7 +170,7 @@ absl::StatusOr<TensorIds> WriteUnknownCall(Program& program, const Graph& graph,
     for (const size_t i : named) program.NoteSharing(result, passed[i]);
     program.sizes().AddSource(program[result].name, program[result].layout.shape);
   }
-  results.insert(results.end(), versions.begin(), versions.end());
+  results.insert(results.end(), handed.operands.begin(), handed.operands.end());
   return results;
 }
 
