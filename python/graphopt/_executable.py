@@ -12,6 +12,7 @@ from graphopt import _core
 from graphopt._arrays import Arrays, arrays_at, place_of
 from graphopt._errors import InvalidError
 from graphopt._graph import Graph, checked
+from graphopt._overlaps import WriteOrder
 from graphopt._reports import Plan, Step
 from graphopt._signature import Slot
 
@@ -71,6 +72,7 @@ class Executable:
         self._borrowed = graph._borrowed.read()
         self._lock = threading.Lock()
         self._written = _core.written_inputs(graph._core)
+        self._write_order = WriteOrder(graph._core.metadata(), self._written)
         self._place = "cpu" if _torch() else "numpy"
         reordered, self._orders = _core.in_memory_order(graph._core)
         self._compile = partial(_core.compile, reordered, graph._rules, self._device, sm, seed)
@@ -96,6 +98,8 @@ class Executable:
             elif place_of(value) or (value != slot.fixed and repr(value) != repr(slot.fixed)):
                 raise InvalidError(f"input '{slot.name}' is fixed at {slot.fixed}, found {value}")
         types = {name: (arrays.dtype(array), tuple(array.shape)) for name, array in inputs.items()}
+        if self._written:
+            self._write_order.check(inputs)
         outputs = {
             f"output_{i}": output
             for i, output in enumerate(self._outputs_for(tuple(types.items())))

@@ -11,6 +11,7 @@ from torch.fx.graph import _BoxedCodeGen
 from graphopt import InvalidError
 
 from . import _fp8, _gathers, _norms, _training
+from ._aliasing import Aliasing
 from ._fx import outside_tracing
 from ._options import Options, read_options
 from ._reports import GraphReport, publish
@@ -23,13 +24,14 @@ _numbers = itertools.count()
 class _Compilation:
     """Of one captured graph."""
 
-    def __init__(self, captured: GraphModule, options: Options) -> None:
+    def __init__(self, captured: GraphModule, examples: Sequence[Any], options: Options) -> None:
         self._name = f"graph {next(_numbers)}"
         self._options = options
         self._arguments = describe_arguments(captured, options.layers) if options.fp8 else []
         self._conversion = _fp8.Conversion()
         self._moved = 0
         self._notes: list[str] = []
+        self.aliasing = Aliasing(self._name, captured, examples)
         self.link: _training.DelayedLink | None = None
 
     def _convert(self, module: GraphModule, recipe: Mapping[str, Any]) -> None:
@@ -77,6 +79,8 @@ class _Compilation:
         return self._compile(module, "backward")
 
     def _compile(self, module: GraphModule, kind: str) -> Callable[..., Any]:
+        if kind != "backward":
+            self.aliasing.note_writes()
         with outside_tracing():
             linked, work = compile_module(module, self._options)
         self._report(kind, work)
@@ -122,7 +126,7 @@ def compile_graph(
     """The back end itself, which torch.compile also takes in place of its name."""
     if mode is not None:
         raise InvalidError(f"graphopt has no modes, found '{mode}'; it takes `options`")
-    compilation = _Compilation(module, read_options(options or {}))
+    compilation = _Compilation(module, example_inputs, read_options(options or {}))
     compiled = aot_autograd(
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,
@@ -131,4 +135,6 @@ def compile_graph(
         decompositions=_norms.decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return compilation.link.around(compiled) if compilation.link else compiled
+    return compilation.aliasing.around(
+        compilation.link.around(compiled) if compilation.link else compiled
+    )

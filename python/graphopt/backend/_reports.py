@@ -21,7 +21,7 @@ class Fallback:
 @dataclass(frozen=True)
 class GraphReport:
     name: str
-    kind: str  # "inference", "forward" or "backward"
+    kind: str  # "inference", "forward" or "backward", or "eager" for calls that PyTorch runs whole
     nodes: int
     segments: int
     fallbacks: tuple[Fallback, ...]
