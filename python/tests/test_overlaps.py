@@ -93,3 +93,12 @@ def test_the_back_end_assumes_only_the_sharing_that_it_traced(traced):
     assert_same_on_parts(optimized, reads_afterwards, np.s_[1::2], traced)
     ours, theirs = ((torch.arange(8.0)[::2], torch.ones(8)[traced]) for _ in range(2))
     assert_close(optimized(*ours), reads_afterwards(*theirs))
+
+
+def test_the_back_end_can_be_called_without_dynamo():
+    def function(a, b):
+        return (a.mul_(2) + b,)
+
+    direct = backend.compile_graph(torch.fx.symbolic_trace(function), [*map(torch.ones, (4, 4))])
+    for second in np.s_[4:], np.s_[2:6]:
+        assert_same_on_parts(direct, function, np.s_[:4], second)

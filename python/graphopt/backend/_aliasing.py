@@ -39,7 +39,11 @@ class Aliasing:
 
     def note_writes(self) -> None:
         """Comes while AOTAutograd compiles the first graph, since only then it says."""
-        inputs = TracingContext.get().fw_metadata.input_info
+        context = TracingContext.try_get()
+        # Outside Dynamo it does not say, so any argument may be written.
+        if context is None:
+            return
+        inputs = context.fw_metadata.input_info
         self._merged = len(inputs) != len(self._examples)
         # Once it has merged arguments, its positions are no longer ours.
         if not self._merged:
