@@ -4,6 +4,7 @@ project(graphopt VERSION 0.1.0 LANGUAGES CXX)
 option(GRAPHOPT_CUDA "Build the CUDA back end if the CUDA Toolkit is found" ON)
 option(GRAPHOPT_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GRAPHOPT_PYTHON_PACKAGE "Build the Python package if nanobind is found" ${PROJECT_IS_TOP_LEVEL})
+option(GRAPHOPT_FUZZERS "Define the fuzzers' targets, which need Clang and the tests" OFF)
 option(GRAPHOPT_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -2,6 +2,8 @@ find_package(GTest REQUIRED)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
+add_subdirectory(fuzz)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(graphopt_tests ${sources})
 graphopt_configure(graphopt_tests)

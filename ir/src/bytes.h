@@ -44,6 +44,11 @@ class Bytes {
   size_t size_;
 };
 
+// For a pass that only reads. The caller keeps the memory alive.
+inline Bytes BorrowedBytes(std::string_view bytes) {
+  return {{std::shared_ptr<char>(), const_cast<char*>(bytes.data())}, bytes.size()};
+}
+
 // Bytes that follow each other in a file but not in memory.
 using Pieces = std::vector<Bytes>;
 

@@ -5,6 +5,7 @@
 
 #include "ir/src/dtypes.h"
 #include "ir/src/library/random.h"
+#include "ir/src/limits.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/status.h"
@@ -76,6 +77,8 @@ absl::StatusOr<NodeId> Graph::AddNode(OpId op, Args args, NodeId before) {
 
 absl::StatusOr<NodeId> Graph::AddNodeAs(OpId op, Args args, const ResultTypes& declared) {
   GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, (*ops_)[op], args, &declared));
+  GO_RETURN_IF_ERROR(CheckNodeCount(value_id_limit() + std::ssize(types)));
+
   return Insert(op, args, types, {});
 }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "graphopt/ir/arg.h"
+#include "ir/src/limits.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -56,7 +57,9 @@ class Lexer {
   // Calls `item` for each comma-separated item up to `close`, which it consumes.
   template <typename F>
   absl::Status List(std::string_view close, const F& item) {
-    while (!Accept(close)) {
+    for (int64_t count = 1; !Accept(close); ++count) {
+      if (count > kMaxNodes) return At(AboveLimit("the list", kMaxNodes, "items"), Place(current_));
+
       GO_RETURN_IF_ERROR(item());
       if (!Sees(close) && !Accept(",")) return Expected(Cat("',' or '", close, "'"));
     }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
+#include "ir/src/limits.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 
@@ -60,6 +61,8 @@ bool Rewriter::DependsOn(ValueId value, ValueId source) const {
 absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   if (!op || op.index >= graph_.ops().size()) return Invalid("unknown op");
   if (!graph_.ops()[op].pure) return Invalid("a rule cannot add an op that is not pure");
+  if (std::ssize(added_) >= kMaxAddedNodes)
+    return AboveLimit("the replacement", kMaxAddedNodes, "nodes");
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(op, std::move(args), first_root_));
   added_.push_back(node);
   if (!graph_.op_def(node).pure)

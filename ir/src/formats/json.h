@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "graphopt/ir/types.h"
+#include "ir/src/limits.h"
 #include "ir/src/status.h"
 
 namespace graphopt {
@@ -101,6 +102,7 @@ class Json {
 inline absl::StatusOr<Json> ParseJson(std::string_view text, rapidjson::Document& document) {
   constexpr unsigned kFlags = rapidjson::kParseFullPrecisionFlag | rapidjson::kParseIterativeFlag |
                               rapidjson::kParseNanAndInfFlag;
+  GO_RETURN_IF_ERROR(CheckJsonLimits(text));
   if (document.Parse<kFlags>(text.data(), text.size()).HasParseError()) {
     return Invalid("bad JSON at byte ", document.GetErrorOffset(), ": ",
                    rapidjson::GetParseError_En(document.GetParseError()));

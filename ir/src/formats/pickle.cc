@@ -13,6 +13,7 @@
 
 #include "absl/strings/escaping.h"
 #include "ir/src/dtypes.h"
+#include "ir/src/limits.h"
 
 namespace graphopt {
 namespace {
@@ -57,6 +58,10 @@ enum class Opcode : uint8_t {
   kFrame = 0x95,
 };
 
+// A storage's key and a weight's name are copied wherever they are used.
+constexpr size_t kMaxKeyBytes = 255;
+constexpr size_t kMaxNameBytes = 4096;
+
 enum class Kind : uint8_t {
   kIgnored,  // None, a bool, a float, a list or a set: nothing that locates a tensor's elements
   kInt,
@@ -78,6 +83,9 @@ enum class Kind : uint8_t {
   kRebuildWrapper,  // never called; admitted so that the error can name the subclass after it
 };
 
+struct Object;
+using Items = absl::InlinedVector<Object*, 2>;
+
 // Objects point at each other inside one arena, so depth and cycles cost nothing.
 struct Object {
   Kind kind = Kind::kIgnored;
@@ -85,7 +93,7 @@ struct Object {
   int64_t number = 0;
   std::string_view text = {};  // a string, or a storage's key
   // A tuple's items, a dict's keys and values in turn, or the arguments that rebuild a tensor.
-  std::vector<Object*> items = {};
+  Items items = {};
 };
 
 constexpr auto kCallables = std::to_array<std::pair<std::string_view, Kind>>({
@@ -145,7 +153,7 @@ absl::StatusOr<Ints> ToInts(const Object& tuple) {
 }
 
 // The arguments are (storage, offset, sizes, strides, requires_grad, hooks[, dtype][, flags]).
-absl::StatusOr<Object> RebuildTensor(const std::vector<Object*>& args, bool with_dtype) {
+absl::StatusOr<Object> RebuildTensor(const Items& args, bool with_dtype) {
   const size_t count = with_dtype ? 7 : 6;
   if (args.size() < count || args.size() > count + 1 ||
       !StartsWith(args, {Kind::kStorage, Kind::kInt, Kind::kTuple, Kind::kTuple}) ||
@@ -155,13 +163,11 @@ absl::StatusOr<Object> RebuildTensor(const std::vector<Object*>& args, bool with
   if (args.size() > count && !args.back()->items.empty()) {
     return Unimplemented("a lazily negated or conjugated tensor is not supported");
   }
-  // The key is copied for every tensor, and torch.save's are short numbers.
-  constexpr size_t kMaxKeyBytes = 255;
   if (args[0]->text.size() > kMaxKeyBytes) return Invalid("a storage's key is too long");
   return Object{.kind = Kind::kTensor, .dtype = args[with_dtype ? 6 : 0]->dtype, .items = args};
 }
 
-absl::StatusOr<Object> Call(Kind function, const std::vector<Object*>& args) {
+absl::StatusOr<Object> Call(Kind function, const Items& args) {
   switch (function) {
     case Kind::kRebuildTensor: return RebuildTensor(args, false);
     case Kind::kRebuildTensorWithDType: return RebuildTensor(args, true);
@@ -191,16 +197,18 @@ class Unpickler {
 
   // The result lives as long as this does.
   absl::StatusOr<const Object*> Run() {
-    while (true) {
+    for (int64_t count = 0; count < kMaxOpcodes; ++count) {
       const size_t offset = size_ - rest_.size();
       GO_ASSIGN_OR_RETURN(const uint64_t code, Number(1));
       if (static_cast<Opcode>(code) == Opcode::kStop) return Top();
       GO_RETURN_IF_ERROR(At(Step(static_cast<Opcode>(code)), "byte ", offset, " of the pickle"));
     }
+    return AboveLimit("the pickle", kMaxOpcodes, "opcodes");
   }
 
  private:
-  using Items = std::vector<Object*>;
+  // A weight takes about 35, and each may leave an object behind.
+  static constexpr int64_t kMaxOpcodes = 2'000'000;
 
   absl::Status Step(Opcode opcode) {
     switch (opcode) {
@@ -300,11 +308,6 @@ class Unpickler {
   }
 
   absl::Status Push(Object object) {
-    // A weight takes about twenty objects, so this is far more than any model has.
-    constexpr size_t kMaxObjects = 1 << 24;
-    if (arena_.size() == kMaxObjects) {
-      return absl::ResourceExhaustedError(Cat("there are more than ", kMaxObjects, " objects"));
-    }
     stack_.push_back(&arena_.emplace_back(std::move(object)));
     return absl::OkStatus();
   }
@@ -382,13 +385,13 @@ class Unpickler {
   const size_t size_;
   std::string_view rest_;
   std::deque<Object> arena_;
-  Items stack_;
+  std::vector<Object*> stack_;
   std::vector<size_t> marks_;
   std::unordered_map<uint64_t, Object*> memo_;
 };
 
 absl::StatusOr<PickledTensor> Describe(const Object& object) {
-  const std::vector<Object*>& args = object.items;
+  const Items& args = object.items;
   PickledTensor tensor{std::string(args[0]->text), object.dtype, {{}, {}, args[1]->number}};
   GO_ASSIGN_OR_RETURN(tensor.layout.shape, ToInts(*args[2]));
   GO_ASSIGN_OR_RETURN(tensor.layout.strides, ToInts(*args[3]));
@@ -410,6 +413,7 @@ absl::StatusOr<PickledTensors> UnpickleTensors(std::string_view pickle) {
     const Object& key = *root->items[i];
     const Object& value = *root->items[i + 1];
     if (key.kind != Kind::kString || value.kind != Kind::kTensor) continue;
+    if (key.text.size() > kMaxNameBytes) return AboveLimit("a name", kMaxNameBytes, "bytes");
     GO_ASSIGN_OR_RETURN(tensors[std::string(key.text)], At(Describe(value), "'", key.text, "'"));
   }
   return tensors;

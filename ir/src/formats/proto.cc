@@ -1,4 +1,6 @@
 // Graphs to and from graph.proto.
+#include <google/protobuf/wire_format_lite.h>
+
 #include <algorithm>
 #include <climits>
 #include <utility>
@@ -7,6 +9,7 @@
 #include "ir/src/dtypes.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/lexer.h"
+#include "ir/src/limits.h"
 #include "ir/src/size_expr.h"
 
 namespace graphopt {
@@ -260,6 +263,22 @@ absl::StatusOr<Graph> Decode(const proto::Graph& stored, std::shared_ptr<const O
   return graph;
 }
 
+// Counts the nodes before any is parsed. What is damaged here is left for the parser to refuse.
+absl::Status CheckStoredNodeCount(std::string_view bytes) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                                static_cast<int>(bytes.size()));
+  PageReleaser releaser({BorrowedBytes(bytes)});
+  int64_t nodes = 0;
+  for (int start = 0; nodes <= kMaxNodes; start = stream.CurrentPosition()) {
+    const uint32_t tag = stream.ReadTag();
+    if (!Wire::SkipField(&stream, tag)) break;
+    if (Wire::GetTagFieldNumber(tag) != proto::Graph::kNodesFieldNumber) continue;
+    if (++nodes % 1024 == 0) releaser.Used(bytes.substr(start, 1));
+  }
+  return CheckNodeCount(nodes);
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> EncodeProto(const Graph& graph, int least_version) {
@@ -275,8 +294,9 @@ absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const 
   if (bytes.size() < 2 || !bytes.substr(2).starts_with(kMagic))
     return Invalid("not a graphopt .pb file");
   proto::Graph stored;
-  if (bytes.size() > INT_MAX ||
-      !stored.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) || !stored.complete()) {
+  if (bytes.size() > INT_MAX) return AboveLimit("the file", INT_MAX, "bytes");
+  GO_RETURN_IF_ERROR(CheckStoredNodeCount(bytes));
+  if (!stored.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) || !stored.complete()) {
     return Invalid("the file is truncated or damaged");
   }
   GO_RETURN_IF_ERROR(CheckFormatVersion(stored.version()));

@@ -20,8 +20,15 @@ constexpr int kSchemaMajor = 8;
 // A zip that PyTorch wrote, whose members lie in a root folder of any name.
 class TorchZip {
  public:
-  // `place` tells this archive's storages from those of others.
-  TorchZip(ZipArchive zip, std::string place) : zip_(std::move(zip)), place_(std::move(place)) {}
+  // `place` tells this archive's storages from those of others. It borrows the budget.
+  static absl::StatusOr<TorchZip> Open(const Bytes& bytes, std::string place,
+                                       UnpackingBudget& budget) {
+    GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
+    GO_RETURN_IF_ERROR(zip.Charge(budget));
+    return TorchZip(std::move(zip), std::move(place), budget);
+  }
+
+  UnpackingBudget& budget() const { return *budget_; }
 
   // Takes for the root the folder that holds `member`, and says whether there is one.
   bool FindRoot(std::string_view member) {
@@ -37,6 +44,13 @@ class TorchZip {
   bool Has(std::string_view member) const { return zip_.Has(Cat(root_, member)); }
   absl::StatusOr<Bytes> Read(std::string_view member) const {
     return zip_.Read(Cat(root_, member));
+  }
+
+  absl::StatusOr<Json> ReadJson(std::string_view member, rapidjson::Document& document) const {
+    if (zip_.SizeOf(Cat(root_, member)) > kMaxJsonBytes)
+      return AboveLimit(Place(member), kMaxJsonBytes, "bytes of JSON");
+    GO_ASSIGN_OR_RETURN(const Bytes text, Read(member));
+    return At(ParseJson(text.view(), document), Place(member));
   }
 
   absl::Status CheckByteOrder() const {
@@ -56,6 +70,10 @@ class TorchZip {
     Storage& storage = storages_[member];
     Tensor& tensor = storage.tensors[Cat(dtype, layout.shape, layout.strides, layout.offset)];
     if (!tensor) {
+      const TensorType type{dtype, layout.shape};
+      GO_RETURN_IF_ERROR(CheckStoredType(type));
+      GO_RETURN_IF_ERROR(budget_->Spend(type.size_bytes()));
+
       GO_ASSIGN_OR_RETURN(tensor,
                           At(TensorFromStorage(storage.bytes, dtype, layout), Place(member)));
     }
@@ -68,8 +86,13 @@ class TorchZip {
     TensorMap tensors;  // by dtype and layout
   };
 
+  TorchZip(ZipArchive zip, std::string place, UnpackingBudget& budget)
+      : zip_(std::move(zip)), place_(std::move(place)), budget_(&budget) {}
+
   ZipArchive zip_;
+
   std::string place_;
+  UnpackingBudget* budget_;
   std::string root_;
   std::map<std::string, Storage> storages_;
 };
@@ -89,7 +112,7 @@ class PickledWeights final : public Weights {
   absl::Status Open(const TorchZip& outer, std::string_view member) {
     GO_ASSIGN_OR_RETURN(const Bytes bytes, outer.Read(member));
     if (bytes.size() == 0) return absl::OkStatus();
-    return At(OpenNested(bytes, outer.Place(member)), outer.Place(member));
+    return At(OpenNested(bytes, outer.Place(member), outer.budget()), outer.Place(member));
   }
 
   bool Has(std::string_view target) const override { return tensors_.contains(target); }
@@ -100,9 +123,9 @@ class PickledWeights final : public Weights {
   }
 
  private:
-  absl::Status OpenNested(const Bytes& bytes, const std::string& place) {
-    GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
-    zip_.emplace(std::move(zip), place + "/");
+  absl::Status OpenNested(const Bytes& bytes, const std::string& place, UnpackingBudget& budget) {
+    GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, place + "/", budget));
+    zip_.emplace(std::move(zip));
     if (!zip_->FindRoot("data.pkl")) return Invalid("there is no data.pkl");
     GO_RETURN_IF_ERROR(zip_->CheckByteOrder());
     GO_ASSIGN_OR_RETURN(const Bytes pickle, zip_->Read("data.pkl"));
@@ -120,9 +143,7 @@ class ConfiguredWeights final : public Weights {
   ConfiguredWeights(TorchZip& zip, std::string folder) : zip_(zip), folder_(std::move(folder)) {}
 
   absl::Status Open(std::string_view config) {
-    const std::string member = Cat(folder_, config);
-    GO_ASSIGN_OR_RETURN(const Bytes text, zip_.Read(member));
-    GO_ASSIGN_OR_RETURN(const Json root, At(ParseJson(text.view(), document_), zip_.Place(member)));
+    GO_ASSIGN_OR_RETURN(const Json root, zip_.ReadJson(Cat(folder_, config), document_));
     GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, root["config"].Items());
     for (const Json& entry : entries) entries_.emplace(entry.key(), entry);
     return absl::OkStatus();
@@ -153,7 +174,7 @@ class ConfiguredWeights final : public Weights {
 
 class Archive final : public Pt2Archive {
  public:
-  explicit Archive(ZipArchive zip) : zip_(std::move(zip), "") {}
+  explicit Archive(TorchZip zip) : zip_(std::move(zip)) {}
 
   absl::Status Open() {
     constexpr std::string_view kProgram = "models/model.json";
@@ -183,8 +204,7 @@ class Archive final : public Pt2Archive {
 
  private:
   absl::Status OpenProgram(std::string_view member) {
-    GO_ASSIGN_OR_RETURN(const Bytes text, zip_.Read(member));
-    GO_ASSIGN_OR_RETURN(program_, At(ParseJson(text.view(), document_), zip_.Place(member)));
+    GO_ASSIGN_OR_RETURN(program_, zip_.ReadJson(member, document_));
     GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
     if (major == kSchemaMajor) return absl::OkStatus();
     return Unimplemented("export schema ", major, " is not supported, only ", kSchemaMajor,
@@ -215,7 +235,8 @@ class Archive final : public Pt2Archive {
 }  // namespace
 
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops) {
-  GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
+  UnpackingBudget budget(bytes.size());
+  GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, "", budget));
   Archive archive(std::move(zip));
   GO_RETURN_IF_ERROR(archive.Open());
   return ReadProgram(archive, std::move(ops));

@@ -21,7 +21,7 @@ absl::Status DecodeMetadata(const Json& object, TensorFileMetadata& metadata) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data) {
+absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data, UnpackingBudget& budget) {
   GO_ASSIGN_OR_RETURN(const std::string_view name, entry["dtype"].String());
   const auto info = std::ranges::find(AllDTypes(), name, &DTypeInfo::safetensors_name);
   if (info == AllDTypes().end()) return Unimplemented("dtype ", name, " is not supported");
@@ -32,6 +32,8 @@ absl::StatusOr<Tensor> DecodeEntry(const Json& entry, const Bytes& data) {
   }
   if (range[1] > std::ssize(data))
     return Invalid("its data is past the end; the file is truncated");
+  // Ranges may overlap, and one that is not aligned is copied.
+  GO_RETURN_IF_ERROR(budget.Spend(range[1] - range[0]));
   return TensorFromBytes({info->dtype, shape}, data.Part(range[0], range[1] - range[0]));
 }
 
@@ -55,13 +57,15 @@ absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file, TensorFileMetadat
   GO_ASSIGN_OR_RETURN(const Json header, ParseJson(bytes.substr(0, length), document));
   GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, header.Items());
   const Bytes data = file.Part(sizeof length + length, bytes.size() - length);
+  UnpackingBudget budget(file.size());
   TensorMap tensors;
   for (const Json& entry : entries) {
     if (entry.key() == kMetadataKey) {
       if (metadata != nullptr && entry) GO_RETURN_IF_ERROR(DecodeMetadata(entry, *metadata));
       continue;
     }
-    GO_ASSIGN_OR_RETURN(Tensor tensor, At(DecodeEntry(entry, data), "tensor '", entry.key(), "'"));
+    GO_ASSIGN_OR_RETURN(Tensor tensor,
+                        At(DecodeEntry(entry, data, budget), "tensor '", entry.key(), "'"));
     if (!tensors.emplace(entry.key(), std::move(tensor)).second) {
       return Invalid("two tensors are named '", entry.key(), "'");
     }

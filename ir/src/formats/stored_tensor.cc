@@ -124,11 +124,6 @@ class Gatherer {
   std::vector<Dim> dims_;
 };
 
-absl::Status CheckStoredType(const TensorType& type) {
-  if (IsSymbolic(type.shape)) return Invalid("data cannot have the symbolic type ", type);
-  return CheckType(type);
-}
-
 absl::StatusOr<Bytes> RowMajorBytes(const Bytes& storage, const TensorType& type,
                                     StridedView layout) {
   const int size = SizeBytes(type.dtype);
@@ -144,6 +139,11 @@ absl::StatusOr<Bytes> RowMajorBytes(const Bytes& storage, const TensorType& type
 }
 
 }  // namespace
+
+absl::Status CheckStoredType(const TensorType& type) {
+  if (IsSymbolic(type.shape)) return Invalid("data cannot have the symbolic type ", type);
+  return CheckType(type);
+}
 
 absl::StatusOr<Tensor> TensorFromStorage(const Bytes& storage, DType dtype,
                                          const StridedView& layout) {

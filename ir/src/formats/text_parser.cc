@@ -7,6 +7,7 @@
 #include "graphopt/ir/io.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/lexer.h"
+#include "ir/src/limits.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/suggestions.h"
@@ -297,6 +298,7 @@ class Parser {
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text, std::string_view file_name,
                                  std::shared_ptr<const OpTable> ops) {
+  GO_RETURN_IF_ERROR(At(CheckCallCount(text), file_name));
   return Parser(text, file_name, std::move(ops)).Run();
 }
 

@@ -98,6 +98,16 @@ bool ZipArchive::Has(const std::string& name) const {
   return zip_name_locate(archive_.get(), name.c_str(), 0) >= 0;
 }
 
+uint64_t ZipArchive::SizeOf(const std::string& name) const {
+  zip_stat_t stat;
+  return zip_stat(archive_.get(), name.c_str(), 0, &stat) == 0 ? stat.size : 0;
+}
+
+absl::Status ZipArchive::Charge(UnpackingBudget& budget) const {
+  for (const std::string& name : Names()) GO_RETURN_IF_ERROR(At(budget.Spend(SizeOf(name)), name));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Bytes> ZipArchive::Read(const std::string& name) const {
   zip_stat_t stat;
   zip_file_t* file = zip_stat(archive_.get(), name.c_str(), 0, &stat) == 0

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ir/src/bytes.h"
+#include "ir/src/limits.h"
 #include "ir/src/status.h"
 
 struct zip;
@@ -19,6 +20,10 @@ class ZipArchive {
 
   std::vector<std::string> Names() const;
   bool Has(const std::string& name) const;
+  // What the directory claims, which Read() holds the member to. 0 if there is no such member.
+  uint64_t SizeOf(const std::string& name) const;
+  // Spends the size of every member. Those that are stored count too, since they may overlap.
+  absl::Status Charge(UnpackingBudget& budget) const;
   // Checks the member's CRC. A stored member is a part of the archive's bytes.
   absl::StatusOr<Bytes> Read(const std::string& name) const;
 

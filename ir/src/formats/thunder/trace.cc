@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/src/formats/thunder/interpreter.h"
+#include "ir/src/limits.h"
 
 namespace graphopt {
 namespace thunder {
@@ -136,6 +137,7 @@ absl::StatusOr<Graph> Read(std::string_view text, std::string_view file_name,
 
 absl::StatusOr<Graph> ParseTrace(std::string_view text, std::string_view file_name,
                                  const LoadOptions& options) {
+  GO_RETURN_IF_ERROR(At(CheckCallCount(text), file_name));
   return thunder::Read(text, file_name, options);
 }
 
