@@ -13,8 +13,18 @@ target_compile_definitions(graphopt_tests PRIVATE
   GRAPHOPT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
   $<$<TARGET_EXISTS:graphopt_cuda>:GRAPHOPT_HAVE_CUDA>)
 target_link_libraries(graphopt_tests PRIVATE
-  graphopt::runtime graphopt::kernels absl::strings absl::flat_hash_map GTest::gmock GTest::gtest_main)
+    graphopt::runtime graphopt::kernels graphopt_fuzz_readers absl::strings absl::flat_hash_map
+  GTest::gmock GTest::gtest_main)
 gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# Alone, so that ThreadSanitizer need not build the other tests.
+add_executable(graphopt_threads_test EXCLUDE_FROM_ALL
+  environment.cc random_graph.cc support.cc threads_test.cc)
+graphopt_configure(graphopt_threads_test)
+target_compile_definitions(graphopt_threads_test PRIVATE
+  GRAPHOPT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_link_libraries(graphopt_threads_test PRIVATE
+  graphopt::runtime absl::strings GTest::gmock GTest::gtest_main)
 
 add_test(NAME BuiltinRules COMMAND graphopt_cli rules check)
 add_test(NAME Command COMMAND Python3::Interpreter

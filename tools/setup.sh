@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing, then configures and builds.
 #
-#   tools/setup.sh [release|sanitize] [TARGET...]
+#   tools/setup.sh [release|sanitize|threads] [TARGET...]
 #
 # The CUDA Toolkit is used if it is there, and is never installed. The Python package is built if
 # Python has nanobind. GRAPHOPT_PYTHON names the interpreter, which the build then remembers.
@@ -10,12 +10,17 @@ cd "$(dirname "$0")/.."
 source tools/packages.sh
 
 preset=${1:-release}
-if [[ $preset != release && $preset != sanitize ]]; then
-  echo "expected the preset 'release' or 'sanitize', found '$preset'" >&2
-  exit 2
-fi
+case $preset in
+  release) clang=() ;;
+  sanitize | threads) clang=(clang-19 libclang-rt-19-dev libomp-19-dev llvm-19 mold) ;;
+  *)
+    echo "expected the preset 'release', 'sanitize' or 'threads', found '$preset'" >&2
+    exit 2
+    ;;
+esac
 
-install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz
+install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz \
+  "${clang[@]}"
 
 targets=("${@:2}")
 cmake --preset "$preset" ${GRAPHOPT_PYTHON:+"-DPython_EXECUTABLE=$(command -v "$GRAPHOPT_PYTHON")"}

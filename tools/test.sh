@@ -2,6 +2,7 @@
 # Sets up, builds and runs the tests.
 #
 #   tools/test.sh [release|sanitize] [CTEST_ARGUMENT...]
+#   tools/test.sh threads [GTEST_ARGUMENT...]
 #   tools/test.sh python [PYTEST_ARGUMENT...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,6 +11,13 @@ if [[ ${1:-} == python ]]; then
   python=$(tools/python_env.sh)
   GRAPHOPT_PYTHON=$python tools/setup.sh release graphopt_cli graphopt_python
   PYTHONPATH=$PWD/build/python exec "$python" -m pytest "${@:2}"
+fi
+
+if [[ ${1:-} == threads ]]; then
+  tools/setup.sh threads graphopt_threads_test
+  # OpenMP and oneDNN are not instrumented. LLVM's OpenMP tells the sanitizer of its barriers.
+  TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1' \
+    exec build-threads/bin/graphopt_threads_test "${@:2}"
 fi
 
 preset=${1:-release}

@@ -176,6 +176,11 @@ absl::StatusOr<Arg> Lexer::ExpectConstant() {
                                         ? ParseNumber<int64_t>(text)
                                         : ParseNumber<double>(text);
   if (!number) return Error(token, "the number ", text, " is out of range");
+  if (number->kind() == Arg::Kind::kInt) {
+    if (const absl::Status plain = CheckPlainInteger(number->integer()); !plain.ok())
+      return At(plain, Place(token));
+  }
+
   return *number;
 }
 

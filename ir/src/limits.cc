@@ -2,6 +2,7 @@
 
 #include "absl/strings/ascii.h"
 #include "ir/src/bytes.h"
+#include "ir/src/size_expr.h"
 
 namespace graphopt {
 namespace {
@@ -49,6 +50,11 @@ absl::Status AboveLimit(std::string_view what, int64_t limit, std::string_view u
 
 absl::Status CheckNodeCount(int64_t count) {
   return count <= kMaxNodes ? absl::OkStatus() : AboveLimit("the graph", kMaxNodes, "nodes");
+}
+
+absl::Status CheckPlainInteger(int64_t integer) {
+  if (integer >> 32 != kFirstSymbolicSize >> 32) return absl::OkStatus();
+  return Unimplemented("the integer ", integer, " is among those reserved for symbolic sizes");
 }
 
 absl::Status CheckCallCount(std::string_view text) {

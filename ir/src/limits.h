@@ -12,6 +12,8 @@ namespace graphopt {
 inline constexpr int64_t kMaxNodes = 4'000'000;
 // Of one rewrite, such as unrolls a recurrent layer at about 20 nodes a step.
 inline constexpr int64_t kMaxAddedNodes = 500'000;
+// Of one try of a rule at a node: patterns tried, turns of loops, and list items copied.
+inline constexpr int64_t kMaxRuleSteps = 4'000'000;
 // A program takes one to three kilobytes a node.
 inline constexpr int64_t kMaxJsonBytes = int64_t{512} << 20;
 
@@ -20,6 +22,9 @@ absl::Status AboveLimit(std::string_view what, int64_t limit, std::string_view u
 
 // Counts each input and each result, so that a few splits cannot stand for millions of tensors.
 absl::Status CheckNodeCount(int64_t count);
+
+// Refuses an integer in a file that would be taken for a symbolic size.
+absl::Status CheckPlainInteger(int64_t integer);
 
 // These pass over the text once and keep none of it in memory, so that it is refused before
 // anything is built from it.

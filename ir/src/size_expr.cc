@@ -148,7 +148,8 @@ int64_t SizeOfPolynomial(Polynomial sum) {
 }
 
 int64_t MakeAtom(SizeOp op, int64_t a, int64_t b, Bounds bounds) {
-  if (bounds.low == bounds.high) return static_cast<int64_t>(bounds.low);
+  if (bounds.low == bounds.high)
+    return std::abs(bounds.low) < kFirstSymbolicSize ? static_cast<int64_t>(bounds.low) : kBadSize;
   constexpr std::array kNames = {"", "", "", "mod", "min", "max", "eq", "lt"};
   return Table::Instance().Intern(
       {.polynomial = {},

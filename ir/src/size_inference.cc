@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "ir/src/dtypes.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 
@@ -29,7 +30,9 @@ absl::StatusOr<ResultTypes> InferAt(const Graph& graph, const OpDef& def, Args a
     if (IsSymbolicArg(arg)) return Invalid("a size overflows or divides by zero");
     GO_ASSIGN_OR_RETURN(arg, MapValues(arg, stand_in));
   }
-  return def.infer(Call(scratch, args));
+  GO_ASSIGN_OR_RETURN(ResultTypes types, def.infer(Call(scratch, args)));
+  for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
+  return types;
 }
 
 // Multiples of the examples keep what divides them. The steps reach other remainders, and the

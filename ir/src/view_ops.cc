@@ -282,7 +282,17 @@ std::optional<StridedView> ViewOf(const Graph& graph, ValueId value) {
   const NodeId node = graph.producer(value);
   if (!node || !IsView(OpOf(graph, node))) return std::nullopt;
   const Args args = graph.args(node);
-  return (*ViewsOf(OpOf(graph, node), Call(graph, args)))[value.index - graph.result(node).index];
+  const Op op = OpOf(graph, node);
+  if (graph.num_results(node) == 1) return ViewsOf(op, Call(graph, args))->front();
+  // Callers go through all the pieces, so this makes only the one.
+  const Ints& shape = graph.type(args[0].value()).shape;
+  const int dim = *ExistingDim(args.back().integer(), shape);
+  const int64_t index = value.index - graph.result(node).index;
+  if (op == Op::kUnbind) return Plane(shape, dim, index);
+  const int64_t start = op == Op::kSplitWithSizes
+                            ? std::reduce(args[1].ints().begin(), args[1].ints().begin() + index)
+                            : index * graph.type(graph.result(node)).shape[dim];
+  return Range(shape, dim, start, graph.type(value).shape[dim]);
 }
 
 std::optional<Ints> PermutationOf(Op op, const Call& call) {

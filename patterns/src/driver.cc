@@ -119,7 +119,7 @@ class Driver final : private Rewriter::Listener {
         if (rewrites_ > loop_limit_) return LoopError();
         const NodeId node = worklist_.back();
         worklist_.pop_back();
-        Visit(node);
+        if (!Visit(node)) return rewriter_.WhyGaveUp();
       }
       if (edits_ == edits_before) break;
       for (const NodeId node : std::exchange(parked_, {})) {
@@ -130,16 +130,17 @@ class Driver final : private Rewriter::Listener {
     return absl::OkStatus();
   }
 
-  void Visit(NodeId node) {
+  // Gives false if a rule gave up.
+  bool Visit(NodeId node) {
     State& state = StateOf(node);
     const int reach = state.reach;
     const bool settled = state.settled;
     state.queued = false;
     state.reach = 0;
-    if (graph_.erased(node)) return;
+    if (graph_.erased(node)) return true;
     if (reach > 0 && index_->IsInner(graph_.op(node))) PushUsers(node, reach);
     if (!settled) rewriter_.MergeTwin(node);
-    if (graph_.erased(node)) return;
+    if (graph_.erased(node)) return true;
 
     const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
     for (const uint32_t candidate : index_->Find(graph_, node)) {
@@ -149,13 +150,15 @@ class Driver final : private Rewriter::Listener {
       if (rewriter_.TryRule(*rule, root, node)) {
         ++fired_[candidate];
         if (!graph_.erased(node)) Push(node, 0);
-        return;
+        return true;
       }
+      if (rewriter_.gave_up()) return false;
       if (rewriter_.failed_far() && !StateOf(node).parked) {
         StateOf(node).parked = true;
         parked_.push_back(node);
       }
     }
+    return true;
   }
 
   void PushUsers(NodeId node, int reach) {
@@ -169,8 +172,10 @@ class Driver final : private Rewriter::Listener {
   }
 
   absl::Status LoopError() const {
-    return absl::ResourceExhaustedError(Cat(
-        "no fixpoint after ", rewrites_, " rewrites; these rules keep firing: ", Join(looping_)));
+    return absl::ResourceExhaustedError(
+        Cat("no fixpoint after ", rewrites_,
+            " rewrites, the limit for a graph of this size; these rules keep firing: ",
+            Join(looping_)));
   }
 
   void NodeChanged(NodeId node) override {

@@ -4,6 +4,7 @@
 #include <compare>
 #include <utility>
 
+#include "ir/src/limits.h"
 #include "ir/src/ops.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
@@ -20,6 +21,10 @@ bool IsList(const Arg& arg) { return IsInts(arg) || arg.kind() == Arg::Kind::kVa
 Args Items(const Arg& list) {
   return IsInts(list) ? Args(list.ints().begin(), list.ints().end())
                       : Args(list.values().begin(), list.values().end());
+}
+
+int64_t Length(const Arg& arg) {
+  return IsInts(arg) ? std::ssize(arg.ints()) : IsList(arg) ? std::ssize(arg.values()) : 0;
 }
 
 absl::StatusOr<Arg> MakeList(std::span<const Arg> items) {
@@ -41,11 +46,9 @@ absl::Status Unproved(const Arg& a, const Arg& b) {
 
 absl::StatusOr<Arg> Index(const Arg& list, const Arg& index) {
   if (!IsList(list) || !IsInteger(index)) return Invalid("cannot index ", list, " by ", index);
-  const Args items = Items(list);
-  const int64_t position = index.integer() + (index.integer() < 0 ? std::ssize(items) : 0);
-  if (position < 0 || position >= std::ssize(items))
-    return Invalid("no item ", index, " in ", list);
-  return items[position];
+  const int64_t position = index.integer() + (index.integer() < 0 ? Length(list) : 0);
+  if (position < 0 || position >= Length(list)) return Invalid("no item ", index, " in ", list);
+  return IsInts(list) ? Arg(list.ints()[position]) : Arg(list.values()[position]);
 }
 
 absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
@@ -110,17 +113,15 @@ absl::StatusOr<Arg> IntegerArithmetic(Kind kind, int64_t a, int64_t b) {
 // Lists join with + and repeat with *.
 absl::StatusOr<Arg> ListArithmetic(Kind kind, const Arg& a, const Arg& b) {
   constexpr int64_t kMaxItems = 1 << 20;
-  const Args left = Items(a);
-  Args items;
-  if (kind == Kind::kAdd && IsList(b)) {
-    items = Items(b);
-    items.insert(items.begin(), left.begin(), left.end());
-  } else if (kind == Kind::kMultiply && IsInteger(b) &&
-             b.integer() <= kMaxItems / (std::ssize(left) + 1)) {
-    for (int64_t i = 0; i < b.integer(); ++i) items.insert(items.end(), left.begin(), left.end());
-  } else {
+  const bool joins = kind == Kind::kAdd && IsList(b);
+  if (!joins && (kind != Kind::kMultiply || !IsInteger(b)))
     return Invalid("cannot combine ", a, " and ", b);
-  }
+  if (joins ? Length(a) + Length(b) > kMaxItems : b.integer() > kMaxItems / (Length(a) + 1))
+    return AboveLimit("a list", kMaxItems, "items");
+  const Args left = Items(a);
+  Args items = joins ? Items(b) : Args{};
+  for (int64_t i = 0; !left.empty() && i < (joins ? 1 : b.integer()); ++i)
+    items.insert(joins ? items.begin() : items.end(), left.begin(), left.end());
   return MakeList(items);
 }
 
@@ -153,7 +154,15 @@ const Arg* Stored(const Expr& expr, std::span<Arg> frame) {
 }  // namespace
 
 absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) {
+  absl::StatusOr<Arg> value = Compute(expr, frame);
+  if (value.ok()) steps += 1 + Length(*value);
+  if (steps > kMaxRuleSteps) value = AboveLimit("the rule", kMaxRuleSteps, "steps");
+  return value;
+}
+
+absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
   if (const Arg* stored = Stored(expr, frame)) return *stored;
+
   if (IsCondition(expr.kind)) return Test(expr, frame);
   if (expr.kind == Kind::kIf) {
     GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
@@ -178,7 +187,10 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
                                                   : expr.children.size());
   for (const Expr& child : expr.children) {
     if (const Arg* stored = Stored(child, frame)) {
+      // A plain copy, and so far cheaper than making the items.
+      steps += Length(*stored) / 64;
       operands.push_back(*stored);
+
     } else {
       absl::StatusOr<Arg> value = Evaluate(child, frame);
       if (!value.ok()) return value;

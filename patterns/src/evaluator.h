@@ -27,8 +27,12 @@ class Evaluator {
   bool building = false;
   // Whether the graph has symbolic sizes.
   bool symbolic = false;
+  // Since this was last cleared. Beyond kMaxRuleSteps, evaluations fail.
+  int64_t steps = 0;
 
  private:
+  absl::StatusOr<Arg> Compute(const Expr& expr, std::span<Arg> frame);
+
   // Gives `test` the value of `expr`.
   template <typename F>
   absl::StatusOr<bool> With(const Expr& expr, std::span<Arg> frame, const F& test);

@@ -16,6 +16,9 @@ struct Operator {
   int level;  // higher binds tighter
 };
 
+// Each part of an expression keeps its text for messages.
+constexpr size_t kShownBytes = 500;
+
 constexpr int kNotLevel = 2;
 constexpr int kComparisonLevel = 3;
 constexpr int kNegateLevel = 6;
@@ -112,7 +115,7 @@ absl::StatusOr<Expr> RuleParser::ParseOperators(int level) {
   }
   bool compared = false;
   while (true) {
-    if (left.kind != Kind::kLiteral) left.text = lexer_.TextSince(first);
+    if (left.kind != Kind::kLiteral) left.text = lexer_.TextSince(first).substr(0, kShownBytes);
     const Operator* op = NextOperator(lexer_, level);
     if (op == nullptr) return left;
     if (op->level == kComparisonLevel && std::exchange(compared, true)) {

@@ -46,6 +46,7 @@ bool Matcher::Run(const Rule& rule, int root, NodeId node, absl::FunctionRef<boo
   roots_.assign(rule.roots.size(), {});
   Pop(0);
   steps_ = 0;
+  dispatches_ = 0;
   failed_far_ = false;
   return SolveRoot(root, node);
 }
@@ -87,6 +88,8 @@ bool Matcher::SolveWith(const Goal& goal, const Pattern& pattern, Subject subjec
 }
 
 bool Matcher::Dispatch(const Goal& goal) {
+  if (++dispatches_ > kMaxRuleSteps) return false;
+
   const Pattern& pattern = *goal.pattern;
   switch (pattern.kind) {
     case Kind::kAny: return Solve(goal.next);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "ir/src/limits.h"
 #include "patterns/src/rule.h"
 #include "patterns/src/user_index.h"
 
@@ -37,6 +38,8 @@ class Matcher {
 
   // Whether the last Run() met a failure that an edit far from the node could undo.
   bool failed_far() const { return failed_far_; }
+  // Whether it stopped at the limit on steps.
+  bool gave_up() const { return dispatches_ > kMaxRuleSteps; }
 
   // Records why a match failed, `extra` steps after the pattern as matched so far. Gives false.
   template <typename F>
@@ -100,6 +103,7 @@ class Matcher {
   std::vector<NodeId> nodes_;
   std::vector<Pattern::Sharing> sharing_;  // beside nodes_
   int steps_ = 0;
+  int64_t dispatches_ = 0;
   bool failed_far_ = false;
 };
 

@@ -11,6 +11,9 @@
 namespace graphopt {
 namespace {
 
+// Of a rule with its patterns and definitions written out. Matching and evaluating recurse so far.
+constexpr int kMaxSize = 2000;
+
 constexpr auto kKeywords =
     std::to_array<std::string_view>({"and", "as", "else", "example", "if", "let", "match", "not",
                                      "or", "replace", "return", "rule"});
@@ -253,7 +256,7 @@ absl::StatusOr<Statement> RuleParser::ParseLet() {
 }
 
 // The text of a graph, padded so that messages about it point into this file.
-absl::StatusOr<std::string> RuleParser::ParseExample() {
+absl::StatusOr<Example> RuleParser::ParseExample() {
   const Token first = lexer_.peek();
   if (!lexer_.Sees("graph")) return lexer_.Expected("'graph'");
   while (!lexer_.Accept("}")) {
@@ -261,8 +264,7 @@ absl::StatusOr<std::string> RuleParser::ParseExample() {
     if (kind == Token::Kind::kEnd || kind == Token::Kind::kError) return lexer_.Expected("'}'");
     lexer_.Next();
   }
-  return Cat(std::string(first.line - 1, '\n'), std::string(first.column - 1, ' '),
-             lexer_.TextSince(first));
+  return Example{std::string(lexer_.TextSince(first)), first.line, first.column};
 }
 
 absl::StatusOr<int> RuleParser::NewName(const Token& name) {
@@ -271,6 +273,8 @@ absl::StatusOr<int> RuleParser::NewName(const Token& name) {
     return lexer_.Error(name, "expected a name, found the reserved word '", name.text, "'");
   }
   if (FindName(name.text) >= 0) return lexer_.Error(name, "'", name.text, "' is already bound");
+  if (names_.size() == kMaxSize)
+    return At(AboveLimit("the rule", kMaxSize, "names"), lexer_.Place(name));
   names_.push_back(name.text);
   return static_cast<int>(names_.size()) - 1;
 }
@@ -281,7 +285,6 @@ int RuleParser::FindName(std::string_view name) const {
 }
 
 absl::Status RuleParser::Spend(int nodes) {
-  constexpr int kMaxSize = 2000;
   size_ += nodes;
   if (size_ <= kMaxSize) return absl::OkStatus();
   return absl::ResourceExhaustedError(

@@ -32,7 +32,7 @@ class RuleParser {
   absl::Status ParseRoots(Rule& rule);
   absl::Status ParseStatements(Rule& rule);
   absl::StatusOr<Statement> ParseLet();
-  absl::StatusOr<std::string> ParseExample();
+  absl::StatusOr<Example> ParseExample();
   absl::StatusOr<int> NewName(const Token& name);
   int FindName(std::string_view name) const;
   // Bounds the size, and so the depth, of what the matcher and the evaluator recurse over.

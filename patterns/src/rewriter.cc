@@ -25,9 +25,18 @@ bool IsDead(const Graph& graph, NodeId node) {
 
 bool Rewriter::TryRule(const Rule& rule, int root, NodeId node) {
   rule_ = &rule;
+  added_.clear();
+  evaluator_.steps = 0;
   evaluator_.asked_far = false;
+
   evaluator_.symbolic = !graph_.symbolic_sizes().empty();
   return matcher_.Run(rule, root, node, [this] { return PassesChecks() && Replace(); });
+}
+
+absl::Status Rewriter::WhyGaveUp() const {
+  return std::ssize(added_) > kMaxAddedNodes
+             ? AboveLimit(Cat("the replacement of ", rule_->info.name), kMaxAddedNodes, "nodes")
+             : AboveLimit(Cat("one try of ", rule_->info.name), kMaxRuleSteps, "steps");
 }
 
 const Arg& Rewriter::operator[](std::string_view name) const {
@@ -61,8 +70,8 @@ bool Rewriter::DependsOn(ValueId value, ValueId source) const {
 absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   if (!op || op.index >= graph_.ops().size()) return Invalid("unknown op");
   if (!graph_.ops()[op].pure) return Invalid("a rule cannot add an op that is not pure");
-  if (std::ssize(added_) >= kMaxAddedNodes)
-    return AboveLimit("the replacement", kMaxAddedNodes, "nodes");
+  if (gave_up()) return WhyGaveUp();
+
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(op, std::move(args), first_root_));
   added_.push_back(node);
   if (!graph_.op_def(node).pure)

@@ -38,6 +38,12 @@ class Rewriter final : public FoldingMatch {
   bool TryRule(const Rule& rule, int root, NodeId node);
   // Whether the last TryRule() failed for a reason that an edit far from the node could undo.
   bool failed_far() const { return matcher_.failed_far() || evaluator_.asked_far; }
+  // Whether the last TryRule() stopped at a limit, and so cannot tell if the rule matches.
+  bool gave_up() const {
+    return matcher_.gave_up() || evaluator_.steps > kMaxRuleSteps ||
+           std::ssize(added_) > kMaxAddedNodes;
+  }
+  absl::Status WhyGaveUp() const;
   // Makes TryRule() say why it fails.
   void set_miss(NearestMiss* miss) { matcher_.miss = miss; }
 

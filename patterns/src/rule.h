@@ -124,6 +124,13 @@ struct Root {
   std::vector<int> links;
 };
 
+// A graph for the rule checker, and where it starts in the rule's file.
+struct Example {
+  std::string text;
+  int line;
+  int column;
+};
+
 struct Rule {
   RuleInfo info;
   std::string file_name;
@@ -133,7 +140,7 @@ struct Rule {
   ExtraCheck extra_check;
   std::vector<Statement> lets;
   std::vector<Expr> replacements;
-  std::vector<std::string> examples;  // graphs as text, for the rule checker
+  std::vector<Example> examples;
 
   bool built_in = false;
   bool traced = false;  // see traced_rule.h

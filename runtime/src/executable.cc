@@ -11,6 +11,7 @@
 #include "runtime/src/backend.h"
 #include "runtime/src/cuda/cuda_backend.h"
 #include "runtime/src/draws.h"
+#include "runtime/src/plan_limits.h"
 #include "runtime/src/reference/reference.h"
 #include "runtime/src/resizer.h"
 #include "runtime/src/session.h"
@@ -58,6 +59,7 @@ absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Devi
   const bool sized =
       graph.symbolic_sizes().empty() && std::ranges::none_of(graph.nodes(), is_guard);
   GO_ASSIGN_OR_RETURN(Graph lowered, sized ? graph : Specialize(graph));
+  GO_RETURN_IF_ERROR(CheckGraphBytes(lowered));
   GO_RETURN_IF_ERROR(DefineDraws(lowered, seed));
   const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
   // The reference device lowers only what it must, so that it is no party to what it checks.
@@ -141,6 +143,7 @@ absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
   Draft draft;
   draft.backend = std::move(choice.backend);
   GO_ASSIGN_OR_RETURN(draft.graph, Lowered(graph, registry, choice.device, options.seed));
+  GO_RETURN_IF_ERROR(CheckGraphBytes(draft.graph));
   GO_RETURN_IF_ERROR(MarkCarriedInputs(draft.graph, carried));
   if (draft.backend) {
     GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));

@@ -12,6 +12,7 @@
 #include "runtime/src/fuser/tasks.h"
 #include "runtime/src/gemms.h"
 #include "runtime/src/plan.h"
+#include "runtime/src/plan_limits.h"
 
 namespace graphopt {
 namespace {
@@ -89,8 +90,13 @@ absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
   GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks));
   GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks));
   GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));
+  GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
   GO_ASSIGN_OR_RETURN(CheckedInterface checked, GatherChecks(graph));
   GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, checked.interface, target, fallbacks));
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.kind != Buffer::Kind::kUnused)
+      GO_RETURN_IF_ERROR(CheckStoredBytes(buffer.size_bytes));
+  }
   plan.checks = std::move(checked.messages);
   GO_RETURN_IF_ERROR(AddCosts(plan.setup, plan.buffers, target));
   GO_RETURN_IF_ERROR(AddCosts(plan.steps, plan.buffers, target));

@@ -88,7 +88,7 @@ def main():
     def as_pb(text):
         source, target = folder / "seed.graph", folder / "seed.pb"
         source.write_text(text)
-        command = [graphopt, "opt", source, "-o", target, "--max-rewrites", "0"]
+        command = [graphopt, "opt", source, "-o", target, "--disable", "*"]
         return subprocess.run(command, capture_output=True).returncode == 0 and target.read_bytes()
 
     calls = {}

@@ -1,10 +1,18 @@
 // Reading JSON of unknown shape without crashing, and writing it.
 #pragma once
 
+// RapidJSON 1.1 adds to a null pointer to find that its stack must grow.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((no_sanitize("pointer-overflow"))), apply_to = function)
+#endif
 #include <rapidjson/document.h>
 #include <rapidjson/error/en.h>
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
 
 #include <cstdint>
 #include <functional>
@@ -61,6 +69,7 @@ class Json {
 
   absl::StatusOr<int64_t> Int() const {
     if (!*this || !value_->IsInt64()) return Wrong("an integer");
+    GO_RETURN_IF_ERROR(CheckPlainInteger(value_->GetInt64()));
     return value_->GetInt64();
   }
   absl::StatusOr<double> Number() const {

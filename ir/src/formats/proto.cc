@@ -31,6 +31,8 @@ void MapSizes(proto::Graph& graph, const F& map) {
     if (arg.kind_case() == proto::Arg::kInts) list(arg.mutable_ints()->mutable_items());
   };
   for (proto::Input& input : *graph.mutable_inputs()) {
+    if (input.has_fixed()) argument(*input.mutable_fixed());
+
     list(input.mutable_type()->mutable_shape());
     list(input.mutable_strides());
   }
@@ -75,8 +77,13 @@ absl::Status DecodeSizes(proto::Graph& stored) {
     GO_ASSIGN_OR_RETURN(sizes[kFirstSymbolicSize + 1 + i], ParseSize(lexer, symbols));
     if (lexer.peek().kind != Token::Kind::kEnd) return lexer.Expected("nothing more");
   }
-  MapSizes(stored, [&](int64_t size) { return sizes.contains(size) ? sizes.at(size) : size; });
-  return absl::OkStatus();
+  absl::Status status;
+  MapSizes(stored, [&](int64_t size) {
+    if (sizes.contains(size)) return sizes.at(size);
+    status.Update(CheckPlainInteger(size));
+    return size;
+  });
+  return status;
 }
 
 class Encoder {
@@ -300,7 +307,7 @@ absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const 
     return Invalid("the file is truncated or damaged");
   }
   GO_RETURN_IF_ERROR(CheckFormatVersion(stored.version()));
-  if (stored.sizes_size() > 0) GO_RETURN_IF_ERROR(DecodeSizes(stored));
+  GO_RETURN_IF_ERROR(DecodeSizes(stored));
   return Decode(stored, std::move(ops));
 }
 

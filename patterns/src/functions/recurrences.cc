@@ -1,5 +1,6 @@
 // Unrolls recurrent layers. It adds only ops that need no more lowering, since a long sequence
 // would otherwise pass the limit on rewrites.
+#include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
@@ -47,12 +48,13 @@ class Unroller {
     // The input's share of every step is one large product.
     const Arg rows = add_(Op::kReshape, {x, Ints{shape[0] * shape[1], shape[2]}});
     const Arg shares = Affine(rows, layer.input, layer.input_bias);
-    std::vector<Arg> steps(shape[0]);
+    std::vector<Arg> steps;
     for (int64_t i = 0; i < shape[0] && add_.status().ok(); ++i) {
       const int64_t step = backward ? shape[0] - 1 - i : i;
       Step(add_(Op::kSlice, {shares, 0, step * shape[1], (step + 1) * shape[1]}), layer, state);
-      steps[step] = state.hidden;
+      steps.push_back(state.hidden);
     }
+    if (backward) std::ranges::reverse(steps);
     return add_(Op::kStack, {List(steps), 0});
   }
 

@@ -161,8 +161,10 @@ class Checker {
       : registry_(registry), rule_(rule), random_(seed) {}
 
   absl::StatusOr<RuleCheck> Run() {
-    for (const std::string& text : rule_.examples) {
-      GO_ASSIGN_OR_RETURN(const Graph example, ParseGraph(text, rule_.file_name, registry_.ops()));
+    for (const auto& [text, line, column] : rule_.examples) {
+      const std::string placed = std::string(line - 1, '\n') + std::string(column - 1, ' ') + text;
+      GO_ASSIGN_OR_RETURN(const Graph example,
+                          ParseGraph(placed, rule_.file_name, registry_.ops()));
       GO_ASSIGN_OR_RETURN(const bool fired, Try(example, false));
       if (!fired && Searching())
         check_.counterexample =

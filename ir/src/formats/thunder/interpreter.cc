@@ -138,6 +138,7 @@ class Interpreter {
     if (IsDeeperThan(value, kMaxCollectionDepth)) {
       return Invalid("'", target.name, "' is nested deeper than ", kMaxCollectionDepth);
     }
+    GO_RETURN_IF_ERROR(CountItems(value, named_items_));
     names[target.name] = std::move(value);
     return absl::OkStatus();
   }
@@ -157,6 +158,8 @@ class Interpreter {
   }
 
   absl::Status Execute(const Statement& statement) {
+    environment_.copied_items = 0;
+
     const NodeId last = builder_.graph().last();
     const int64_t writes = builder_.num_writes();
     absl::StatusOr<Object> value = Evaluate(statement.value, environment_);
@@ -239,6 +242,7 @@ class Interpreter {
   std::set<std::string, std::less<>> collections_;
   // The function's, and then one for each body that is under way.
   std::vector<Scope> scopes_;
+  int64_t named_items_ = 0;
   Environment environment_{[this](std::string_view name) { return Find(name); },
                            [this](const std::string& symbol, const Objects& args) {
                              return CallSymbol(builder_, symbol, args);

@@ -32,7 +32,9 @@ std::optional<DType> FindDType(std::string_view name) {
 
 absl::StatusOr<Object> EvaluateName(const std::string& name, const Environment& environment) {
   if (const Object* variable = environment.find(name)) {
+    GO_RETURN_IF_ERROR(CountItems(*variable, environment.copied_items));
     Object value = *variable;
+
     value.keyword.clear();
     return value;
   }
@@ -49,6 +51,7 @@ absl::StatusOr<Object> EvaluateName(const std::string& name, const Environment& 
   const std::string owner = name.substr(0, dot);
   const std::string attribute = name.substr(dot + 1);
   if (const Object* variable = environment.find(owner)) {
+    GO_RETURN_IF_ERROR(CountItems(*variable, environment.copied_items));
     if (const Object* inner = variable->Find(attribute)) return *inner;
     return Unimplemented("the attribute '", name, "' is not supported");
   }
@@ -136,6 +139,14 @@ absl::StatusOr<Objects> EvaluateItems(const Expr& expr, const Environment& envir
     items.back().keyword = item.keyword;
   }
   return items;
+}
+
+absl::Status CountItems(const Object& object, int64_t& count) {
+  constexpr int64_t kMaxItems = 200'000;
+  count += std::ssize(object.items);
+  if (count > kMaxItems) return AboveLimit("the size of the collections", kMaxItems, "items");
+  for (const Object& item : object.items) GO_RETURN_IF_ERROR(CountItems(item, count));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Object> Evaluate(const Expr& expr, const Environment& environment) {

@@ -76,10 +76,16 @@ std::optional<Ints> AsInts(const Object& object);
 absl::Status ForEachLeaf(const Object& object,
                          const std::function<absl::Status(const Object&)>& visit);
 
+// Naming a collection copies it, so a few lines could otherwise stand for billions of items. Adds
+// the items inside the object to `count`.
+absl::Status CountItems(const Object& object, int64_t& count);
+
 struct Environment {
   // Null for a name that is no variable.
   std::function<const Object*(std::string_view name)> find;
   std::function<absl::StatusOr<Object>(const std::string& symbol, const Objects& args)> call;
+  // The items of collections that this statement has copied.
+  mutable int64_t copied_items = 0;
 };
 absl::StatusOr<Object> Evaluate(const Expr& expr, const Environment& environment);
 absl::StatusOr<Objects> EvaluateItems(const Expr& expr, const Environment& environment);
