@@ -78,7 +78,6 @@ absl::StatusOr<NodeId> Graph::AddNode(OpId op, Args args, NodeId before) {
 absl::StatusOr<NodeId> Graph::AddNodeAs(OpId op, Args args, const ResultTypes& declared) {
   GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, (*ops_)[op], args, &declared));
   GO_RETURN_IF_ERROR(CheckNodeCount(value_id_limit() + std::ssize(types)));
-
   return Insert(op, args, types, {});
 }
 

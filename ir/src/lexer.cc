@@ -180,7 +180,6 @@ absl::StatusOr<Arg> Lexer::ExpectConstant() {
     if (const absl::Status plain = CheckPlainInteger(number->integer()); !plain.ok())
       return At(plain, Place(token));
   }
-
   return *number;
 }
 

@@ -59,7 +59,6 @@ class Lexer {
   absl::Status List(std::string_view close, const F& item) {
     for (int64_t count = 1; !Accept(close); ++count) {
       if (count > kMaxNodes) return At(AboveLimit("the list", kMaxNodes, "items"), Place(current_));
-
       GO_RETURN_IF_ERROR(item());
       if (!Sees(close) && !Accept(",")) return Expected(Cat("',' or '", close, "'"));
     }

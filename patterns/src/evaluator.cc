@@ -162,7 +162,6 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
 
 absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
   if (const Arg* stored = Stored(expr, frame)) return *stored;
-
   if (IsCondition(expr.kind)) return Test(expr, frame);
   if (expr.kind == Kind::kIf) {
     GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
@@ -190,7 +189,6 @@ absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
       // A plain copy, and so far cheaper than making the items.
       steps += Length(*stored) / 64;
       operands.push_back(*stored);
-
     } else {
       absl::StatusOr<Arg> value = Evaluate(child, frame);
       if (!value.ok()) return value;

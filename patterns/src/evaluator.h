@@ -32,7 +32,6 @@ class Evaluator {
 
  private:
   absl::StatusOr<Arg> Compute(const Expr& expr, std::span<Arg> frame);
-
   // Gives `test` the value of `expr`.
   template <typename F>
   absl::StatusOr<bool> With(const Expr& expr, std::span<Arg> frame, const F& test);

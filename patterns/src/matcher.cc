@@ -89,7 +89,6 @@ bool Matcher::SolveWith(const Goal& goal, const Pattern& pattern, Subject subjec
 
 bool Matcher::Dispatch(const Goal& goal) {
   if (++dispatches_ > kMaxRuleSteps) return false;
-
   const Pattern& pattern = *goal.pattern;
   switch (pattern.kind) {
     case Kind::kAny: return Solve(goal.next);

@@ -28,7 +28,6 @@ bool Rewriter::TryRule(const Rule& rule, int root, NodeId node) {
   added_.clear();
   evaluator_.steps = 0;
   evaluator_.asked_far = false;
-
   evaluator_.symbolic = !graph_.symbolic_sizes().empty();
   return matcher_.Run(rule, root, node, [this] { return PassesChecks() && Replace(); });
 }
@@ -71,7 +70,6 @@ absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   if (!op || op.index >= graph_.ops().size()) return Invalid("unknown op");
   if (!graph_.ops()[op].pure) return Invalid("a rule cannot add an op that is not pure");
   if (gave_up()) return WhyGaveUp();
-
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(op, std::move(args), first_root_));
   added_.push_back(node);
   if (!graph_.op_def(node).pure)

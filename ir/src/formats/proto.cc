@@ -32,7 +32,6 @@ void MapSizes(proto::Graph& graph, const F& map) {
   };
   for (proto::Input& input : *graph.mutable_inputs()) {
     if (input.has_fixed()) argument(*input.mutable_fixed());
-
     list(input.mutable_type()->mutable_shape());
     list(input.mutable_strides());
   }

@@ -73,7 +73,6 @@ class TorchZip {
       const TensorType type{dtype, layout.shape};
       GO_RETURN_IF_ERROR(CheckStoredType(type));
       GO_RETURN_IF_ERROR(budget_->Spend(type.size_bytes()));
-
       GO_ASSIGN_OR_RETURN(tensor,
                           At(TensorFromStorage(storage.bytes, dtype, layout), Place(member)));
     }
@@ -90,7 +89,6 @@ class TorchZip {
       : zip_(std::move(zip)), place_(std::move(place)), budget_(&budget) {}
 
   ZipArchive zip_;
-
   std::string place_;
   UnpackingBudget* budget_;
   std::string root_;

@@ -159,7 +159,6 @@ class Interpreter {
 
   absl::Status Execute(const Statement& statement) {
     environment_.copied_items = 0;
-
     const NodeId last = builder_.graph().last();
     const int64_t writes = builder_.num_writes();
     absl::StatusOr<Object> value = Evaluate(statement.value, environment_);

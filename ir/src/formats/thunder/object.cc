@@ -34,7 +34,6 @@ absl::StatusOr<Object> EvaluateName(const std::string& name, const Environment& 
   if (const Object* variable = environment.find(name)) {
     GO_RETURN_IF_ERROR(CountItems(*variable, environment.copied_items));
     Object value = *variable;
-
     value.keyword.clear();
     return value;
   }
