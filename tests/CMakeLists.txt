@@ -29,6 +29,8 @@ target_link_libraries(graphopt_threads_test PRIVATE
 add_test(NAME BuiltinRules COMMAND graphopt_cli rules check)
 add_test(NAME Command COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py $<TARGET_FILE:graphopt_cli>)
+add_test(NAME Durability COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/durability_test.py $<TARGET_FILE:graphopt_cli>)
 add_test(NAME Tutorial COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/tutorial_test.py $<TARGET_FILE:graphopt_cli>
   ${PROJECT_SOURCE_DIR}/docs/tutorial.md)

@@ -20,7 +20,7 @@ class Runs : public DeviceTest {};
 
 void CheckCase(const std::filesystem::path& folder, Device device, bool optimize) {
   SCOPED_TRACE(Cat(folder.filename().string(), optimize ? "" : ", not optimized"));
-  rapidjson::Document document;
+  JsonDocument document;
   const Json facts = Must(ParseJson(Must(ReadFile(folder / "case.json")), document));
   Graph graph = LoadCase(folder);
   if (optimize) {

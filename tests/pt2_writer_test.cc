@@ -28,7 +28,7 @@ Graph Reloaded(const Graph& graph) { return Must(DecodePt2(Encoded(graph), graph
 std::string Calls(std::string_view text) {
   const Bytes json =
       Must(Must(ZipArchive::Open(Encoded(Parse(text)))).Read("model/models/model.json"));
-  rapidjson::Document document;
+  JsonDocument document;
   const Json module = Must(ParseJson(json.view(), document))["graph_module"];
   std::string lines;
   for (const Json& node : Must(module["graph"]["nodes"].Items())) {

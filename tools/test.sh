@@ -22,6 +22,6 @@ fi
 
 preset=${1:-release}
 source tools/packages.sh
-install_missing chromium
+install_missing chromium locales
 tools/setup.sh "$preset"
 ctest --preset "$preset" --parallel "$(nproc)" --no-tests=error "${@:2}"

@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "ir/src/formats/formats.h"
 #include "ir/src/suggestions.h"
 #include "patterns/src/analysis.h"
 
@@ -26,6 +27,15 @@ absl::StatusOr<Enum> ParseChoice(Lexer& lexer, Enum last) {
     if (lexer.Accept(words.back())) return static_cast<Enum>(i);
   }
   return lexer.Expected(Cat("one of ", Join(words)));
+}
+
+// A file may start with the version of the rule language that it needs.
+absl::Status ParseVersion(Lexer& lexer) {
+  constexpr int kVersion = 1;
+  const Token first = lexer.peek();
+  if (!lexer.Accept("version")) return absl::OkStatus();
+  GO_ASSIGN_OR_RETURN(const int64_t version, lexer.ExpectInteger());
+  return At(CheckFormatVersion(version, kVersion), lexer.Place(first));
 }
 
 // A new built-in rule must not break a user's rule of the same name, so it takes none of these
@@ -78,6 +88,7 @@ void DeferArithmetic(Rule& rule) {
 }  // namespace
 
 absl::Status RuleParser::ParseFile(const ExtraCheck& extra_check) {
+  GO_RETURN_IF_ERROR(ParseVersion(lexer_));
   while (lexer_.peek().kind != Token::Kind::kEnd) {
     names_.clear();
     size_ = 0;

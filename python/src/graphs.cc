@@ -42,7 +42,7 @@ class LiveArchive final : public Pt2Archive {
 
 Graph ReadLiveProgram(const std::string& json, const Weights& weights,
                       const std::map<std::string, std::string>& metadata) {
-  rapidjson::Document document;
+  JsonDocument document;
   const LiveArchive archive(OrThrow(ParseJson(json, document)), weights);
   Graph graph = OrThrow(ReadProgram(archive, OpTable::Builtin()));
   graph.metadata().insert(metadata.begin(), metadata.end());

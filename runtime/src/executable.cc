@@ -7,6 +7,7 @@
 
 #include "graphopt/patterns/optimize.h"
 #include "ir/src/opaque.h"
+#include "ir/src/out_of_memory.h"
 #include "patterns/src/driver.h"
 #include "runtime/src/backend.h"
 #include "runtime/src/cuda/cuda_backend.h"
@@ -161,9 +162,11 @@ std::string ToString(Device device) {
 }
 
 absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& registry,
-                                         const RunOptions& options) {
+                                         const RunOptions& options) try {
   GO_ASSIGN_OR_RETURN(Draft draft, MakeDraft(graph, registry, options, false));
   return std::move(draft.summary);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 ConstantEvaluator FoldOnCpu(const Registry& registry) {
@@ -192,7 +195,7 @@ absl::StatusOr<Executable> Executable::Compile(const Graph& graph, const Registr
 
 absl::StatusOr<Executable> Executable::CompileCarrying(const Graph& graph, const Registry& registry,
                                                        const TensorMap& carried,
-                                                       const RunOptions& options) {
+                                                       const RunOptions& options) try {
   auto state = std::make_unique<State>();
   if (!graph.symbolic_sizes().empty()) {
     state->resizer = std::make_unique<Resizer>(graph, registry, carried, options);
@@ -210,6 +213,8 @@ absl::StatusOr<Executable> Executable::CompileCarrying(const Graph& graph, const
                     : reference::MakeEngine(std::move(draft.graph)));
   GO_RETURN_IF_ERROR(state->session->Start(std::move(engine), carried));
   return Executable(std::move(state));
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 Executable::Executable(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -226,10 +231,12 @@ const PlanSummary& Executable::plan() const {
 absl::StatusOr<TensorMap> Executable::Run(const TensorMap& inputs) { return RunSteps(inputs, 1); }
 
 absl::StatusOr<TensorMap> Executable::RunSteps(const TensorMap& inputs, int64_t steps,
-                                               const StepCallback& after_step) {
+                                               const StepCallback& after_step) try {
   if (!state_->resizer) return state_->session->Run(inputs, steps, after_step);
   GO_RETURN_IF_ERROR(state_->resizer->SelectFor(inputs));
   return state_->resizer->current().RunSteps(inputs, steps, after_step);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 absl::StatusOr<Session*> BoundEngine::SessionFor(Executable& executable, const TensorMap& inputs) {
@@ -244,13 +251,17 @@ absl::StatusOr<BoundEngine> BoundEngine::Of(Executable& executable, const Tensor
   return session->Bind(inputs);
 }
 
-absl::StatusOr<TensorMap> Executable::GetState() {
+absl::StatusOr<TensorMap> Executable::GetState() try {
   return state_->resizer ? state_->resizer->current().GetState() : state_->session->GetState();
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
-absl::Status Executable::SetState(const TensorMap& state) {
+absl::Status Executable::SetState(const TensorMap& state) try {
   return state_->resizer ? state_->resizer->current().SetState(state)
                          : state_->session->SetState(state);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/src/out_of_memory.h"
 #include "runtime/src/session.h"
 
 namespace graphopt {
@@ -20,9 +21,11 @@ absl::Status Engine::RunInto(std::span<const Tensor> inputs, std::span<Tensor> r
 }
 
 absl::Status RunInto(Executable& executable, const TensorMap& inputs, TensorMap& results,
-                     std::optional<CudaStream> stream) {
+                     std::optional<CudaStream> stream) try {
   GO_ASSIGN_OR_RETURN(Session* const session, BoundEngine::SessionFor(executable, inputs));
   return session->RunInto(inputs, results, stream);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

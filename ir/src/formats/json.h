@@ -7,15 +7,16 @@
 #endif
 #include <rapidjson/document.h>
 #include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-
 #include <cstdint>
 #include <functional>
+#include <new>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,23 +27,39 @@
 
 namespace graphopt {
 
+// RapidJSON never looks whether its own allocator gave null.
+struct JsonAllocator : rapidjson::CrtAllocator {
+  void* Malloc(size_t size) { return Realloc(nullptr, 0, size); }
+  void* Realloc(void* old, size_t old_size, size_t size) {
+    void* memory = CrtAllocator::Realloc(old, old_size, size);
+    if (memory == nullptr && size > 0) throw std::bad_alloc();
+    return memory;
+  }
+};
+using JsonDocument =
+    rapidjson::GenericDocument<rapidjson::UTF8<>, rapidjson::MemoryPoolAllocator<JsonAllocator>,
+                               JsonAllocator>;
+using JsonValue = JsonDocument::ValueType;
+using JsonBuffer = rapidjson::GenericStringBuffer<rapidjson::UTF8<>, JsonAllocator>;
+template <unsigned kFlags = rapidjson::kWriteDefaultFlags>
+using JsonOutput =
+    rapidjson::Writer<JsonBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator, kFlags>;
+
 // A borrowed place in a document. A missing member reads as null, and remembers its key for the
 // message.
 class Json {
  public:
-  explicit Json(const rapidjson::Value* value, std::string_view key = "")
-      : value_(value), key_(key) {}
+  explicit Json(const JsonValue* value, std::string_view key = "") : value_(value), key_(key) {}
 
   explicit operator bool() const { return value_ != nullptr && !value_->IsNull(); }
   std::string_view key() const { return key_; }
-  const rapidjson::Value* raw() const { return value_; }
+  const JsonValue* raw() const { return value_; }
 
   // Linear in the number of members.
   Json operator[](std::string_view key) const {
     if (!*this) return Json(nullptr, key_.empty() ? key : key_);
     if (!value_->IsObject()) return Json(nullptr, key);
-    const auto member =
-        value_->FindMember(rapidjson::Value(rapidjson::StringRef(key.data(), key.size())));
+    const auto member = value_->FindMember(JsonValue(rapidjson::StringRef(key.data(), key.size())));
     return Json(member == value_->MemberEnd() ? nullptr : &member->value, key);
   }
 
@@ -50,7 +67,7 @@ class Json {
   absl::StatusOr<std::vector<Json>> Items() const {
     std::vector<Json> items;
     if (*this && value_->IsArray()) {
-      for (const rapidjson::Value& item : value_->GetArray()) items.emplace_back(&item, key_);
+      for (const JsonValue& item : value_->GetArray()) items.emplace_back(&item, key_);
     } else if (*this && value_->IsObject()) {
       for (const auto& member : value_->GetObject())
         items.emplace_back(&member.value, Text(member.name));
@@ -96,19 +113,19 @@ class Json {
   }
 
  private:
-  static std::string_view Text(const rapidjson::Value& value) {
+  static std::string_view Text(const JsonValue& value) {
     return {value.GetString(), value.GetStringLength()};
   }
   absl::Status Wrong(std::string_view expected) const {
     return Invalid("expected ", expected, " at '", key_, "'");
   }
 
-  const rapidjson::Value* value_;
+  const JsonValue* value_;
   std::string_view key_;
 };
 
 // Gives the root, which borrows `document`.
-inline absl::StatusOr<Json> ParseJson(std::string_view text, rapidjson::Document& document) {
+inline absl::StatusOr<Json> ParseJson(std::string_view text, JsonDocument& document) {
   constexpr unsigned kFlags = rapidjson::kParseFullPrecisionFlag | rapidjson::kParseIterativeFlag |
                               rapidjson::kParseNanAndInfFlag;
   GO_RETURN_IF_ERROR(CheckJsonLimits(text));
@@ -155,8 +172,8 @@ class JsonWriter {
   std::string text() const { return {buffer_.GetString(), buffer_.GetSize()}; }
 
  private:
-  rapidjson::StringBuffer buffer_;
-  rapidjson::Writer<rapidjson::StringBuffer> writer_{buffer_};
+  JsonBuffer buffer_;
+  JsonOutput<> writer_{buffer_};
 };
 
 }  // namespace graphopt

@@ -1,4 +1,5 @@
 // Graphs to and from graph.proto.
+#include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
@@ -299,6 +300,13 @@ absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const 
   // The magic follows its tag and its length.
   if (bytes.size() < 2 || !bytes.substr(2).starts_with(kMagic))
     return Invalid("not a graphopt .pb file");
+  // The version is next. It is read by itself, because the rest of a newer file may not parse.
+  const std::string_view rest = bytes.substr(2 + kMagic.size(), 16);
+  google::protobuf::io::CodedInputStream head(reinterpret_cast<const uint8_t*>(rest.data()),
+                                              static_cast<int>(rest.size()));
+  if (uint64_t version = 0;
+      head.ReadTag() == proto::Graph::kVersionFieldNumber << 3 && head.ReadVarint64(&version))
+    GO_RETURN_IF_ERROR(CheckFormatVersion(static_cast<int64_t>(version)));
   proto::Graph stored;
   if (bytes.size() > INT_MAX) return AboveLimit("the file", INT_MAX, "bytes");
   GO_RETURN_IF_ERROR(CheckStoredNodeCount(bytes));

@@ -46,7 +46,7 @@ class TorchZip {
     return zip_.Read(Cat(root_, member));
   }
 
-  absl::StatusOr<Json> ReadJson(std::string_view member, rapidjson::Document& document) const {
+  absl::StatusOr<Json> ReadJson(std::string_view member, JsonDocument& document) const {
     if (zip_.SizeOf(Cat(root_, member)) > kMaxJsonBytes)
       return AboveLimit(Place(member), kMaxJsonBytes, "bytes of JSON");
     GO_ASSIGN_OR_RETURN(const Bytes text, Read(member));
@@ -166,7 +166,7 @@ class ConfiguredWeights final : public Weights {
  private:
   TorchZip& zip_;
   const std::string folder_;
-  rapidjson::Document document_;
+  JsonDocument document_;
   std::map<std::string_view, Json> entries_;
 };
 
@@ -177,6 +177,7 @@ class Archive final : public Pt2Archive {
   absl::Status Open() {
     constexpr std::string_view kProgram = "models/model.json";
     constexpr std::string_view kFlatProgram = "serialized_exported_program.json";
+    GO_RETURN_IF_ERROR(CheckArchiveVersion());
     if (zip_.FindRoot(kProgram)) {
       GO_RETURN_IF_ERROR(zip_.CheckByteOrder());
       GO_RETURN_IF_ERROR(OpenProgram(kProgram));
@@ -201,6 +202,15 @@ class Archive final : public Pt2Archive {
   }
 
  private:
+  absl::Status CheckArchiveVersion() {
+    constexpr std::string_view kMember = "archive_version";
+    if (!zip_.FindRoot(kMember)) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(const Bytes version, zip_.Read(kMember));
+    if (version.view() == "0") return absl::OkStatus();
+    return Unimplemented("archive version ", version.view().substr(0, 20),
+                         " is not supported, only 0");
+  }
+
   absl::Status OpenProgram(std::string_view member) {
     GO_ASSIGN_OR_RETURN(program_, zip_.ReadJson(member, document_));
     GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
@@ -225,7 +235,7 @@ class Archive final : public Pt2Archive {
   }
 
   TorchZip zip_;
-  rapidjson::Document document_;
+  JsonDocument document_;
   Json program_{nullptr};
   std::vector<std::unique_ptr<Weights>> weights_;
 };

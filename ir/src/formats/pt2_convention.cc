@@ -69,7 +69,7 @@ class Keeper {
 
   // The rest of the custom metadata is the user's, and may be anything.
   void KeepRecipe() {
-    rapidjson::Document document;
+    JsonDocument document;
     const absl::StatusOr<Json> custom =
         ParseJson(module_["metadata"]["custom"].String().value_or("{}"), document);
     if (custom.ok()) Keep(kRecipe, (*custom)[kCustomRecipe].String().value_or(""));
@@ -175,7 +175,7 @@ std::string FlatTuple(size_t leaves) {
 }
 
 absl::StatusOr<size_t> CountLeaves(std::string_view spec) {
-  rapidjson::Document document;
+  JsonDocument document;
   GO_ASSIGN_OR_RETURN(const Json root, ParseJson(spec, document));
   GO_ASSIGN_OR_RETURN(std::vector<Json> pending, root.Items());
   if (pending.size() != 2) return Invalid("expected a version and a tree");

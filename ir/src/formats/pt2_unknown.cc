@@ -8,15 +8,14 @@
 namespace graphopt {
 namespace {
 
-using Writer = rapidjson::Writer<rapidjson::StringBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>,
-                                 rapidjson::CrtAllocator, rapidjson::kWriteNanAndInfFlag>;
+using Writer = JsonOutput<rapidjson::kWriteNanAndInfFlag>;
 // Gets a name's place in the document, and gives the text to put there.
 using Renamer = std::function<absl::StatusOr<std::string>(const Json&)>;
 
 // Copies a document. With `rename` set, that sees each name of a value outside subgraphs.
 absl::Status Copy(const Json& json, const Renamer* rename, Writer& writer, int depth = 0) {
   if (depth > kMaxNesting) return Invalid("it is nested deeper than the limit of ", kMaxNesting);
-  const rapidjson::Value* value = json.raw();
+  const JsonValue* value = json.raw();
   if (value == nullptr) return Invalid("'", json.key(), "' is missing");
   if (!value->IsObject() && !value->IsArray()) {
     value->Accept(writer);
@@ -56,7 +55,7 @@ absl::Status Pt2Reader::NoteLastUses() {
     if (found != names.end()) importer_.SetLastUse(found->second.value(), position);
     return std::string();
   };
-  rapidjson::StringBuffer ignored;
+  JsonBuffer ignored;
   GO_ASSIGN_OR_RETURN(const std::vector<Json> nodes, graph["nodes"].Items());
   for (const Json& node : nodes) {
     for (const std::string_view part : {"inputs", "outputs"}) {
@@ -91,7 +90,7 @@ absl::Status Pt2Reader::ReadUnknown(const Json& node, const RecordedCall& call,
       CollectSymbols(size, sized_);
     return Cat("=", PlaceIn(unknown.results, arg.value()));
   };
-  rapidjson::StringBuffer text;
+  JsonBuffer text;
   Writer writer(text);
   writer.StartObject();
   writer.Key("inputs");

@@ -53,17 +53,17 @@ absl::StatusOr<TensorMap> DecodeSafetensors(const Bytes& file, TensorFileMetadat
   bytes.remove_prefix(sizeof length);
   if (length > bytes.size()) return Invalid("the safetensors header is truncated");
 
-  rapidjson::Document document;
+  JsonDocument document;
   GO_ASSIGN_OR_RETURN(const Json header, ParseJson(bytes.substr(0, length), document));
   GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, header.Items());
   const Bytes data = file.Part(sizeof length + length, bytes.size() - length);
+  // First, since it may say why the tensors cannot be read.
+  if (const Json entry = header[kMetadataKey]; metadata != nullptr && entry)
+    GO_RETURN_IF_ERROR(DecodeMetadata(entry, *metadata));
   UnpackingBudget budget(file.size());
   TensorMap tensors;
   for (const Json& entry : entries) {
-    if (entry.key() == kMetadataKey) {
-      if (metadata != nullptr && entry) GO_RETURN_IF_ERROR(DecodeMetadata(entry, *metadata));
-      continue;
-    }
+    if (entry.key() == kMetadataKey) continue;
     GO_ASSIGN_OR_RETURN(Tensor tensor,
                         At(DecodeEntry(entry, data, budget), "tensor '", entry.key(), "'"));
     if (!tensors.emplace(entry.key(), std::move(tensor)).second) {

@@ -8,6 +8,7 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/lexer.h"
 #include "ir/src/limits.h"
+#include "ir/src/out_of_memory.h"
 #include "ir/src/signature.h"
 #include "ir/src/size_expr.h"
 #include "ir/src/suggestions.h"
@@ -297,9 +298,11 @@ class Parser {
 }  // namespace
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text, std::string_view file_name,
-                                 std::shared_ptr<const OpTable> ops) {
+                                 std::shared_ptr<const OpTable> ops) try {
   GO_RETURN_IF_ERROR(At(CheckCallCount(text), file_name));
   return Parser(text, file_name, std::move(ops)).Run();
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace graphopt

@@ -1,13 +1,11 @@
 #include "tools/cli/pictures/drawing.h"
 
-#include <rapidjson/memorystream.h>
-#include <rapidjson/stringbuffer.h>
-
 #include <algorithm>
 #include <map>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
+#include "ir/src/formats/json.h"
 #include "ir/src/opaque.h"
 #include "ir/src/ops.h"
 #include "ir/src/process.h"
@@ -21,7 +19,7 @@ std::string Line(const std::string& text) {
   constexpr int kMaxLength = 120;
   constexpr unsigned kReplacement = 0xFFFD;
   rapidjson::MemoryStream in(text.data(), text.size());
-  rapidjson::StringBuffer out;
+  JsonBuffer out;
   for (int length = 0; in.Tell() < text.size() && length < kMaxLength; ++length) {
     unsigned code = 0;
     const bool allowed =

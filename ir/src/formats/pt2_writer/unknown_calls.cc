@@ -55,9 +55,9 @@ class RecordedNode {
       } else {
         json = program.NameJson((kind == '%' ? operands : results)[index]);
       }
-      place->CopyFrom(rapidjson::Document().Parse(json.c_str()), allocator());
+      place->CopyFrom(JsonDocument().Parse(json.c_str()), allocator());
     }
-    for (rapidjson::Value* subgraph : subgraphs_)
+    for (JsonValue* subgraph : subgraphs_)
       Set(*subgraph, "name",
           program.names().ForValue(Json(subgraph)["name"].String().value_or("")));
     // A node takes the name of its result, unless it returns a tuple.
@@ -65,38 +65,35 @@ class RecordedNode {
         single_ ? program[results[0]].name : program.names().ForValue(OpName(call_.target)));
     Set(*node_, "target", "torch.ops." + call_.target);
     if (!node_->HasMember("metadata"))
-      node_->AddMember("metadata", rapidjson::Value(rapidjson::kObjectType), allocator());
+      node_->AddMember("metadata", JsonValue(rapidjson::kObjectType), allocator());
 
-    rapidjson::StringBuffer buffer;
-    rapidjson::Writer<rapidjson::StringBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>,
-                      rapidjson::CrtAllocator, rapidjson::kWriteNanAndInfFlag>
-        writer(buffer);
+    JsonBuffer buffer;
+    JsonOutput<rapidjson::kWriteNanAndInfFlag> writer(buffer);
     node_->Accept(writer);
     return {buffer.GetString(), buffer.GetSize()};
   }
 
  private:
   struct StandIn {
-    rapidjson::Value* place;  // the object that holds the name
+    JsonValue* place;  // the object that holds the name
     char kind;
     size_t index;
     bool is_bool;
   };
 
-  rapidjson::Document::AllocatorType& allocator() { return document_.GetAllocator(); }
+  JsonDocument::AllocatorType& allocator() { return document_.GetAllocator(); }
 
-  void Set(rapidjson::Value& object, const char* key, const std::string& text) {
+  void Set(JsonValue& object, const char* key, const std::string& text) {
     object.RemoveMember(key);
-    object.AddMember(rapidjson::StringRef(key), rapidjson::Value(text.c_str(), allocator()),
-                     allocator());
+    object.AddMember(rapidjson::StringRef(key), JsonValue(text.c_str(), allocator()), allocator());
   }
 
   // `key` is that of the nearest member around `value`.
-  absl::Status Visit(rapidjson::Value& value, std::string_view key, bool in_subgraph, int depth) {
+  absl::Status Visit(JsonValue& value, std::string_view key, bool in_subgraph, int depth) {
     if (depth > kMaxNesting + 1)
       return Invalid("the recorded call is nested deeper than the limit of ", kMaxNesting);
     if (value.IsArray()) {
-      for (rapidjson::Value& item : value.GetArray())
+      for (JsonValue& item : value.GetArray())
         GO_RETURN_IF_ERROR(Visit(item, key, in_subgraph, depth + 1));
     }
     if (!value.IsObject()) return absl::OkStatus();
@@ -111,7 +108,7 @@ class RecordedNode {
     return absl::OkStatus();
   }
 
-  absl::Status AddStandIn(rapidjson::Value& place, std::string_view name, bool is_bool) {
+  absl::Status AddStandIn(JsonValue& place, std::string_view name, bool is_bool) {
     const size_t count = name.starts_with('%')   ? num_tensors_
                          : name.starts_with('=') ? call_.results.size()
                          : name.starts_with('#') ? call_.sizes.size()
@@ -124,12 +121,12 @@ class RecordedNode {
   }
 
   const OpaqueCall& call_;
-  rapidjson::Document document_;
-  rapidjson::Value* node_ = &document_;
+  JsonDocument document_;
+  JsonValue* node_ = &document_;
   std::optional<Sharing> sharing_;
   size_t num_tensors_ = 0;
   std::vector<StandIn> stand_ins_;
-  std::vector<rapidjson::Value*> subgraphs_;
+  std::vector<JsonValue*> subgraphs_;
   bool single_ = false;
 };
 
