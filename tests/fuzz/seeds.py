@@ -69,7 +69,7 @@ def single_rules(calls):
         for rule in re.findall(r"^rule .*?^\}$", path.read_text(), re.M | re.S):
             root = re.search(r"match\s+([\w.]+)\(", rule)
             graph = calls.get(root[1], [""])[0] if root else ""
-            rule = re.sub(r"^rule \w+", "rule mine", rule)
+            rule = re.sub(r"^rule \w+(.*?)( priority \S+)? \{", r"rule mine\1 priority 99 {", rule)
             yield rule + (f"\n====\n{graph}" if graph else "")
 
 
