@@ -108,6 +108,9 @@ TEST_P(BadIndices, FailUnpooling) {
   ExpectRanges(std::to_array<Range>({
       {"y$ = max_unpool2d(column, reshape(at$, [1, 2, 1]), [3, 2])", 0, 5},
       {"y$ = adaptive_max_pool2d_backward(column, unsqueeze(x, 0), reshape(at$, [1, 2, 1]))", 0, 5},
+      {"y$ = max_pool2d_with_indices_backward(column, unsqueeze(x, 0), [2], [1], [0], [1], False, "
+       "reshape(at$, [1, 2, 1]))",
+       -1, 5},
   }));
 }
 

@@ -6,7 +6,6 @@
 #pragma clang attribute push(__attribute__((no_sanitize("pointer-overflow"))), apply_to = function)
 #endif
 #include <rapidjson/document.h>
-#include <rapidjson/error/en.h>
 #include <rapidjson/memorystream.h>
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
@@ -125,16 +124,7 @@ class Json {
 };
 
 // Gives the root, which borrows `document`.
-inline absl::StatusOr<Json> ParseJson(std::string_view text, JsonDocument& document) {
-  constexpr unsigned kFlags = rapidjson::kParseFullPrecisionFlag | rapidjson::kParseIterativeFlag |
-                              rapidjson::kParseNanAndInfFlag;
-  GO_RETURN_IF_ERROR(CheckJsonLimits(text));
-  if (document.Parse<kFlags>(text.data(), text.size()).HasParseError()) {
-    return Invalid("bad JSON at byte ", document.GetErrorOffset(), ": ",
-                   rapidjson::GetParseError_En(document.GetParseError()));
-  }
-  return Json(&document);
-}
+absl::StatusOr<Json> ParseJson(std::string_view text, JsonDocument& document);
 
 class JsonWriter {
  public:
