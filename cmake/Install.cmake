@@ -6,16 +6,16 @@ install(EXPORT graphopt NAMESPACE graphopt:: FILE graphoptTargets.cmake DESTINAT
 
 configure_package_config_file(${CMAKE_CURRENT_LIST_DIR}/graphoptConfig.cmake.in
   ${PROJECT_BINARY_DIR}/package/graphoptConfig.cmake INSTALL_DESTINATION ${package_dir})
-# Before 1.0, a new minor version may change the API.
+# A program written against one release works with every later one.
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/graphoptConfigVersion.cmake
-  COMPATIBILITY SameMinorVersion)
+  COMPATIBILITY AnyNewerVersion)
 install(FILES
   ${PROJECT_BINARY_DIR}/package/graphoptConfig.cmake
   ${PROJECT_BINARY_DIR}/package/graphoptConfigVersion.cmake
   ${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake
   DESTINATION ${package_dir})
 
-install(FILES README.md TYPE DOC)
+install(FILES README.md CONTRIBUTING.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(FILES examples/fp8_mlp.pt2 examples/layernorm_mlp.pt2
   DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)

@@ -79,6 +79,13 @@ class Command(unittest.TestCase):
                 out.writestr(name, data.replace(old, new) if name.endswith("model.json") else data)
         return "e.pt2"
 
+    def test_says_which_fp8_products_are_written_in_f32(self):
+        graph = "graph(x: bf16[32, 32], w: bf16[32, 32] = parameter('w')) { return linear(x, w) }"
+        self.write("m.graph", f"{graph} data w '{'A' * 2731}='".encode())
+        for recipe, widened in ("mxfp8", True), ("current", False):
+            done = self.call("opt", "m.graph", "--fp8", recipe, "-o", "m.pt2")
+            self.assertEqual("1 of the FP8 products are written in f32" in done.stderr, widened)
+
     def test_fp8_reports_what_it_converts_and_skips(self):
         model = EXAMPLE.with_name("layernorm_mlp.pt2")
         flags = ["--fp8", "delayed", "--fp8-skip", "teacher", "--fp8-gradient", "tangent"]

@@ -43,6 +43,18 @@ TEST(Engine, NamesTheRulesOfALoop) {
   Must(Verify(graph));
 }
 
+TEST(Library, LetsOnlyAReplacementCallABuilder) {
+  Registry registry;
+  Must(registry.AddBuilder("twice", 1, [](Match& match, std::span<const Arg> args) {
+    return match.Add(match.graph().ops().Find("add"), {args[0], args[0]});
+  }));
+  EXPECT_EQ(Rewritten("graph(x: f32[2]) { return mul(x, 2) }",
+                      With("rule r exact { match mul(x, 2) replace twice(x) }", registry)),
+            "add = add(x, x)\nreturn add\n");
+  EXPECT_THAT(Message(registry.AddRules("rule r exact { match neg(x) where twice(x) replace x }")),
+              HasSubstr("a check cannot add nodes"));
+}
+
 TEST(Engine, RemovesDeadAndRepeatedNodes) {
   EXPECT_EQ(Rewritten(R"(graph(x: f32[2], y: f32[2]) {
     dead = cos(sin(x))

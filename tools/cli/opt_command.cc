@@ -1,4 +1,5 @@
 // The subcommands that show or store a graph: print and opt.
+#include <algorithm>
 #include <functional>
 
 #include "absl/strings/ascii.h"
@@ -7,6 +8,7 @@
 #include "ir/src/file.h"
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/json.h"
+#include "ir/src/formats/pt2_writer/gemm_calls.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/pictures/drawing.h"
 #include "tools/cli/pictures/page.h"
@@ -48,6 +50,14 @@ absl::StatusOr<std::string> RewriteForPage(Flags flags, Rewritten& loaded) {
   return MakePage(flags, original, loaded, history);
 }
 
+void WarnOfWideProducts(const Graph& graph) {
+  const int64_t count = std::ranges::count_if(
+      graph.nodes(), [&](NodeId node) { return pt2::IsWrittenWithoutFp8(graph, node); });
+  if (count == 0) return;
+  WriteMessage(Cat(count, " of the FP8 products are written in f32, since _scaled_mm does not ",
+                   "take their block scales, types or sizes on every GPU"));
+}
+
 absl::StatusOr<std::vector<FileContents>> EncodeOutput(const Graph& graph,
                                                        const std::filesystem::path& path) {
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
@@ -83,6 +93,7 @@ absl::Status Opt(const Flags& flags) {
   if (IsPt2Path(flags.output)) {
     GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
     WarnOfRefusals(lowered);
+    WarnOfWideProducts(rewritten.graph);
   }
   std::vector<FileContents> files;
   if (!flags.output.empty()) {

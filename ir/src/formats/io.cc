@@ -1,5 +1,6 @@
 #include "graphopt/ir/io.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -7,6 +8,7 @@
 #include "ir/src/formats/formats.h"
 #include "ir/src/formats/thunder/trace.h"
 #include "ir/src/formats/weights_file.h"
+#include "ir/src/limits.h"
 #include "ir/src/out_of_memory.h"
 
 namespace graphopt {
@@ -52,6 +54,10 @@ absl::StatusOr<std::string> EncodeOneFile(const Graph& graph, const std::filesys
 absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
                                                           const std::filesystem::path& path,
                                                           int64_t max_inline_bytes) {
+  // What is written must load again.
+  int64_t count = std::ssize(graph.inputs());
+  for (const NodeId node : graph.nodes()) count += std::max(graph.num_results(node), 1);
+  GO_RETURN_IF_ERROR(CheckNodeCount(count));
   int64_t weight_bytes = 0;
   for (const Input& input : graph.inputs()) {
     if (input.data) weight_bytes += input.data.type().size_bytes();

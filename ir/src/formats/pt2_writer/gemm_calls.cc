@@ -11,6 +11,16 @@
 namespace graphopt::pt2 {
 namespace {
 
+// Whether _scaled_mm takes the operands on CUDA. Symbolic sizes are given the benefit of the
+// doubt. Block scales would have to be swizzled there, and only some GPUs have them.
+bool IsScaledMm(const TensorType& a, const TensorType& b, bool block_scales) {
+  const auto known = [](DType dtype) { return dtype == DType::kE4M3FN || dtype == DType::kE5M2; };
+  const auto aligned = [](int64_t size) { return IsSymbolic(size) || size % 16 == 0; };
+  return known(a.dtype) && known(b.dtype) &&
+         (a.dtype == DType::kE4M3FN || b.dtype == DType::kE4M3FN) && b.rank() == 2 &&
+         aligned(b.shape[0]) && aligned(b.shape[1]) && !block_scales;
+}
+
 // Each part of the gemm is taken out of `args_` once it is written.
 class GemmWriter {
  public:
@@ -18,7 +28,9 @@ class GemmWriter {
       : program_(program), args_(std::move(args)), type_(std::move(type)) {}
 
   TensorId Write() {
-    TensorId value = IsScaledMm() ? ScaledMm() : PlainProduct();
+    TensorId value = IsScaledMm(TypeOf(gemm_arg::kA), TypeOf(gemm_arg::kB), HasBlockScales())
+                         ? ScaledMm()
+                         : PlainProduct();
     for (const int factor : {gemm_arg::kScaleA, gemm_arg::kScaleB}) {
       if (Has(factor)) value = Pointwise("mul.Tensor", value, {"other", Take(factor)});
     }
@@ -56,18 +68,6 @@ class GemmWriter {
   TensorId Pointwise(std::string_view op, TensorId self, Argument other) {
     return program_.Call(op, {{"self", self}, std::move(other)},
                          Fresh(program_[self].type(), Trust::kGuess));
-  }
-
-  // Whether _scaled_mm takes the operands on CUDA. Symbolic sizes are given the benefit of the
-  // doubt. Block scales would have to be swizzled there, and only some GPUs have them.
-  bool IsScaledMm() const {
-    const TensorType a = TypeOf(gemm_arg::kA);
-    const TensorType b = TypeOf(gemm_arg::kB);
-    const auto known = [](DType dtype) { return dtype == DType::kE4M3FN || dtype == DType::kE5M2; };
-    const auto aligned = [](int64_t size) { return IsSymbolic(size) || size % 16 == 0; };
-    return known(a.dtype) && known(b.dtype) &&
-           (a.dtype == DType::kE4M3FN || b.dtype == DType::kE4M3FN) && b.rank() == 2 &&
-           aligned(b.shape[0]) && aligned(b.shape[1]) && !HasBlockScales();
   }
 
   TensorId ScaledMm() {
@@ -146,6 +146,14 @@ class GemmWriter {
 
 TensorId WriteGemm(Program& program, const Args& args, const TensorType& type) {
   return GemmWriter(program, args, type).Write();
+}
+
+bool IsWrittenWithoutFp8(const Graph& graph, NodeId node) {
+  if (OpOf(graph, node) != Op::kGemm) return false;
+  const TensorType& a = graph.type(graph.value_arg(node, gemm_arg::kA));
+  const TensorType& b = graph.type(graph.value_arg(node, gemm_arg::kB));
+  const ValueId scale = graph.value_arg(node, gemm_arg::kScaleA);
+  return IsFp8(a.dtype) && !IsScaledMm(a, b, scale && graph.type(scale).dtype == DType::kE8M0);
 }
 
 TensorId WriteGemmOp(Program& program, const OpDef& def, const Args& args, const TensorType& type) {

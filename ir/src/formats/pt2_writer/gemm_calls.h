@@ -10,6 +10,9 @@ namespace graphopt::pt2 {
 // that it was fused from. Otherwise they compute in f32.
 TensorId WriteGemm(Program& program, const Args& args, const TensorType& type);
 
+// Whether the node is a gemm of FP8 operands, which that function multiplies in f32.
+bool IsWrittenWithoutFp8(const Graph& graph, NodeId node);
+
 // As one call of the op that the torch.compile back end defines in PyTorch.
 TensorId WriteGemmOp(Program& program, const OpDef& def, const Args& args, const TensorType& type);
 
