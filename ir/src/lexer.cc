@@ -230,7 +230,11 @@ Token Lexer::Scan() {
   Token token{Token::Kind::kEnd, "", line_, column_, offset_};
   const std::string_view rest = text_.substr(offset_);
   if (rest.empty()) return token;
-  if (const size_t length = std::max(NameLength(rest), NumberLength(rest)); length > 0) {
+  // The bracket itself is a plain token, since parsers look ahead for it.
+  if (depth_ > kMaxNesting) {
+    token.kind = Token::Kind::kError;
+    token.text = Cat("brackets are nested deeper than the limit of ", kMaxNesting);
+  } else if (const size_t length = std::max(NameLength(rest), NumberLength(rest)); length > 0) {
     token.kind = StartsName(rest[0]) ? Token::Kind::kName : Token::Kind::kNumber;
     token.text.append(rest.substr(0, length));
     Advance(length);
@@ -270,10 +274,7 @@ void Lexer::ScanSymbol(Token& token) {
   }
   Advance(token.text.size());
   if (first == ')' || first == ']') --depth_;
-  if ((first == '(' || first == '[') && ++depth_ > kMaxNesting) {
-    token.kind = Token::Kind::kError;
-    token.text = Cat("brackets are nested deeper than the limit of ", kMaxNesting);
-  }
+  if (first == '(' || first == '[') ++depth_;
 }
 
 }  // namespace graphopt
