@@ -328,7 +328,9 @@ class Maker {
 
 // Square shapes hide no mistake behind a type error.
 Theme RandomTheme(Random& random) {
-  Ints shape(random.Pick({0, 1, 2, 2, 2, 3, 3, 4}), random.Between(2, 3));
+  // Two draws in one call would come in an order that depends on the compiler.
+  const int64_t side = random.Between(2, 3);
+  Ints shape(random.Pick({0, 1, 2, 2, 2, 3, 3, 4}), side);
   for (const bool square = random.Chance(0.6); int64_t& size : shape)
     size = square ? size : random.Pick({1, 2, 3, 4, 5, 5, 0});
   return {{RandomDType(random), shape}};
