@@ -75,6 +75,9 @@ TEST(Limits, OfNodesBeforeAnyIsBuilt) {
 TEST(Limits, OfResults) {
   EXPECT_THAT(WhyNotParsed("graph(x: f32[2000000]) { unbind(x) return x }"),
               HasSubstr("limit of 1048576"));
+  EXPECT_THAT(
+      WhyNotParsed(Cat("graph(x: f32[1000000]) { ", Repeated("unbind(x) ", 4), "return x }")),
+      HasSubstr("limit of 4000000 nodes"));
 }
 
 TEST(Limits, OfUnpackedSize) {
@@ -133,6 +136,13 @@ TEST(Limits, OfTheWorkOfARule) {
       HasSubstr("limit of 2000 parts"));
 }
 
+TEST(Limits, OfOneReplacement) {
+  EXPECT_THAT(WhyNotPlanned(R"(graph(x: f32[1000000000, 1, 1], h: f32[1, 1, 1], w: f32[1, 1]) {
+                y, last = rnn_tanh(x, h, [w, w], False, 1, 0.0, False, False, False)
+                return y })"),
+              HasSubstr("limit of 500000 nodes"));
+}
+
 TEST(Limits, OfTheBytesOfAPlan) {
   EXPECT_EQ(WhyNotPlanned("graph(x: u8[1099511627776]) { return amax(x) }"), "no error");
   for (const Device device : {Device::kReference, Device::kCpu, Device::kCuda}) {
@@ -141,9 +151,9 @@ TEST(Limits, OfTheBytesOfAPlan) {
     EXPECT_THAT(
         WhyNotPlanned("graph(x: f32[]) { return sum(expand(x, [72057594037927936])) }", device),
         HasSubstr("limit of 72057594037927936 bytes"));
+    EXPECT_THAT(WhyNotPlanned("graph(x: f32[1000000, 8]) { return sum(mm(x, t(x))) }", device),
+                HasSubstr("limit of 1099511627776 bytes"));
   }
-  EXPECT_THAT(WhyNotPlanned("graph(x: f32[1000000, 8]) { return sum(mm(x, t(x))) }"),
-              HasSubstr("limit of 1099511627776 bytes"));
 }
 
 TEST(Limits, KeepAPlainIntegerFromNamingASymbol) {

@@ -21,13 +21,6 @@ absl::StatusOr<DType> PromoteList(const Call& call) {
 
 }  // namespace
 
-Result View(Op op, const Call& call) {
-  GO_ASSIGN_OR_RETURN(std::vector<StridedView> views, ViewsOf(op, call));
-  ResultTypes types;
-  for (StridedView& view : views) types.push_back({call.type(0).dtype, std::move(view.shape)});
-  return types;
-}
-
 Result Full(Op /*op*/, const Call& call) {
   return One(DTypeOr(call[2], DefaultDType(call[1])), call[0].ints());
 }

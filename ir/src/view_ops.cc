@@ -249,6 +249,10 @@ Views Single(absl::StatusOr<StridedView> view) {
   return std::vector{*std::move(view)};
 }
 
+bool GivesPieces(Op op) {
+  return op == Op::kSplit || op == Op::kSplitWithSizes || op == Op::kChunk || op == Op::kUnbind;
+}
+
 bool ReordersDims(Op op) {
   return op == Op::kPermute || op == Op::kTranspose || op == Op::kT || op == Op::kMovedim;
 }
@@ -256,6 +260,7 @@ bool ReordersDims(Op op) {
 }  // namespace
 
 Views ViewsOf(Op op, const Call& call) {
+  if (GivesPieces(op)) return Pieces(op, call);
   if (ReordersDims(op)) {
     GO_ASSIGN_OR_RETURN(const Ints dims, Permutation(op, call));
     return Single(StridedView::Dense(call.type(0).shape).Permuted(dims));
@@ -268,14 +273,26 @@ Views ViewsOf(Op op, const Call& call) {
     case Op::kUnfold: return Single(Unfold(call));
     case Op::kSelect: return Single(Select(call, 1));
     case Op::kAsStrided: return Single(AsStrided(call, 1));
-    case Op::kSplit:
-    case Op::kSplitWithSizes:
-    case Op::kChunk:
-    case Op::kUnbind: return Pieces(op, call);
     default: break;
   }
   GO_ASSIGN_OR_RETURN(const Ints shape, ReshapedShape(op, call));
   return Single(StridedView::Dense(shape));
+}
+
+absl::StatusOr<ResultTypes> infer::View(Op op, const Call& call) {
+  const TensorType& whole = call.type(0);
+  if (!GivesPieces(op)) {
+    GO_ASSIGN_OR_RETURN(std::vector<StridedView> views, ViewsOf(op, call));
+    return ResultTypes{{whole.dtype, std::move(views[0].shape)}};
+  }
+  // There may be a million, so this does without their strides.
+  GO_ASSIGN_OR_RETURN(const int dim, ExistingDim(call[call.size() - 1].integer(), whole.shape));
+  GO_ASSIGN_OR_RETURN(const Ints sizes, PieceSizes(op, call, whole.shape[dim]));
+  TensorType piece = whole;
+  if (op == Op::kUnbind) piece.shape.erase(piece.shape.begin() + dim);
+  ResultTypes types(sizes.size(), piece);
+  for (size_t i = 0; op != Op::kUnbind && i < sizes.size(); ++i) types[i].shape[dim] = sizes[i];
+  return types;
 }
 
 std::optional<StridedView> ViewOf(const Graph& graph, ValueId value) {
@@ -283,7 +300,7 @@ std::optional<StridedView> ViewOf(const Graph& graph, ValueId value) {
   if (!node || !IsView(OpOf(graph, node))) return std::nullopt;
   const Args args = graph.args(node);
   const Op op = OpOf(graph, node);
-  if (graph.num_results(node) == 1) return ViewsOf(op, Call(graph, args))->front();
+  if (!GivesPieces(op)) return ViewsOf(op, Call(graph, args))->front();
   // Callers go through all the pieces, so this makes only the one.
   const Ints& shape = graph.type(args[0].value()).shape;
   const int dim = *ExistingDim(args.back().integer(), shape);

@@ -148,6 +148,13 @@ absl::StatusOr<Draft> MakeDraft(const Graph& graph, const Registry& registry,
   GO_RETURN_IF_ERROR(MarkCarriedInputs(draft.graph, carried));
   if (draft.backend) {
     GO_ASSIGN_OR_RETURN(draft.plan, MakePlan(draft.graph, *draft.backend));
+  } else {
+    // The reference device stores every value.
+    for (const NodeId node : draft.graph.nodes()) {
+      for (int i = 0; i < draft.graph.num_results(node); ++i)
+        GO_RETURN_IF_ERROR(
+            CheckStoredBytes(draft.graph.type(draft.graph.result(node, i)).size_bytes()));
+    }
   }
   draft.summary = draft.backend ? Summarize(draft.plan) : SummarizeNodes(draft.graph);
   draft.summary.device = choice.device;

@@ -5,6 +5,8 @@
 
 #include "graphopt/ir/io.h"
 #include "graphopt/ir/sizes.h"
+#include "ir/src/size_expr.h"
+#include "runtime/src/plan_limits.h"
 #include "tools/cli/commands.h"
 
 namespace graphopt::cli {
@@ -83,7 +85,11 @@ absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags) {
 absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph) {
   if (!flags.inputs.empty()) return LoadTensors(flags.inputs);
   for (const Input& input : graph.inputs()) {
-    if (input.value && !input.data && input.kind != Input::Kind::kUser) {
+    if (!input.value || input.data) continue;
+    const TensorType& type = graph.type(input.value);
+    const TensorType example{type.dtype, Evaluate(type.shape)};
+    GO_RETURN_IF_ERROR(At(CheckStoredBytes(example.size_bytes()), "input '", input.name, "'"));
+    if (input.kind != Input::Kind::kUser) {
       WriteMessage(Cat("the weight '", input.name, "' has no data, so it gets random values"));
     }
   }
