@@ -143,10 +143,10 @@ class FullDisk(Case):
         log = self.folder / "log"
         log.write_text("earlier\n")
         with log.open("a") as stream:
-            self.call("opt", "m.graph", "--report", "/dev/stdout", stdout=stream).check_returncode()
-        first, report, *_, last = log.read_text().splitlines()
+            done = self.call("opt", "m.graph", "--report", "/dev/stdout", stdout=stream)
+        first, report = log.read_text().splitlines()
         self.assertEqual(first, "earlier")
-        self.assertRegex(last, "^nodes: 3 -> ")
+        self.assertIn("nodes: 3 -> ", done.stderr)
         self.assertEqual(json.loads(report)["nodes_before"], 3)
 
     def test_a_run_does_not_start_if_its_state_has_nowhere_to_go(self):

@@ -80,8 +80,8 @@ TEST(Text, PointsAtTheMistake) {
             "a.graph:1:20: 'y' is f32[2], not f16[2]");
   EXPECT_EQ(error("graph(x: f32[2]) { return x"),
             "a.graph:1:28: expected ',' or '}', found the end of the file");
-  EXPECT_THAT(error("version 3 graph() { return }"),
-              HasSubstr("format version 3 needs a newer graphopt"));
+  EXPECT_THAT(error("version 4 graph() { return }"),
+              HasSubstr("format version 4 needs a newer graphopt"));
   EXPECT_THAT(error({"g\0r\0", 4}), HasSubstr("UTF-16"));
   EXPECT_THAT(error("graph() { return " + std::string(100'000, '[')),
               HasSubstr("nested deeper than the limit of 200"));

@@ -136,11 +136,11 @@ TEST(Limits, OfTheWorkOfARule) {
       HasSubstr("limit of 2000 parts"));
 }
 
-TEST(Limits, OfOneReplacement) {
+TEST(Limits, OfARecurrence) {
   EXPECT_THAT(WhyNotPlanned(R"(graph(x: f32[1000000000, 1, 1], h: f32[1, 1, 1], w: f32[1, 1]) {
                 y, last = rnn_tanh(x, h, [w, w], False, 1, 0.0, False, False, False)
                 return y })"),
-              HasSubstr("limit of 500000 nodes"));
+              HasSubstr("limit of 100000 steps"));
 }
 
 TEST(Limits, OfTheBytesOfAPlan) {

@@ -23,8 +23,8 @@ class NewerFile : public FolderTest {
 };
 
 TEST_F(NewerFile, OfText) {
-  const char* text = "version 3 \"unclosed\n$ metadata \"graphopt.weights.file\" \"a/b.new\"";
-  ExpectRefused(LoadGraph(Write("m.graph", {text})), "m.graph", "version 3 needs a newer graphopt");
+  const char* text = "version 4 \"unclosed\n$ metadata \"graphopt.weights.file\" \"a/b.new\"";
+  ExpectRefused(LoadGraph(Write("m.graph", {text})), "m.graph", "version 4 needs a newer graphopt");
 }
 
 TEST_F(NewerFile, OfProtobuf) {

@@ -130,6 +130,13 @@ TEST(FormatVersion2, KeepsLoading) {
   EXPECT_EQ(PrintGraph(Must(LoadGraph(unknown)), {.stored = true}), Must(ReadFile(unknown)));
 }
 
+TEST(FormatVersion3, KeepsLoadingAndIsWrittenForUnknownOps) {
+  const std::filesystem::path stored = Fixtures() / "version3/unknown_view.graph";
+  EXPECT_EQ(PrintGraph(Must(LoadGraph(stored)), {.stored = true}), Must(ReadFile(stored)));
+  EXPECT_THAT(PrintGraph(Must(LoadGraph(Fixtures() / "programs/unknown.pt2")), {.stored = true}),
+              ::testing::StartsWith("version 3\n"));
+}
+
 TEST(Library, GivesWayToAUsersOpAndRuleOfTheSameName) {
   auto ops = std::make_shared<OpTable>();
   Must(ops->Register({.signature = "aten.elu.default(Tensor self, int times)",

@@ -367,11 +367,11 @@ TEST(Pt2Writer, RefusesAMalformedRecordOfSharing) {
               HasSubstr("refers to '%1'"));
 }
 
-TEST(Pt2Writer, WritesAStoredGraphUnlessItMayHaveLostAnAlias) {
+TEST(Pt2Writer, WritesAGraphThatWasStoredWithoutARecordOfSharing) {
   const Graph whole = Must(LoadGraph(Fixtures() / "version2/unknown.graph"));
   EXPECT_THAT(Calls(PrintGraph(whole, {.stored = true})), HasSubstr("copy_.default(peek, full)"));
-  EXPECT_THAT(Message(EncodePt2(Must(LoadGraph(Fixtures() / "version2/unknown_view.graph")))),
-              HasSubstr("convert the .pt2 again"));
+  const Graph view = Must(LoadGraph(Fixtures() / "version2/unknown_view.graph"));
+  EXPECT_EQ(Message(EncodePt2(view)), "no error");
 }
 
 TEST(Pt2Writer, KeepsTheFp8RecipeForStateFiles) {

@@ -80,14 +80,14 @@ absl::Status CheckJsonLimits(std::string_view text) {
 }
 
 // PyTorch compresses nothing. Zipped again, trained weights shrink by a tenth and a program by 30
-// times. The constant part is for small files whose weights are zeros or broadcast.
-UnpackingBudget::UnpackingBudget(uint64_t file_bytes)
-    : limit_bytes_((uint64_t{256} << 20) + 100 * file_bytes) {}
+// times.
+UnpackingBudget::UnpackingBudget(uint64_t file_bytes, uint64_t spare_mib)
+    : spare_mib_(spare_mib), limit_bytes_((spare_mib << 20) + 100 * file_bytes) {}
 
 absl::Status UnpackingBudget::Spend(uint64_t bytes) {
   if (bytes > limit_bytes_ - spent_bytes_) {
     return AboveLimit("the unpacked size", static_cast<int64_t>(limit_bytes_),
-                      "bytes, which is 256 MiB and 100 times the file's size");
+                      Cat("bytes, which is ", spare_mib_, " MiB and 100 times the file's size"));
   }
   spent_bytes_ += bytes;
   return absl::OkStatus();

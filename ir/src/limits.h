@@ -8,10 +8,9 @@
 
 namespace graphopt {
 
-// Of a graph in a file. The largest models, with their backward pass, have a few hundred thousand.
+// Of a graph in a file, and of one replacement. The largest models, with their backward pass, have
+// a few hundred thousand.
 inline constexpr int64_t kMaxNodes = 4'000'000;
-// Of one rewrite, such as unrolls a recurrent layer at about 20 nodes a step.
-inline constexpr int64_t kMaxAddedNodes = 500'000;
 // Of one try of a rule at a node: patterns tried, turns of loops, and list items copied.
 inline constexpr int64_t kMaxRuleSteps = 4'000'000;
 // A program takes one to three kilobytes a node.
@@ -34,10 +33,12 @@ absl::Status CheckJsonLimits(std::string_view text);
 // The bytes that a file may grow to, by inflating its members or by copying its tensors.
 class UnpackingBudget {
  public:
-  explicit UnpackingBudget(uint64_t file_bytes);
+  // `spare_mib` is for small files, whose weights may be zeros or broadcast.
+  explicit UnpackingBudget(uint64_t file_bytes, uint64_t spare_mib = 256);
   absl::Status Spend(uint64_t bytes);
 
  private:
+  uint64_t spare_mib_;
   uint64_t limit_bytes_;
   uint64_t spent_bytes_ = 0;
 };

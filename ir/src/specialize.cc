@@ -31,7 +31,8 @@ void Solve(int64_t size, int64_t given, SizeBindings& bindings) {
   const int64_t value =
       Combine(SizeOp::kFloorDiv, SubtractSizes(given, start), SubtractSizes(at(1), start));
   // A size such as s//2 is not linear, and may seem so.
-  if (value == kBadSize || at(value + 1) == given || at(value - 1) == given || at(value) != given)
+  if (value == kBadSize || at(Combine(SizeOp::kAdd, value, 1)) == given ||
+      at(SubtractSizes(value, 1)) == given || at(value) != given)
     bindings.erase(name);
 }
 

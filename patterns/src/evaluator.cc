@@ -251,7 +251,10 @@ absl::Status Evaluator::Let(const Statement& statement, std::span<Arg> frame) {
 absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
   switch (expr.kind) {
     case Kind::kList: return MakeList(operands);
-    case Kind::kOp: return match_.Add(expr.op, std::move(operands));
+    case Kind::kOp:
+      // So that a loop which adds nodes stops before they fill memory.
+      steps += 8;
+      return match_.Add(expr.op, std::move(operands));
     case Kind::kFunction: return CallFunction(expr, operands);
     case Kind::kDefinition:
       operands.resize(expr.definition->num_slots);

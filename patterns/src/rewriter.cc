@@ -33,8 +33,8 @@ bool Rewriter::TryRule(const Rule& rule, int root, NodeId node) {
 }
 
 absl::Status Rewriter::WhyGaveUp() const {
-  return std::ssize(added_) > kMaxAddedNodes
-             ? AboveLimit(Cat("the replacement of ", rule_->info.name), kMaxAddedNodes, "nodes")
+  return std::ssize(added_) > kMaxNodes
+             ? AboveLimit(Cat("the replacement of ", rule_->info.name), kMaxNodes, "nodes")
              : AboveLimit(Cat("one try of ", rule_->info.name), kMaxRuleSteps, "steps");
 }
 

@@ -40,8 +40,7 @@ class Rewriter final : public FoldingMatch {
   bool failed_far() const { return matcher_.failed_far() || evaluator_.asked_far; }
   // Whether the last TryRule() stopped at a limit, and so cannot tell if the rule matches.
   bool gave_up() const {
-    return matcher_.gave_up() || evaluator_.steps > kMaxRuleSteps ||
-           std::ssize(added_) > kMaxAddedNodes;
+    return matcher_.gave_up() || evaluator_.steps > kMaxRuleSteps || std::ssize(added_) > kMaxNodes;
   }
   absl::Status WhyGaveUp() const;
   // Makes TryRule() say why it fails.

@@ -14,7 +14,15 @@ class _Shape(NamedTuple):
     """Where an array's elements lie, in bytes from the first of them in memory."""
 
     itemsize: int
-    dims: tuple[tuple[int, int], ...]  # each a size and a stride
+    dims: tuple[tuple[int, int], ...]  # each a size and a stride, from the largest stride down
+
+    @property
+    def span(self) -> int:
+        return self.itemsize + sum((size - 1) * stride for size, stride in self.dims)
+
+    @property
+    def row(self) -> "_Shape":
+        return _Shape(self.itemsize, self.dims[1:])
 
 
 def _shape(array: Any) -> _Shape:
@@ -22,7 +30,8 @@ def _shape(array: Any) -> _Shape:
         strides = [abs(stride) for stride in array.strides]
     else:
         strides = [stride * array.itemsize for stride in array.stride()]
-    return _Shape(array.itemsize, tuple(zip(array.shape, strides, strict=True)))
+    dims = [dim for dim in zip(array.shape, strides, strict=True) if dim[0] > 1 and dim[1] > 0]
+    return _Shape(array.itemsize, tuple(sorted(dims, key=lambda dim: -dim[1])))
 
 
 def _bounds(array: Any) -> tuple[int, int]:
@@ -34,8 +43,7 @@ def _bounds(array: Any) -> tuple[int, int]:
         start = array.data_ptr()
         if array.is_contiguous():
             return start, start + array.nbytes
-    itemsize, dims = _shape(array)
-    return start, start + itemsize + sum((size - 1) * stride for size, stride in dims)
+    return start, start + _shape(array).span
 
 
 def _bits(shape: _Shape, unit: int) -> int:
@@ -52,6 +60,14 @@ def _bits(shape: _Shape, unit: int) -> int:
 
 @lru_cache(maxsize=256)
 def _meet(first: _Shape, second: _Shape, distance: int) -> bool:
+    """Whether they share a byte, if the second starts `distance` bytes after the first."""
+    if distance >= first.span:
+        return False
+    # Interleaved arrays, such as keys and values in one cache, are decided by one row of each.
+    if first.dims and second.dims and (period := first.dims[0][1]) == second.dims[0][1]:
+        within = distance % period
+        if max(first.row.span, within + second.row.span) <= period:
+            return _meet(first.row, second.row, within)
     strides = [stride for _, stride in first.dims + second.dims]
     unit = math.gcd(distance, first.itemsize, second.itemsize, *strides)
     return _bits(first, unit) >> (distance // unit) & _bits(second, unit) != 0

@@ -95,6 +95,14 @@ def test_the_back_end_assumes_only_the_sharing_that_it_traced(traced):
     assert_close(optimized(*ours), reads_afterwards(*theirs))
 
 
+def test_the_back_end_notices_an_overlap_of_two_storages():
+    def result(function):
+        whole = np.arange(6, dtype=np.float32)
+        return function(torch.from_numpy(whole[:4]), torch.from_numpy(whole[2:]))
+
+    assert_close(result(compiled(reads_afterwards)), result(reads_afterwards))
+
+
 def test_the_back_end_can_be_called_without_dynamo():
     def function(a, b):
         return (a.mul_(2) + b,)

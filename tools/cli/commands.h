@@ -104,6 +104,8 @@ absl::Status ExplainCommand(const Flags& flags);
 // Each writes one line.
 void WriteResult(const std::string& line);
 void WriteMessage(const std::string& line);
+// If this output is where standard output goes, later results go to standard error instead.
+void LeaveRoomFor(const std::string& output);
 // Names the work in hand, which a terminal shows if it takes long.
 void ShowProgress(std::string stage);
 

@@ -1,4 +1,5 @@
 // Results, messages, and the line of progress that a terminal shows between them.
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -48,6 +49,8 @@ class Console {
     }
   }
 
+  std::FILE* results = stdout;
+
  private:
   // Quick work ends before the first tick, and shows nothing.
   void Paint(const std::stop_token& stop) try {
@@ -80,7 +83,15 @@ class Console {
 
 }  // namespace
 
-void WriteResult(const std::string& line) { Console::Get().Write(stdout, line); }
+void LeaveRoomFor(const std::string& output) {
+  struct stat named{};
+  struct stat ours{};
+  if (::stat(output.c_str(), &named) == 0 && ::fstat(STDOUT_FILENO, &ours) == 0 &&
+      named.st_dev == ours.st_dev && named.st_ino == ours.st_ino && !S_ISCHR(ours.st_mode))
+    Console::Get().results = stderr;
+}
+
+void WriteResult(const std::string& line) { Console::Get().Write(Console::Get().results, line); }
 void WriteMessage(const std::string& line) { Console::Get().Write(stderr, "graphopt: " + line); }
 void ShowProgress(std::string stage) { Console::Get().SetStage(std::move(stage)); }
 

@@ -235,6 +235,8 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? Finish(absl::OkStatus()) : 2;
   }
+  for (const std::string& output : {flags.output, flags.report, flags.html, flags.state_out})
+    LeaveRoomFor(output);
   absl::Status status;
   for (const auto& [sub, command] : commands) {
     if (sub->parsed()) status = command(flags);

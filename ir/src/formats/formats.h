@@ -13,12 +13,13 @@
 
 namespace graphopt {
 
-// Of .pb and .graph files alike. Version 2 adds symbolic sizes and weights in a second file. A
-// graph is written in the oldest version that holds it, and no older than `least_version`.
-inline constexpr int kFormatVersion = 2;
-inline int VersionFor(const Graph& graph, int least_version) {
-  return graph.symbolic_sizes().empty() ? least_version : kFormatVersion;
-}
+// Of .pb and .graph files alike. Version 2 adds symbolic sizes and weights in a second file, and
+// version 3 a record of how an unknown op's operands share memory.
+inline constexpr int kFormatVersion = 3;
+// The oldest version that holds the graph, and no older than `least_version`. Linear time.
+int VersionFor(const Graph& graph, int least_version);
+// Whether an unknown op comes from a program but lacks that record, as before version 3.
+bool LacksRecordOfSharing(const Graph& graph);
 absl::Status CheckFormatVersion(int64_t version, int newest = kFormatVersion);
 
 // The files to write, in order, for the format that the path's extension picks. In .pb and .graph,

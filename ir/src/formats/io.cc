@@ -9,6 +9,8 @@
 #include "ir/src/formats/thunder/trace.h"
 #include "ir/src/formats/weights_file.h"
 #include "ir/src/limits.h"
+#include "ir/src/opaque.h"
+#include "ir/src/ops.h"
 #include "ir/src/out_of_memory.h"
 
 namespace graphopt {
@@ -16,6 +18,14 @@ namespace {
 
 std::string Extension(const std::filesystem::path& path) {
   return absl::AsciiStrToLower(path.extension().string());
+}
+
+bool HasUnknownCall(const Graph& graph, bool with_sharing) {
+  return std::ranges::any_of(graph.nodes(), [&](NodeId node) {
+    if (OpOf(graph, node) != Op::kOpaque) return false;
+    const std::string call = ReadOpaque(graph, node).call;
+    return !call.empty() && call.starts_with(R"({"node":)") == with_sharing;
+  });
 }
 
 // Leaves detached weights as they are.
@@ -79,6 +89,13 @@ absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
 }
 
 }  // namespace
+
+int VersionFor(const Graph& graph, int least_version) {
+  if (HasUnknownCall(graph, true)) return 3;
+  return graph.symbolic_sizes().empty() ? least_version : 2;
+}
+
+bool LacksRecordOfSharing(const Graph& graph) { return HasUnknownCall(graph, false); }
 
 absl::Status CheckFormatVersion(int64_t version, int newest) {
   if (version < 1) return Invalid("there is no format version ", version);

@@ -17,18 +17,23 @@ namespace {
 
 constexpr int kSchemaMajor = 8;
 
+// For an archive and those inside it.
+struct Budgets {
+  UnpackingBudget members;
+  UnpackingBudget tensors;
+};
+
 // A zip that PyTorch wrote, whose members lie in a root folder of any name.
 class TorchZip {
  public:
-  // `place` tells this archive's storages from those of others. It borrows the budget.
-  static absl::StatusOr<TorchZip> Open(const Bytes& bytes, std::string place,
-                                       UnpackingBudget& budget) {
+  // `place` tells this archive's storages from those of others. It borrows the budgets.
+  static absl::StatusOr<TorchZip> Open(const Bytes& bytes, std::string place, Budgets& budgets) {
     GO_ASSIGN_OR_RETURN(ZipArchive zip, ZipArchive::Open(bytes));
-    GO_RETURN_IF_ERROR(zip.Charge(budget));
-    return TorchZip(std::move(zip), std::move(place), budget);
+    GO_RETURN_IF_ERROR(zip.Charge(budgets.members));
+    return TorchZip(std::move(zip), std::move(place), budgets);
   }
 
-  UnpackingBudget& budget() const { return *budget_; }
+  Budgets& budgets() const { return *budgets_; }
 
   // Takes for the root the folder that holds `member`, and says whether there is one.
   bool FindRoot(std::string_view member) {
@@ -72,7 +77,8 @@ class TorchZip {
     if (!tensor) {
       const TensorType type{dtype, layout.shape};
       GO_RETURN_IF_ERROR(CheckStoredType(type));
-      GO_RETURN_IF_ERROR(budget_->Spend(type.size_bytes()));
+      if (layout.FitsIn(storage.bytes.size() / SizeBytes(dtype)))
+        GO_RETURN_IF_ERROR(budgets_->tensors.Spend(type.size_bytes()));
       GO_ASSIGN_OR_RETURN(tensor,
                           At(TensorFromStorage(storage.bytes, dtype, layout), Place(member)));
     }
@@ -85,12 +91,12 @@ class TorchZip {
     TensorMap tensors;  // by dtype and layout
   };
 
-  TorchZip(ZipArchive zip, std::string place, UnpackingBudget& budget)
-      : zip_(std::move(zip)), place_(std::move(place)), budget_(&budget) {}
+  TorchZip(ZipArchive zip, std::string place, Budgets& budgets)
+      : zip_(std::move(zip)), place_(std::move(place)), budgets_(&budgets) {}
 
   ZipArchive zip_;
   std::string place_;
-  UnpackingBudget* budget_;
+  Budgets* budgets_;
   std::string root_;
   std::map<std::string, Storage> storages_;
 };
@@ -110,7 +116,7 @@ class PickledWeights final : public Weights {
   absl::Status Open(const TorchZip& outer, std::string_view member) {
     GO_ASSIGN_OR_RETURN(const Bytes bytes, outer.Read(member));
     if (bytes.size() == 0) return absl::OkStatus();
-    return At(OpenNested(bytes, outer.Place(member), outer.budget()), outer.Place(member));
+    return At(OpenNested(bytes, outer.Place(member), outer.budgets()), outer.Place(member));
   }
 
   bool Has(std::string_view target) const override { return tensors_.contains(target); }
@@ -121,8 +127,8 @@ class PickledWeights final : public Weights {
   }
 
  private:
-  absl::Status OpenNested(const Bytes& bytes, const std::string& place, UnpackingBudget& budget) {
-    GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, place + "/", budget));
+  absl::Status OpenNested(const Bytes& bytes, const std::string& place, Budgets& budgets) {
+    GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, place + "/", budgets));
     zip_.emplace(std::move(zip));
     if (!zip_->FindRoot("data.pkl")) return Invalid("there is no data.pkl");
     GO_RETURN_IF_ERROR(zip_->CheckByteOrder());
@@ -243,8 +249,9 @@ class Archive final : public Pt2Archive {
 }  // namespace
 
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops) {
-  UnpackingBudget budget(bytes.size());
-  GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, "", budget));
+  // A mask that is broadcast over batches and heads can be a few GiB.
+  Budgets budgets{UnpackingBudget(bytes.size()), UnpackingBudget(bytes.size(), 4096)};
+  GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, "", budgets));
   Archive archive(std::move(zip));
   GO_RETURN_IF_ERROR(archive.Open());
   return ReadProgram(archive, std::move(ops));

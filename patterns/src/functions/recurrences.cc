@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ir/src/dtypes.h"
+#include "ir/src/limits.h"
 #include "ir/src/ops.h"
 #include "patterns/src/functions/building.h"
 #include "patterns/src/functions/definition.h"
@@ -121,6 +122,10 @@ Result Unrolled(Match& match, const Arg& kind, ValueId x, const Arg& states, con
       states.values().empty()) {
     return Invalid("expected the arguments of a recurrent layer");
   }
+  // A step of an LSTM becomes about 30 nodes.
+  constexpr int64_t kMaxSteps = 100'000;
+  if (input.shape[0] > kMaxSteps / layers / directions)
+    return AboveLimit("the recurrence", kMaxSteps, "steps, over all layers and directions");
   const int64_t each = std::ssize(params.values()) / layers / directions;
   MatchWriter add(match);
   Unroller unroller(add, kind.text(), input.dtype);

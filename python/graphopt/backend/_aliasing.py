@@ -54,7 +54,12 @@ class Aliasing:
         examples, self._examples = self._examples, ()
         if not self._written:
             return compiled
-        traced = self._sharing(examples)
+        # It sees no overlap between two storages, such as two parts of one NumPy array have.
+        traced = {
+            sharing
+            for sharing in self._sharing(examples)
+            if len({examples[i].untyped_storage().data_ptr() for i in sharing[:2]}) == 1
+        }
 
         def run(*args: Any) -> Any:
             if self._sharing(args) == traced:

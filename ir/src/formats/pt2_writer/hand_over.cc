@@ -76,22 +76,6 @@ std::set<size_t> GuessSame(Program& program, const TensorIds& operands,
   return same;
 }
 
-// Earlier releases gave an unknown op a view as a value, which can cut its results off from the
-// rest of that storage.
-absl::Status CheckAliasesAreKept(Program& program, const OpaqueCall& call,
-                                 const TensorIds& operands, const std::set<size_t>& named) {
-  if (!call.results.empty() && !OpName(call.target).ends_with('_')) return absl::OkStatus();
-  std::set<TensorId> written;
-  for (const size_t i : named) written.insert(program.FirstSharing(operands[i]));
-  for (size_t i = 0; i < operands.size(); ++i) {
-    if (written.contains(program.FirstSharing(operands[i]))) continue;
-    return Unimplemented("its write may reach operand ", i,
-                         " through a view that an unknown op gave, and the release that stored "
-                         "this graph did not record how; convert the .pt2 again");
-  }
-  return absl::OkStatus();
-}
-
 // Copies out all that is read after `node` and may lie in the tensor's memory.
 void SaveWhatIsNeeded(Program& program, Bindings& bindings, NodeId node, TensorId tensor) {
   for (const ValueId value : bindings.ReadAfter(node, tensor)) {
@@ -137,7 +121,6 @@ absl::StatusOr<HandedOver> HandOver(Program& program, Bindings& bindings, NodeId
     const bool same = sharing ? sharing->same.contains(i) : !named.contains(i);
     operands[i] = same ? bindings.Original(call.operands[i]) : bindings[call.operands[i]];
   }
-  if (!sharing) GO_RETURN_IF_ERROR(CheckAliasesAreKept(program, call, operands, named));
   const std::set<size_t> same = sharing ? sharing->same : GuessSame(program, operands, named);
   const Graph* views = sharing && sharing->views ? &*sharing->views : nullptr;
   const auto is_reached = [&](size_t i) {
