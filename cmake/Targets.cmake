@@ -14,6 +14,16 @@ function(graphopt_configure target)
   # RapidJSON 1.1 has a member template that is wrong but never used, which Clang 19 refuses.
   target_compile_options(${target} PRIVATE
     $<$<CXX_COMPILER_ID:Clang>:-fdelayed-template-parsing -Wno-delayed-template-parsing-in-cxx20>)
+
+  # With CMAKE_UNITY_BUILD, each folder is one unit, as it is for tools/tidy.py.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
 # graphopt_library(NAME SOURCES...) defines graphopt::NAME.

@@ -81,7 +81,7 @@ std::string CastsBothWays(const Ints& shape) {
   };
   OnePassGraph graph;
   for (const char* recipe : {"rowwise_both", "mx_both"}) {
-    graph.Add(*named(Producers(), "gelu backward and bias gradient"), named(Recipes(), recipe),
+    graph.Add(*named(Producers(), "gelu backward and bias gradient"), named(CastRecipes(), recipe),
               DType::kBF16, shape);
   }
   return graph.Text();

@@ -20,7 +20,7 @@ using ::testing::ElementsAre;
 using ::testing::MatchesRegex;
 
 // No two stretches of it are alike.
-std::string Pattern(size_t size) {
+std::string Filler(size_t size) {
   std::string bytes(size, '\0');
   for (size_t i = 0; i < size; ++i) bytes[i] = static_cast<char>(i * 0x9e3779b97f4a7c15 >> 56);
   return bytes;
@@ -46,7 +46,7 @@ class MappedFiles : public FolderTest {
   static constexpr int64_t kSize = 4 * kLeastMappedBytes;
 
   Tensor SaveAndLoad() const {
-    Must(SaveTensors({{"w", Bytes(Pattern(kSize)).AsTensor({DType::kU8, {kSize}})}}, Path("w")));
+    Must(SaveTensors({{"w", Bytes(Filler(kSize)).AsTensor({DType::kU8, {kSize}})}}, Path("w")));
     return Must(LoadTensors(Path("w"))).at("w");
   }
 };
@@ -61,7 +61,7 @@ TEST_F(MappedFiles, AreNotResidentAfterLoadingCheckingOrWriting) {
 
   const Bytes member = Must(Must(ZipArchive::Open(Must(MapFile(Path("zip"))))).Read("w"));
   EXPECT_LT(ResidentKiB(member.data()), kQuarterKiB);
-  EXPECT_TRUE(member.view() == Pattern(kSize));
+  EXPECT_TRUE(member.view() == Filler(kSize));
   EXPECT_GE(ResidentKiB(member.data()), kSize / 1024);
 }
 
@@ -79,19 +79,19 @@ TEST_F(MappedFiles, MayBeReplacedByWhatWasLoadedFromThem) {
   const Tensor tensor = SaveAndLoad();
   Must(SaveTensors({{"a longer name", tensor}}, Path("w")));
   EXPECT_TRUE(BytesOf(tensor) == BytesOf(Must(LoadTensors(Path("w"))).at("a longer name")));
-  EXPECT_TRUE(BytesOf(tensor) == Pattern(kSize));
+  EXPECT_TRUE(BytesOf(tensor) == Filler(kSize));
 }
 
 TEST_F(MappedFiles, MayBePipes) {
   ASSERT_EQ(::mkfifo(Path("pipe").c_str(), 0600), 0);
-  const std::string bytes = Pattern(kLeastMappedBytes);
+  const std::string bytes = Filler(kLeastMappedBytes);
   const std::jthread writer([&] { EXPECT_TRUE(WriteFiles({{Path("pipe"), {bytes, "!"}}}).ok()); });
   EXPECT_TRUE(Must(MapFile(Path("pipe"))).view() == bytes + "!");
 }
 
 TEST(BytesOnDisk, KeepTheirContentsWithoutStayingResident) {
   if (!fs::exists("/proc/self/pagemap")) GTEST_SKIP() << "this kernel has no pagemap";
-  const std::string pattern = Pattern(kLeastMappedBytes);
+  const std::string pattern = Filler(kLeastMappedBytes);
   const Bytes bytes = Must(Bytes::OnDisk(pattern.size()));
   pattern.copy(bytes.data(), bytes.size());
   PageReleaser({bytes}).Used(bytes.view());
@@ -137,7 +137,7 @@ TEST_F(Outputs, KeepTheOwnerAndPermissionsOfWhatTheyReplace) {
 
 TEST(Zip, AlignsMembersAndReadsThemInPlace) {
   const std::vector<ZipMember> members = {
-      {"größe", Pattern(3)}, {"empty", ""}, {"a/b", Pattern(1 << 16)}, {"c", Pattern(200'001)}};
+      {"größe", Filler(3)}, {"empty", ""}, {"a/b", Filler(1 << 16)}, {"c", Filler(200'001)}};
   const Bytes archive = Joined(EncodeZip(members));
   const ZipArchive zip = Must(ZipArchive::Open(archive));
   EXPECT_THAT(zip.Names(), ElementsAre("größe", "empty", "a/b", "c"));
@@ -150,7 +150,7 @@ TEST(Zip, AlignsMembersAndReadsThemInPlace) {
 }
 
 TEST(Zip, NeverGivesAChangedMember) {
-  const std::string contents = Pattern(100);
+  const std::string contents = Filler(100);
   const std::string archive = Joined(EncodeZip({{"member", contents}}));
   size_t refused = 0;
   for (size_t i = 0; i < archive.size(); ++i) {
@@ -177,7 +177,7 @@ void ExpectGathers(const Bytes& storage, DType dtype, const StridedView& layout,
 
 TEST(StoredTensors, AgreeWithTheirLayoutsElementByElement) {
   Random random(1);
-  const Bytes storage = Pattern(1 << 18);
+  const Bytes storage = Filler(1 << 18);
   for (int trial = 0; trial < 200; ++trial) {
     StridedView layout{{}, {}, random.Between(0, 5)};
     for (int64_t rank = random.Between(0, 4); rank > 0; --rank) {
@@ -191,7 +191,7 @@ TEST(StoredTensors, AgreeWithTheirLayoutsElementByElement) {
 
 TEST(StoredTensors, AreGatheredInBandsWhenLarge) {
   const Bytes storage = Must(Bytes::OnDisk(80 << 20));
-  const std::string pattern = Pattern(1'000'003);
+  const std::string pattern = Filler(1'000'003);
   for (size_t i = 0; i < storage.size(); i += pattern.size()) {
     pattern.copy(storage.data() + i, storage.size() - i);
   }
@@ -199,7 +199,7 @@ TEST(StoredTensors, AreGatheredInBandsWhenLarge) {
 }
 
 TEST(StoredTensors, ShareADenseStorageAndStayWithinIt) {
-  const Bytes storage = Pattern(64);
+  const Bytes storage = Filler(64);
   const Tensor tensor = Must(TensorFromStorage(storage, DType::kF32, {{2, 3}, {3, 1}, 10}));
   EXPECT_EQ(BytesOf(tensor).data(), storage.data() + 40);
   for (const StridedView& layout : std::vector<StridedView>{

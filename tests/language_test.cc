@@ -11,7 +11,7 @@ Registry Only(std::string_view rules) {
 }
 
 // Whether the head of a rule matches anywhere in a graph that returns `results`.
-bool Matches(std::string_view head, std::string_view results, std::string_view before = "") {
+bool HeadMatches(std::string_view head, std::string_view results, std::string_view before = "") {
   Graph graph = Parse(
       Cat("graph(a: f32[2, 3], b: f32[2, 3], h: bf16[3, 4], s: f32[]) { return ", results, " }"));
   const Registry registry = Only(Cat(before, " rule r lossy { match ", head, " replace None }"));
@@ -20,59 +20,59 @@ bool Matches(std::string_view head, std::string_view results, std::string_view b
 }
 
 TEST(Patterns, TakeAnOmittedArgumentAsItsDefault) {
-  EXPECT_TRUE(Matches("add(x, y)", "add(a, b, alpha=1.0)"));
-  EXPECT_FALSE(Matches("add(x, y)", "add(a, b, alpha=2)"));
-  EXPECT_TRUE(Matches("add(x, ...)", "add(a, b, alpha=2)"));
-  EXPECT_FALSE(Matches("add(x, 0.0)", "add(a, -0.0)"));
+  EXPECT_TRUE(HeadMatches("add(x, y)", "add(a, b, alpha=1.0)"));
+  EXPECT_FALSE(HeadMatches("add(x, y)", "add(a, b, alpha=2)"));
+  EXPECT_TRUE(HeadMatches("add(x, ...)", "add(a, b, alpha=2)"));
+  EXPECT_FALSE(HeadMatches("add(x, 0.0)", "add(a, -0.0)"));
 }
 
 TEST(Patterns, RetryTheOtherOperandOrderAfterAFailedCheck) {
-  EXPECT_TRUE(Matches("mul(x, y) where rank(x) == 0", "mul(a, s)"));
-  EXPECT_TRUE(Matches("sub(add(x, y), mul(x, _))", "sub(add(a, b), mul(s, b))"));
-  EXPECT_FALSE(Matches("sub(x, y) where rank(x) == 0", "sub(a, s)"));
-  EXPECT_FALSE(Matches("add(x, y, alpha=_) where rank(x) == 0", "add(a, s, alpha=2)"));
+  EXPECT_TRUE(HeadMatches("mul(x, y) where rank(x) == 0", "mul(a, s)"));
+  EXPECT_TRUE(HeadMatches("sub(add(x, y), mul(x, _))", "sub(add(a, b), mul(s, b))"));
+  EXPECT_FALSE(HeadMatches("sub(x, y) where rank(x) == 0", "sub(a, s)"));
+  EXPECT_FALSE(HeadMatches("add(x, y, alpha=_) where rank(x) == 0", "add(a, s, alpha=2)"));
   // Here PyTorch rounds the scale on one side only.
-  EXPECT_FALSE(Matches("mul(x, y) where rank(x) == 0", "mul(h, s)"));
+  EXPECT_FALSE(HeadMatches("mul(x, y) where rank(x) == 0", "mul(h, s)"));
 }
 
 TEST(Patterns, TakeARepeatedNameAsEqual) {
-  EXPECT_TRUE(Matches("sub(x, x)", "sub(a, a)"));
-  EXPECT_FALSE(Matches("sub(x, x)", "sub(a, b)"));
-  EXPECT_TRUE(Matches("mm(x: T[..., K], y: T[K, *rest]) where K == 3 and rest == [4]",
-                      "mm(a, cast(h, f32))"));
-  EXPECT_FALSE(Matches("mul(x: _[N, _], y: _[_, N])", "mul(a, b)"));
-  EXPECT_FALSE(Matches("mul(x: T, y: T)", "mul(h, s)"));
+  EXPECT_TRUE(HeadMatches("sub(x, x)", "sub(a, a)"));
+  EXPECT_FALSE(HeadMatches("sub(x, x)", "sub(a, b)"));
+  EXPECT_TRUE(HeadMatches("mm(x: T[..., K], y: T[K, *rest]) where K == 3 and rest == [4]",
+                          "mm(a, cast(h, f32))"));
+  EXPECT_FALSE(HeadMatches("mul(x: _[N, _], y: _[_, N])", "mul(a, b)"));
+  EXPECT_FALSE(HeadMatches("mul(x: T, y: T)", "mul(h, s)"));
 }
 
 TEST(Patterns, HaveAlternativesWrappersViewsAndLists) {
-  EXPECT_TRUE(Matches("neg(sin(x) | cos(x) as c) where c != None", "neg(cos(a))"));
-  EXPECT_FALSE(Matches("neg(sin(x) | cos(x))", "neg(tanh(a))"));
-  EXPECT_TRUE(Matches("neg(cast?(abs(x), dtype=D)) where D == f16", "neg(cast(abs(a), f16))"));
-  EXPECT_TRUE(Matches("neg(cast?(abs(x), dtype=D)) where D == None", "neg(abs(a))"));
-  EXPECT_TRUE(Matches("neg(views(abs(x)))", "neg(t(slice(unsqueeze(abs(a), 0), 1, 1)))"));
-  EXPECT_FALSE(Matches("neg(views(abs(x)))", "neg(t(relu(abs(a))))"));
+  EXPECT_TRUE(HeadMatches("neg(sin(x) | cos(x) as c) where c != None", "neg(cos(a))"));
+  EXPECT_FALSE(HeadMatches("neg(sin(x) | cos(x))", "neg(tanh(a))"));
+  EXPECT_TRUE(HeadMatches("neg(cast?(abs(x), dtype=D)) where D == f16", "neg(cast(abs(a), f16))"));
+  EXPECT_TRUE(HeadMatches("neg(cast?(abs(x), dtype=D)) where D == None", "neg(abs(a))"));
+  EXPECT_TRUE(HeadMatches("neg(views(abs(x)))", "neg(t(slice(unsqueeze(abs(a), 0), 1, 1)))"));
+  EXPECT_FALSE(HeadMatches("neg(views(abs(x)))", "neg(t(relu(abs(a))))"));
   EXPECT_TRUE(
-      Matches("cat([neg(x), *middle, x]) where len(middle) == 2", "cat([neg(a), b, b, a])"));
-  EXPECT_FALSE(Matches("cat([x, y])", "cat([a, b, a])"));
-  EXPECT_TRUE(Matches("sum(pointwise(...))", "sum(tanh(a))"));
+      HeadMatches("cat([neg(x), *middle, x]) where len(middle) == 2", "cat([neg(a), b, b, a])"));
+  EXPECT_FALSE(HeadMatches("cat([x, y])", "cat([a, b, a])"));
+  EXPECT_TRUE(HeadMatches("sum(pointwise(...))", "sum(tanh(a))"));
 }
 
 TEST(Patterns, GiveANamedPatternItsOwnNamesAtEachUse) {
   constexpr std::string_view kScaled = "pattern scaled(x) = mul(x, factor)";
-  EXPECT_TRUE(Matches("sub(scaled(p), scaled(p))", "sub(mul(a, 2), mul(a, 3))", kScaled));
-  EXPECT_FALSE(Matches("sub(scaled(p), scaled(p))", "sub(mul(a, 2), mul(b, 3))", kScaled));
+  EXPECT_TRUE(HeadMatches("sub(scaled(p), scaled(p))", "sub(mul(a, 2), mul(a, 3))", kScaled));
+  EXPECT_FALSE(HeadMatches("sub(scaled(p), scaled(p))", "sub(mul(a, 2), mul(b, 3))", kScaled));
 }
 
 TEST(Patterns, FindSeveralRootsThroughWhatTheyShare) {
-  EXPECT_TRUE(Matches("sin(neg(x) as n), cos(n)", "cos(neg(a)), sin(neg(a))"));
-  EXPECT_TRUE(Matches("sin(x), sum(views(x)), add(x, y)", "sum(t(t(a))), add(b, a), sin(a)"));
-  EXPECT_FALSE(Matches("sin(x), cos(x)", "sin(a), cos(b)"));
+  EXPECT_TRUE(HeadMatches("sin(neg(x) as n), cos(n)", "cos(neg(a)), sin(neg(a))"));
+  EXPECT_TRUE(HeadMatches("sin(x), sum(views(x)), add(x, y)", "sum(t(t(a))), add(b, a), sin(a)"));
+  EXPECT_FALSE(HeadMatches("sin(x), cos(x)", "sin(a), cos(b)"));
 }
 
 TEST(Patterns, ShareInnerValuesOnlyIfAsked) {
-  EXPECT_FALSE(Matches("neg(abs(x))", "neg(abs(a)), abs(a)"));
-  EXPECT_TRUE(Matches("neg(shared(abs(x)))", "neg(abs(a)), abs(a)"));
-  EXPECT_TRUE(Matches("mul(abs(x) as y, y)", "mul(abs(a), abs(a))"));
+  EXPECT_FALSE(HeadMatches("neg(abs(x))", "neg(abs(a)), abs(a)"));
+  EXPECT_TRUE(HeadMatches("neg(shared(abs(x)))", "neg(abs(a)), abs(a)"));
+  EXPECT_TRUE(HeadMatches("mul(abs(x) as y, y)", "mul(abs(a), abs(a))"));
   EXPECT_EQ(WhyNot("r", "graph(x: f32[2]) { n = neg(x) c = cos(n) return neg(n), c }",
                    Only("rule r exact { match neg(neg(x)) replace x }")),
             "n is also used by c = cos(n), and the rule does not let it be shared");
@@ -91,13 +91,13 @@ TEST(Rules, GoByPriorityAndThenByOrder) {
 }
 
 TEST(Expressions, ComputeAsPythonDoes) {
+  EXPECT_TRUE(HeadMatches(
+      "neg(x) where -7 // 2 == -4 and 1 + 2 * 3 - 1 == 6 and 1 / 2 == 0.5 and not 1 > 2",
+      "neg(a)"));
   EXPECT_TRUE(
-      Matches("neg(x) where -7 // 2 == -4 and 1 + 2 * 3 - 1 == 6 and 1 / 2 == 0.5 and not 1 > 2",
-              "neg(a)"));
-  EXPECT_TRUE(
-      Matches("neg(x) where (shape(x) + [9] * 2)[1:-1] == [3, 9] and twice(shape(x)[-1]) == 6",
-              "neg(a)", "def twice(n) = n + n"));
-  EXPECT_FALSE(Matches("neg(x) where 1 // 0 == 0", "neg(a)"));
+      HeadMatches("neg(x) where (shape(x) + [9] * 2)[1:-1] == [3, 9] and twice(shape(x)[-1]) == 6",
+                  "neg(a)", "def twice(n) = n + n"));
+  EXPECT_FALSE(HeadMatches("neg(x) where 1 // 0 == 0", "neg(a)"));
 }
 
 TEST(Expressions, AddNodesInALetAfterTheLastCheck) {

@@ -94,8 +94,8 @@ const std::vector<Producer>& Producers() {
   return producers;
 }
 
-const std::vector<Recipe>& Recipes() {
-  static const std::vector<Recipe> recipes = [] {
+const std::vector<CastRecipe>& CastRecipes() {
+  static const std::vector<CastRecipe> recipes = [] {
     const std::string given =
         Cat("plain$ = ", Cast("m$", "s$"), "\nq_scale$ = reciprocal(s$)\ntop$ = amax(abs(y$))\n");
     const std::string delayed = given + "q$ = alias(plain$)\n";
@@ -107,9 +107,9 @@ const std::vector<Recipe>& Recipes() {
     const std::string mx_of_transpose =
         Blocks("own", "t(m$)", "[@K, -1, 32]", 2, "[@K, -1]") +
         "qt$ = reshape(own_cast$, [@K, @M])\nqt_scale$ = t(own_scale$)\n";
-    const Recipe::Copy plain = {"q"};
-    const Recipe::Copy transposed = {"qt", true};
-    return std::vector<Recipe>{
+    const CastRecipe::Copy plain = {"q"};
+    const CastRecipe::Copy transposed = {"qt", true};
+    return std::vector<CastRecipe>{
         {"delayed", delayed, {plain}, "top"},
         {"delayed_both", delayed + also_transposed, {plain, transposed}, "top"},
         {"delayed_padded_both",
@@ -132,7 +132,7 @@ const std::vector<Recipe>& Recipes() {
   return recipes;
 }
 
-std::string OnePassGraph::Add(const Producer& producer, const Recipe* recipe, DType dtype,
+std::string OnePassGraph::Add(const Producer& producer, const CastRecipe* recipe, DType dtype,
                               const Ints& shape) {
   std::string suffix = Cat("_", count_++);
   const int64_t width = shape.back();
@@ -154,7 +154,7 @@ std::string OnePassGraph::Add(const Producer& producer, const Recipe* recipe, DT
     results_.push_back("y" + suffix);
   } else {
     Append(text, "m$ = reshape(y$, [@M, @K])\n", recipe->statements);
-    for (const Recipe::Copy& copy : recipe->copies)
+    for (const CastRecipe::Copy& copy : recipe->copies)
       results_.insert(results_.end(), {copy.name + suffix, Cat(copy.name, "_scale", suffix)});
     if (!recipe->amax.empty()) results_.push_back(recipe->amax + suffix);
   }

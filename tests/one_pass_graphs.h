@@ -29,7 +29,7 @@ const std::vector<Producer>& Producers();
 
 // Statements that cast `m$`, which is y as a matrix of `@M` rows, with the given scale `s$` or with
 // their own. Each copy that they make is called `NAME$`, and `NAME_scale$` dequantizes it.
-struct Recipe {
+struct CastRecipe {
   struct Copy {
     std::string name;
     bool transposed = false;
@@ -44,14 +44,15 @@ struct Recipe {
   bool blocks = false;
 };
 
-const std::vector<Recipe>& Recipes();
+const std::vector<CastRecipe>& CastRecipes();
 
 // Collects the text of a graph.
 class OnePassGraph {
  public:
   // Without a recipe the result is y. Then follows the column sum, if there is one. Gives the
   // suffix.
-  std::string Add(const Producer& producer, const Recipe* recipe, DType dtype, const Ints& shape);
+  std::string Add(const Producer& producer, const CastRecipe* recipe, DType dtype,
+                  const Ints& shape);
   std::string Text() const;
   // The result that a value, named with its suffix, is.
   std::string OutputOf(std::string_view value) const;

@@ -44,7 +44,7 @@ void ExpectEffort(std::string_view text, int64_t elements, const Effort& most) {
 }
 
 // One pass reads the producer's operands and writes each copy, unless a second is unavoidable.
-Effort Expected(const Producer& producer, const Recipe& recipe, DType dtype) {
+Effort Expected(const Producer& producer, const CastRecipe& recipe, DType dtype) {
   const double read = producer.loads * SizeBytes(dtype);
   const auto copies = static_cast<double>(recipe.copies.size());
   const bool padded = recipe.name == "delayed_padded_both" || recipe.name == "delayed_then_cat";
@@ -62,7 +62,7 @@ Effort Expected(const Producer& producer, const Recipe& recipe, DType dtype) {
 class OnePassPlan : public ::testing::TestWithParam<size_t> {};
 
 TEST_P(OnePassPlan, HasTheLeastPassesAndBytes) {
-  const Recipe& recipe = Recipes()[GetParam()];
+  const CastRecipe& recipe = CastRecipes()[GetParam()];
   const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{8192, 2048}, {7, 1184, 1984}}
                                                  : std::vector<Ints>{{8191, 2040}, {7, 1171, 1990}};
   size_t turn = 0;
@@ -77,8 +77,8 @@ TEST_P(OnePassPlan, HasTheLeastPassesAndBytes) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Recipes, OnePassPlan, ::testing::Range(size_t{0}, Recipes().size()),
-                         [](const auto& info) { return Recipes()[info.param].name; });
+INSTANTIATE_TEST_SUITE_P(Recipes, OnePassPlan, ::testing::Range(size_t{0}, CastRecipes().size()),
+                         [](const auto& info) { return CastRecipes()[info.param].name; });
 
 std::string NormBackward(DType dtype, const Ints& shape, bool with_weight_gradient) {
   Ints rows = shape;
@@ -159,7 +159,7 @@ Tensor Dequantized(const Tensor& data, const Tensor& scales, bool transposed, co
 // Every `stride`th producer from `first` on, against the same graph on the reference device, and
 // against the producer alone in f64.
 void ExpectRightValues(Device device, size_t recipe_number, size_t first, size_t stride) {
-  const Recipe& recipe = Recipes()[recipe_number];
+  const CastRecipe& recipe = CastRecipes()[recipe_number];
   SCOPED_TRACE(recipe.name);
   // Past the size up to which any tasks may share a kernel.
   const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{3, 32, 192}, {128, 160}}
@@ -217,8 +217,8 @@ class OnePassValues : public DeviceTest {};
 void ExpectRightValues(Device device, std::string_view recipes) {
   const size_t stride = device == Device::kCudaEmu ? 7 : 1;
   int found = 0;
-  for (size_t i = 0; i < Recipes().size(); ++i) {
-    if (!Recipes()[i].name.starts_with(recipes)) continue;
+  for (size_t i = 0; i < CastRecipes().size(); ++i) {
+    if (!CastRecipes()[i].name.starts_with(recipes)) continue;
     ExpectRightValues(device, i, i % stride, stride);
     ++found;
   }

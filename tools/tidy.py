@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Runs clang-tidy in parallel on the given files, or on every source in the release build.
 
-A pass is remembered by the content of every file that the source includes, its flags, and
+Most of the time goes to headers, so the sources of one folder and target are checked as one unit.
+A pass is remembered by the content of every file that the unit includes, its flags, and
 clang-tidy's configuration and version. Failures are never remembered.
 """
 
@@ -10,9 +11,12 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -31,20 +35,38 @@ CLANG_FLAGS = ["-fdelayed-template-parsing"]
 class Unit(NamedTuple):
     source: Path
     directory: str
-    flags: list[str]
+    flags: tuple[str, ...]
+    target: str
 
 
 def read_units() -> dict[Path, Unit]:
-    units = {}
+    units: dict[Path, Unit] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         source = Path(entry["directory"], entry["file"]).resolve()
         if source.is_relative_to(BUILD.resolve()) or "nanobind" in source.parts:
             continue  # Generated, or not ours.
         flags = shlex.split(entry["command"])[1:]
+        target = re.findall(r"([^/]+)\.dir/", flags[flags.index("-o") + 1])[0]
         for option in ("-o", "-c"):
             del flags[flags.index(option) : flags.index(option) + 2]
-        units[source] = Unit(source, entry["directory"], flags + NO_COMPILER_WARNINGS + CLANG_FLAGS)
+        flags += NO_COMPILER_WARNINGS + CLANG_FLAGS
+        units.setdefault(source, Unit(source, entry["directory"], tuple(flags), target))
     return units
+
+
+def combine(units: Iterable[Unit]) -> list[Unit]:
+    """Writes a file that includes the sources of each group. The largest groups come first."""
+    groups = defaultdict(list)
+    for unit in units:
+        groups[unit.target, unit.source.parent, unit.flags].append(unit)
+    combined = []
+    for group in sorted(groups.values(), key=len, reverse=True):
+        file = BUILD / "tidy" / group[0].source.relative_to(ROOT)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        names = (unit.source.relative_to(ROOT) for unit in group)
+        file.write_text("".join(f'#include "{name}"  // NOLINT\n' for name in names))
+        combined.append(group[0]._replace(source=file, flags=(*group[0].flags, f"-iquote{ROOT}")))
+    return combined
 
 
 def run(unit: Unit, *command: str | Path) -> subprocess.CompletedProcess[str]:
@@ -81,7 +103,7 @@ def check(unit: Unit) -> str:
         return "cached"
     done = run(unit, TIDY, "--quiet", "--warnings-as-errors=*", unit.source, "--", *unit.flags)
     if done.returncode != 0:
-        print(f"{unit.source.relative_to(ROOT)}:\n{done.stdout}{done.stderr}", flush=True)
+        print(done.stdout + done.stderr, flush=True)
         return "failed"
     if key:
         (CACHE / key).touch()
@@ -105,7 +127,7 @@ def main() -> int:
 
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
-        outcomes = list(pool.map(check, (units[source] for source in sources)))
+        outcomes = list(pool.map(check, combine(units[source] for source in sources)))
     print(", ".join(f"{outcomes.count(word)} {word}" for word in ("passed", "cached", "failed")))
     return 1 if "failed" in outcomes else 0
 

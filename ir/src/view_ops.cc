@@ -231,7 +231,7 @@ absl::StatusOr<Ints> PieceSizes(Op op, const Call& call, int64_t total) {
   return sizes;
 }
 
-Views Pieces(Op op, const Call& call) {
+Views PieceViews(Op op, const Call& call) {
   const Ints& shape = call.type(0).shape;
   GO_ASSIGN_OR_RETURN(const int dim, ExistingDim(call[call.size() - 1].integer(), shape));
   GO_ASSIGN_OR_RETURN(const Ints sizes, PieceSizes(op, call, shape[dim]));
@@ -260,7 +260,7 @@ bool ReordersDims(Op op) {
 }  // namespace
 
 Views ViewsOf(Op op, const Call& call) {
-  if (GivesPieces(op)) return Pieces(op, call);
+  if (GivesPieces(op)) return PieceViews(op, call);
   if (ReordersDims(op)) {
     GO_ASSIGN_OR_RETURN(const Ints dims, Permutation(op, call));
     return Single(StridedView::Dense(call.type(0).shape).Permuted(dims));

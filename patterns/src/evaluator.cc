@@ -12,7 +12,7 @@
 namespace graphopt {
 namespace {
 
-using Kind = Expr::Kind;
+using ExprKind = Expr::Kind;
 
 bool IsInteger(const Arg& arg) { return arg.is_number() && arg.kind() != Arg::Kind::kFloat; }
 bool IsInts(const Arg& arg) { return arg.kind() == Arg::Kind::kInts; }
@@ -66,55 +66,59 @@ absl::StatusOr<Arg> Slice(const Arg& list, const Arg& start, const Arg& end) {
 }
 
 // Of two integers, or for equality of two lists of them. It must hold, or fail, at every size.
-absl::StatusOr<bool> CompareSizes(Kind kind, const Arg& a, const Arg& b) {
+absl::StatusOr<bool> CompareSizes(ExprKind kind, const Arg& a, const Arg& b) {
   std::optional<bool> holds;
   if (IsInts(a)) {
     holds = SameSizes(a.ints(), b.ints());
   } else if (IsInteger(a) && IsInteger(b)) {
-    const bool swap = kind == Kind::kGreater || kind == Kind::kLessEqual;
-    holds = Decide(kind == Kind::kEqual || kind == Kind::kNotEqual ? SizeOp::kEqual : SizeOp::kLess,
-                   (swap ? b : a).integer(), (swap ? a : b).integer());
+    const bool swap = kind == ExprKind::kGreater || kind == ExprKind::kLessEqual;
+    holds = Decide(
+        kind == ExprKind::kEqual || kind == ExprKind::kNotEqual ? SizeOp::kEqual : SizeOp::kLess,
+        (swap ? b : a).integer(), (swap ? a : b).integer());
   }
   if (!holds) return Unproved(a, b);
-  return *holds == (kind == Kind::kEqual || kind == Kind::kLess || kind == Kind::kGreater);
+  return *holds ==
+         (kind == ExprKind::kEqual || kind == ExprKind::kLess || kind == ExprKind::kGreater);
 }
 
-absl::StatusOr<bool> Compare(Kind kind, const Arg& a, const Arg& b, bool symbolic) {
+absl::StatusOr<bool> Compare(ExprKind kind, const Arg& a, const Arg& b, bool symbolic) {
   const bool numbers = a.is_number() && b.is_number();
-  const bool lists = IsInts(a) && IsInts(b) && (kind == Kind::kEqual || kind == Kind::kNotEqual);
+  const bool lists =
+      IsInts(a) && IsInts(b) && (kind == ExprKind::kEqual || kind == ExprKind::kNotEqual);
   if (symbolic && (numbers || lists) && (IsSymbolicArg(a) || IsSymbolicArg(b)))
     return CompareSizes(kind, a, b);
   if (!numbers) {
-    if (kind == Kind::kEqual || kind == Kind::kNotEqual) return (a == b) == (kind == Kind::kEqual);
+    if (kind == ExprKind::kEqual || kind == ExprKind::kNotEqual)
+      return (a == b) == (kind == ExprKind::kEqual);
     return Invalid("cannot order ", a, " and ", b);
   }
   const std::partial_ordering order =
       IsInteger(a) && IsInteger(b) ? a.integer() <=> b.integer() : a.number() <=> b.number();
   switch (kind) {
-    case Kind::kEqual: return std::is_eq(order);
-    case Kind::kNotEqual: return std::is_neq(order);
-    case Kind::kLess: return std::is_lt(order);
-    case Kind::kLessEqual: return std::is_lteq(order);
-    case Kind::kGreater: return std::is_gt(order);
+    case ExprKind::kEqual: return std::is_eq(order);
+    case ExprKind::kNotEqual: return std::is_neq(order);
+    case ExprKind::kLess: return std::is_lt(order);
+    case ExprKind::kLessEqual: return std::is_lteq(order);
+    case ExprKind::kGreater: return std::is_gt(order);
     default: return std::is_gteq(order);
   }
 }
 
-absl::StatusOr<Arg> IntegerArithmetic(Kind kind, int64_t a, int64_t b) {
+absl::StatusOr<Arg> IntegerArithmetic(ExprKind kind, int64_t a, int64_t b) {
   const int64_t result =
-      kind == Kind::kAdd ? Combine(SizeOp::kAdd, a, b)
-      : kind == Kind::kSubtract
+      kind == ExprKind::kAdd ? Combine(SizeOp::kAdd, a, b)
+      : kind == ExprKind::kSubtract
           ? SubtractSizes(a, b)
-          : Combine(kind == Kind::kMultiply ? SizeOp::kMul : SizeOp::kFloorDiv, a, b);
+          : Combine(kind == ExprKind::kMultiply ? SizeOp::kMul : SizeOp::kFloorDiv, a, b);
   if (result == kBadSize) return Invalid("integer overflow or division by zero");
   return Arg(result);
 }
 
 // Lists join with + and repeat with *.
-absl::StatusOr<Arg> ListArithmetic(Kind kind, const Arg& a, const Arg& b) {
+absl::StatusOr<Arg> ListArithmetic(ExprKind kind, const Arg& a, const Arg& b) {
   constexpr int64_t kMaxItems = 1 << 20;
-  const bool joins = kind == Kind::kAdd && IsList(b);
-  if (!joins && (kind != Kind::kMultiply || !IsInteger(b)))
+  const bool joins = kind == ExprKind::kAdd && IsList(b);
+  if (!joins && (kind != ExprKind::kMultiply || !IsInteger(b)))
     return Invalid("cannot combine ", a, " and ", b);
   if (joins ? Length(a) + Length(b) > kMaxItems : b.integer() > kMaxItems / (Length(a) + 1))
     return AboveLimit("a list", kMaxItems, "items");
@@ -125,30 +129,31 @@ absl::StatusOr<Arg> ListArithmetic(Kind kind, const Arg& a, const Arg& b) {
   return MakeList(items);
 }
 
-absl::StatusOr<Arg> ConstantArithmetic(Kind kind, const Arg& a, const Arg& b) {
+absl::StatusOr<Arg> ConstantArithmetic(ExprKind kind, const Arg& a, const Arg& b) {
   if (IsList(a)) return ListArithmetic(kind, a, b);
-  if (IsInteger(a) && IsInteger(b) && kind != Kind::kDivide)
+  if (IsInteger(a) && IsInteger(b) && kind != ExprKind::kDivide)
     return IntegerArithmetic(kind, a.integer(), b.integer());
-  if (!a.is_number() || !b.is_number() || kind == Kind::kFloorDivide)
+  if (!a.is_number() || !b.is_number() || kind == ExprKind::kFloorDivide)
     return Invalid("cannot combine ", a, " and ", b);
   if (IsSymbolicArg(a) || IsSymbolicArg(b)) return Unproved(a, b);
   switch (kind) {
-    case Kind::kAdd: return Arg(a.number() + b.number());
-    case Kind::kSubtract: return Arg(a.number() - b.number());
-    case Kind::kMultiply: return Arg(a.number() * b.number());
+    case ExprKind::kAdd: return Arg(a.number() + b.number());
+    case ExprKind::kSubtract: return Arg(a.number() - b.number());
+    case ExprKind::kMultiply: return Arg(a.number() * b.number());
     default: return Arg(a.number() / b.number());
   }
 }
 
 // Whether Test() computes the expression itself.
-bool IsCondition(Kind kind) {
-  return kind == Kind::kNot || kind == Kind::kAnd || kind == Kind::kOr || kind >= Kind::kEqual;
+bool IsCondition(ExprKind kind) {
+  return kind == ExprKind::kNot || kind == ExprKind::kAnd || kind == ExprKind::kOr ||
+         kind >= ExprKind::kEqual;
 }
 
 // The value of a name or a literal, without a copy. Null for any other expression.
 const Arg* Stored(const Expr& expr, std::span<Arg> frame) {
-  if (expr.kind == Kind::kName) return &frame[expr.slot];
-  return expr.kind == Kind::kLiteral ? &expr.literal : nullptr;
+  if (expr.kind == ExprKind::kName) return &frame[expr.slot];
+  return expr.kind == ExprKind::kLiteral ? &expr.literal : nullptr;
 }
 
 }  // namespace
@@ -163,11 +168,11 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
 absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
   if (const Arg* stored = Stored(expr, frame)) return *stored;
   if (IsCondition(expr.kind)) return Test(expr, frame);
-  if (expr.kind == Kind::kIf) {
+  if (expr.kind == ExprKind::kIf) {
     GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
     return Evaluate(expr.children[condition ? 1 : 2], frame);
   }
-  if (expr.kind == Kind::kFor) {
+  if (expr.kind == ExprKind::kFor) {
     GO_ASSIGN_OR_RETURN(const Arg list, Evaluate(expr.children[0], frame));
     if (!IsList(list)) return Invalid("expected a list after 'in', found ", list);
     Args items = Items(list);
@@ -178,12 +183,12 @@ absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
     return MakeList(items);
   }
   // Most calls ask one thing of one name.
-  if (expr.kind == Kind::kFunction && expr.children.size() == 1) {
+  if (expr.kind == ExprKind::kFunction && expr.children.size() == 1) {
     if (const Arg* only = Stored(expr.children[0], frame)) return CallFunction(expr, {only, 1});
   }
   Args operands;
-  operands.reserve(expr.kind == Kind::kDefinition ? expr.definition->num_slots
-                                                  : expr.children.size());
+  operands.reserve(expr.kind == ExprKind::kDefinition ? expr.definition->num_slots
+                                                      : expr.children.size());
   for (const Expr& child : expr.children) {
     if (const Arg* stored = Stored(child, frame)) {
       // A plain copy, and so far cheaper than making the items.
@@ -199,7 +204,7 @@ absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
 }
 
 absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
-  if (expr.kind >= Kind::kEqual) {
+  if (expr.kind >= ExprKind::kEqual) {
     return With(expr.children[0], frame, [&](const Arg& a) {
       return With(expr.children[1], frame,
                   [&](const Arg& b) { return Compare(expr.kind, a, b, symbolic); });
@@ -207,8 +212,8 @@ absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
   }
   if (IsCondition(expr.kind)) {
     GO_ASSIGN_OR_RETURN(const bool first, Test(expr.children[0], frame));
-    if (expr.kind == Kind::kNot) return !first;
-    return first == (expr.kind == Kind::kOr) ? first : Test(expr.children[1], frame);
+    if (expr.kind == ExprKind::kNot) return !first;
+    return first == (expr.kind == ExprKind::kOr) ? first : Test(expr.children[1], frame);
   }
   return With(expr, frame, [](const Arg& value) -> absl::StatusOr<bool> {
     if (value.kind() == Arg::Kind::kBool) return value.flag();
@@ -250,50 +255,51 @@ absl::Status Evaluator::Let(const Statement& statement, std::span<Arg> frame) {
 
 absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
   switch (expr.kind) {
-    case Kind::kList: return MakeList(operands);
-    case Kind::kOp:
+    case ExprKind::kList: return MakeList(operands);
+    case ExprKind::kOp:
       // So that a loop which adds nodes stops before they fill memory.
       steps += 8;
       return match_.Add(expr.op, std::move(operands));
-    case Kind::kFunction: return CallFunction(expr, operands);
-    case Kind::kDefinition:
+    case ExprKind::kFunction: return CallFunction(expr, operands);
+    case ExprKind::kDefinition:
       operands.resize(expr.definition->num_slots);
       for (const Statement& let : expr.definition->lets) GO_RETURN_IF_ERROR(Let(let, operands));
       return Evaluate(expr.definition->result, operands);
-    case Kind::kIndex: return Index(operands[0], operands[1]);
-    case Kind::kSlice: return Slice(operands[0], operands[1], operands[2]);
+    case ExprKind::kIndex: return Index(operands[0], operands[1]);
+    case ExprKind::kSlice: return Slice(operands[0], operands[1], operands[2]);
     default: break;
   }
   if (std::ranges::any_of(operands, &Arg::is_value)) return TensorArithmetic(expr.kind, operands);
-  if (expr.kind == Kind::kNegate) return ConstantArithmetic(Kind::kMultiply, operands[0], -1);
+  if (expr.kind == ExprKind::kNegate)
+    return ConstantArithmetic(ExprKind::kMultiply, operands[0], -1);
   return ConstantArithmetic(expr.kind, operands[0], operands[1]);
 }
 
-absl::StatusOr<Arg> Evaluator::TensorArithmetic(Kind kind, Args& operands) {
+absl::StatusOr<Arg> Evaluator::TensorArithmetic(ExprKind kind, Args& operands) {
   if (!building) return Invalid("arithmetic on tensors adds a node, which a check cannot do");
   // PyTorch, and so every pattern, has the number second.
-  if ((kind == Kind::kAdd || kind == Kind::kMultiply) && !operands[0].is_value()) {
+  if ((kind == ExprKind::kAdd || kind == ExprKind::kMultiply) && !operands[0].is_value()) {
     std::swap(operands[0], operands[1]);
   }
   switch (kind) {
-    case Kind::kNegate: return match_.Add(IdOf(Op::kNeg), std::move(operands));
-    case Kind::kAdd: return match_.Add(IdOf(Op::kAdd), std::move(operands));
-    case Kind::kSubtract: return match_.Add(IdOf(Op::kSub), std::move(operands));
-    case Kind::kMultiply: return match_.Add(IdOf(Op::kMul), std::move(operands));
-    case Kind::kDivide: return match_.Add(IdOf(Op::kDiv), std::move(operands));
+    case ExprKind::kNegate: return match_.Add(IdOf(Op::kNeg), std::move(operands));
+    case ExprKind::kAdd: return match_.Add(IdOf(Op::kAdd), std::move(operands));
+    case ExprKind::kSubtract: return match_.Add(IdOf(Op::kSub), std::move(operands));
+    case ExprKind::kMultiply: return match_.Add(IdOf(Op::kMul), std::move(operands));
+    case ExprKind::kDivide: return match_.Add(IdOf(Op::kDiv), std::move(operands));
     default: return Invalid("'//' takes integers, not tensors");
   }
 }
 
 std::string Evaluator::WhyFalse(const Expr& expr, std::span<Arg> frame) {
-  if (expr.kind == Kind::kAnd) {
+  if (expr.kind == ExprKind::kAnd) {
     return WhyFalse(expr.children[Test(expr.children[0], frame).value_or(false) ? 1 : 0], frame);
   }
-  const bool negated = expr.kind == Kind::kNot;
+  const bool negated = expr.kind == ExprKind::kNot;
   const Expr& part = negated ? expr.children[0] : expr;
   std::vector<std::string> facts;
   for (const Expr& child : part.children) {
-    if (child.kind == Kind::kLiteral || child.text.empty()) continue;
+    if (child.kind == ExprKind::kLiteral || child.text.empty()) continue;
     const absl::StatusOr<Arg> value = Evaluate(child, frame);
     if (value.ok() && !value->is_value() && value->kind() != Arg::Kind::kValues) {
       facts.push_back(Cat(child.text, " is ", *value));

@@ -8,11 +8,11 @@
 namespace graphopt {
 namespace {
 
-using Kind = Expr::Kind;
+using ExprKind = Expr::Kind;
 
 struct Operator {
   std::string_view symbol;
-  Kind kind;
+  ExprKind kind;
   int level;  // higher binds tighter
 };
 
@@ -23,23 +23,23 @@ constexpr int kNotLevel = 2;
 constexpr int kComparisonLevel = 3;
 constexpr int kNegateLevel = 6;
 constexpr auto kOperators = std::to_array<Operator>({
-    {"or", Kind::kOr, 0},
-    {"and", Kind::kAnd, 1},
-    {"==", Kind::kEqual, kComparisonLevel},
-    {"!=", Kind::kNotEqual, kComparisonLevel},
-    {"<", Kind::kLess, kComparisonLevel},
-    {"<=", Kind::kLessEqual, kComparisonLevel},
-    {">", Kind::kGreater, kComparisonLevel},
-    {">=", Kind::kGreaterEqual, kComparisonLevel},
-    {"+", Kind::kAdd, 4},
-    {"-", Kind::kSubtract, 4},
-    {"*", Kind::kMultiply, 5},
-    {"/", Kind::kDivide, 5},
-    {"//", Kind::kFloorDivide, 5},
+    {"or", ExprKind::kOr, 0},
+    {"and", ExprKind::kAnd, 1},
+    {"==", ExprKind::kEqual, kComparisonLevel},
+    {"!=", ExprKind::kNotEqual, kComparisonLevel},
+    {"<", ExprKind::kLess, kComparisonLevel},
+    {"<=", ExprKind::kLessEqual, kComparisonLevel},
+    {">", ExprKind::kGreater, kComparisonLevel},
+    {">=", ExprKind::kGreaterEqual, kComparisonLevel},
+    {"+", ExprKind::kAdd, 4},
+    {"-", ExprKind::kSubtract, 4},
+    {"*", ExprKind::kMultiply, 5},
+    {"/", ExprKind::kDivide, 5},
+    {"//", ExprKind::kFloorDivide, 5},
 });
 
 template <typename... Children>
-Expr Make(Kind kind, Children... children) {
+Expr Make(ExprKind kind, Children... children) {
   Expr expr{kind};
   (expr.children.push_back(std::move(children)), ...);
   return expr;
@@ -80,7 +80,7 @@ absl::StatusOr<Expr> RuleParser::ParseFor(const Token& name) {
   GO_RETURN_IF_ERROR(lexer_.Expect("in"));
   GO_ASSIGN_OR_RETURN(Expr list, ParseExpr());
   GO_RETURN_IF_ERROR(lexer_.Expect("]"));
-  Expr loop = Make(Kind::kFor, std::move(list), std::move(item));
+  Expr loop = Make(ExprKind::kFor, std::move(list), std::move(item));
   loop.slot = slot;
   return loop;
 }
@@ -97,7 +97,7 @@ absl::StatusOr<Expr> RuleParser::ParseConditional(Expr then) {
   GO_ASSIGN_OR_RETURN(Expr condition, ParseOperators(0));
   GO_RETURN_IF_ERROR(lexer_.Expect("else"));
   GO_ASSIGN_OR_RETURN(Expr otherwise, ParseExpr());
-  return Make(Kind::kIf, std::move(condition), std::move(then), std::move(otherwise));
+  return Make(ExprKind::kIf, std::move(condition), std::move(then), std::move(otherwise));
 }
 
 // Takes the operators of `level` and above.
@@ -109,13 +109,13 @@ absl::StatusOr<Expr> RuleParser::ParseOperators(int level) {
   if (negate || (level <= kNotLevel && lexer_.Sees("not"))) {
     lexer_.Next();
     GO_ASSIGN_OR_RETURN(Expr operand, ParseOperators(negate ? kNegateLevel : kNotLevel));
-    left = Make(negate ? Kind::kNegate : Kind::kNot, std::move(operand));
+    left = Make(negate ? ExprKind::kNegate : ExprKind::kNot, std::move(operand));
   } else {
     GO_ASSIGN_OR_RETURN(left, ParsePostfix());
   }
   bool compared = false;
   while (true) {
-    if (left.kind != Kind::kLiteral) left.text = lexer_.TextSince(first).substr(0, kShownBytes);
+    if (left.kind != ExprKind::kLiteral) left.text = lexer_.TextSince(first).substr(0, kShownBytes);
     const Operator* op = NextOperator(lexer_, level);
     if (op == nullptr) return left;
     if (op->level == kComparisonLevel && std::exchange(compared, true)) {
@@ -139,9 +139,9 @@ absl::StatusOr<Expr> RuleParser::ParseSubscripts(Expr expr) {
     GO_ASSIGN_OR_RETURN(Expr start, lexer_.Sees(":") ? Expr{} : ParseExpr());
     if (lexer_.Accept(":")) {
       GO_ASSIGN_OR_RETURN(Expr end, lexer_.Sees("]") ? Expr{} : ParseExpr());
-      expr = Make(Kind::kSlice, std::move(expr), std::move(start), std::move(end));
+      expr = Make(ExprKind::kSlice, std::move(expr), std::move(start), std::move(end));
     } else {
-      expr = Make(Kind::kIndex, std::move(expr), std::move(start));
+      expr = Make(ExprKind::kIndex, std::move(expr), std::move(start));
     }
     GO_RETURN_IF_ERROR(lexer_.Expect("]"));
   }
@@ -165,7 +165,7 @@ absl::StatusOr<Expr> RuleParser::ParsePrimary() {
     GO_RETURN_IF_ERROR(lexer_.Expect(")"));
   } else if (lexer_.Sees("[")) {
     if (const std::optional<Token> name = LoopName(lexer_)) return ParseFor(*name);
-    expr.kind = Kind::kList;
+    expr.kind = ExprKind::kList;
     GO_ASSIGN_OR_RETURN(expr.children, ParseExprList("]"));
   } else if (lexer_.SeesConstant()) {
     GO_ASSIGN_OR_RETURN(expr.literal, lexer_.ExpectConstant());
@@ -173,7 +173,7 @@ absl::StatusOr<Expr> RuleParser::ParsePrimary() {
     return ParseCall();
   } else {
     GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("an expression"));
-    expr.kind = Kind::kName;
+    expr.kind = ExprKind::kName;
     expr.slot = FindName(name.text);
     if (expr.slot < 0)
       return lexer_.Error(name, "'", name.text, "' is not bound by the pattern or a 'let'");
@@ -187,7 +187,7 @@ absl::StatusOr<Expr> RuleParser::ParseCall() {
   if (const OpId op = FormWithoutDraws(contents_.FindOp(name.text))) {
     if (!(*contents_.ops)[op].pure)
       return lexer_.Error(name, "a rule cannot add '", name.text, "', which is not pure");
-    call.kind = Kind::kOp;
+    call.kind = ExprKind::kOp;
     call.op = op;
     builds_ = true;
     GO_ASSIGN_OR_RETURN(call.children, ParseArguments<Expr>(name, op, [&] { return ParseExpr(); }));
@@ -195,13 +195,13 @@ absl::StatusOr<Expr> RuleParser::ParseCall() {
   }
   int arity = 0;
   if (const auto found = contents_.functions.find(name.text); found != contents_.functions.end()) {
-    call.kind = Kind::kFunction;
+    call.kind = ExprKind::kFunction;
     call.function = found->second;
     arity = call.function->arity;
     builds_ = builds_ || call.function->builds;
   } else if (const auto defined = contents_.definitions.find(name.text);
              defined != contents_.definitions.end()) {
-    call.kind = Kind::kDefinition;
+    call.kind = ExprKind::kDefinition;
     call.definition = defined->second;
     arity = call.definition->arity;
     builds_ = builds_ || call.definition->builds;

@@ -12,7 +12,7 @@
 namespace graphopt::python {
 namespace {
 
-nb::list ToPython(const std::vector<PlanSummary::Step>& steps) {
+nb::list StepsToPython(const std::vector<PlanSummary::Step>& steps) {
   nb::list list;
   for (const PlanSummary::Step& step : steps) {
     list.append(nb::make_tuple(step.kind, step.description, step.bytes_read, step.bytes_written,
@@ -23,8 +23,8 @@ nb::list ToPython(const std::vector<PlanSummary::Step>& steps) {
 
 nb::tuple PlanOf(const Executable& executable) {
   const PlanSummary& plan = executable.plan();
-  return nb::make_tuple(ToString(plan.device), plan.device_name, ToPython(plan.setup),
-                        ToPython(plan.steps), plan.peak_bytes, plan.warnings);
+  return nb::make_tuple(ToString(plan.device), plan.device_name, StepsToPython(plan.setup),
+                        StepsToPython(plan.steps), plan.peak_bytes, plan.warnings);
 }
 
 // For each input without data that a run writes, the name of the result.

@@ -52,7 +52,7 @@ auto Released(const Work& work) {
   return OrThrow(work());
 }
 
-nb::list ToPython(const std::vector<Fp8Report::Product>& products) {
+nb::list ProductsToPython(const std::vector<Fp8Report::Product>& products) {
   nb::list list;
   for (const Fp8Report::Product& product : products) {
     const bool converted = product.reason.empty();
@@ -64,7 +64,7 @@ nb::list ToPython(const std::vector<Fp8Report::Product>& products) {
   return list;
 }
 
-nb::list ToPython(const std::vector<Explanation::Site>& sites) {
+nb::list SitesToPython(const std::vector<Explanation::Site>& sites) {
   nb::list list;
   for (const Explanation::Site& site : sites)
     list.append(nb::make_tuple(site.node, site.source, site.reason));
@@ -73,7 +73,8 @@ nb::list ToPython(const std::vector<Explanation::Site>& sites) {
 
 nb::tuple ConvertedToFp8(Graph graph, const Fp8Options& options) {
   const Fp8Report report = Released([&] { return ConvertToFp8(graph, options); });
-  return nb::make_tuple(std::move(graph), ToPython(report.converted), ToPython(report.skipped));
+  return nb::make_tuple(std::move(graph), ProductsToPython(report.converted),
+                        ProductsToPython(report.skipped));
 }
 
 nb::tuple WithFp8Weights(const Registry& registry, Graph graph) {
@@ -93,8 +94,8 @@ nb::tuple Explained(const Registry& registry, const Graph& graph, const std::str
                     const OptimizeOptions& options) {
   const Explanation explanation =
       Released([&] { return Explain(graph, registry, rule, WithFolding(options, registry)); });
-  return nb::make_tuple(explanation.disabled, ToPython(explanation.fired),
-                        ToPython(explanation.misses));
+  return nb::make_tuple(explanation.disabled, SitesToPython(explanation.fired),
+                        SitesToPython(explanation.misses));
 }
 
 Registry WithFile(Registry registry, const std::filesystem::path& path) {

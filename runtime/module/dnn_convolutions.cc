@@ -64,13 +64,13 @@ const absl::StatusOr<Library>& Dnn() {
   return *kLibrary;
 }
 
-absl::Status Check(cudnnStatus_t status, std::string_view call) {
+absl::Status CheckDnn(cudnnStatus_t status, std::string_view call) {
   return status == CUDNN_STATUS_SUCCESS ? absl::OkStatus()
                                         : Internal(call, ": ", Dnn()->GetErrorString(status));
 }
 
-#define GO_CALL(name, ...) Check(Dnn()->name(__VA_ARGS__), "cudnn" #name)
-#define GO_CREATE(name, owner) Check(CreateInto(owner, Dnn()->name), "cudnn" #name)
+#define GO_CALL(name, ...) CheckDnn(Dnn()->name(__VA_ARGS__), "cudnn" #name)
+#define GO_CREATE(name, owner) CheckDnn(CreateInto(owner, Dnn()->name), "cudnn" #name)
 
 template <auto Member, typename Handle>
 void Release(Handle handle) {
@@ -79,7 +79,7 @@ void Release(Handle handle) {
 template <typename Handle, auto Member>
 using DnnOwned = Owned<Handle, Release<Member, Handle>>;
 
-cudnnDataType_t TypeOf(DType dtype) {
+cudnnDataType_t DnnTypeOf(DType dtype) {
   switch (dtype) {
     case DType::kF16: return CUDNN_DATA_HALF;
     case DType::kBF16: return CUDNN_DATA_BFLOAT16;
@@ -102,7 +102,7 @@ struct Description {
 
 absl::StatusOr<Description> Describe(const Convolution& problem) {
   Description described;
-  const cudnnDataType_t type = TypeOf(problem.dtype);
+  const cudnnDataType_t type = DnnTypeOf(problem.dtype);
   const int rank = 2 + problem.spatial_rank();
   for (const auto& [tensor, role] :
        {std::pair(&described.input, kInput), std::pair(&described.output, kOutput)}) {

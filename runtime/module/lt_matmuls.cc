@@ -12,7 +12,7 @@ namespace {
 // What the manual advises for Hopper and later.
 constexpr uint64_t kWorkspaceBytes = uint64_t{32} << 20;
 
-absl::Status Check(cublasStatus_t status, std::string_view call) {
+absl::Status CheckLt(cublasStatus_t status, std::string_view call) {
   return status == CUBLAS_STATUS_SUCCESS
              ? absl::OkStatus()
              : Internal(call, " gave status ", static_cast<int>(status));
@@ -22,24 +22,24 @@ absl::Status Check(cublasStatus_t status, std::string_view call) {
 template <typename T>
 absl::Status Set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t attribute,
                  T value) {
-  return Check(cublasLtMatmulDescSetAttribute(description, attribute,
-                                              static_cast<const void*>(&value), sizeof(T)),
-               "cublasLtMatmulDescSetAttribute");
+  return CheckLt(cublasLtMatmulDescSetAttribute(description, attribute,
+                                                static_cast<const void*>(&value), sizeof(T)),
+                 "cublasLtMatmulDescSetAttribute");
 }
 template <typename T>
 absl::Status Set(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attribute,
                  T value) {
-  return Check(cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof value),
-               "cublasLtMatrixLayoutSetAttribute");
+  return CheckLt(cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof value),
+                 "cublasLtMatrixLayoutSetAttribute");
 }
 template <typename T>
 absl::Status Set(cublasLtMatmulPreference_t preference,
                  cublasLtMatmulPreferenceAttributes_t attribute, T value) {
-  return Check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value),
-               "cublasLtMatmulPreferenceSetAttribute");
+  return CheckLt(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value),
+                 "cublasLtMatmulPreferenceSetAttribute");
 }
 
-cudaDataType_t TypeOf(DType dtype) {
+cudaDataType_t LtTypeOf(DType dtype) {
   switch (dtype) {
     case DType::kE4M3FN: return CUDA_R_8F_E4M3;
     case DType::kE5M2: return CUDA_R_8F_E5M2;
@@ -102,7 +102,7 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
   const LtProblem& problem = prepared.problem;
   // Plain 32F, so that f32 never becomes TF32.
   const bool twice = problem.d.dtype == DType::kF64;
-  GO_RETURN_IF_ERROR(Check(
+  GO_RETURN_IF_ERROR(CheckLt(
       CreateInto(prepared.description, cublasLtMatmulDescCreate,
                  twice ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, twice ? CUDA_R_64F : CUDA_R_32F),
       "cublasLtMatmulDescCreate"));
@@ -118,7 +118,7 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
       Set<uint32_t>(description, CUBLASLT_MATMUL_DESC_EPILOGUE, EpilogueOf(problem)));
   if (problem.bias) {
     GO_RETURN_IF_ERROR(
-        Set<int32_t>(description, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, TypeOf(*problem.bias)));
+        Set<int32_t>(description, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, LtTypeOf(*problem.bias)));
   }
   // The heuristic looks at these, and at their alignment. The real ones come with each call.
   GO_RETURN_IF_ERROR(SetAddresses(description, problem, AllFrom(workspace_.get(), nullptr)));
@@ -126,9 +126,10 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
   for (const auto& [layout, matrix] :
        {std::pair(&prepared.a, problem.a), std::pair(&prepared.b, problem.b),
         std::pair(&prepared.d, problem.d)}) {
-    GO_RETURN_IF_ERROR(Check(CreateInto(*layout, cublasLtMatrixLayoutCreate, TypeOf(matrix.dtype),
-                                        matrix.rows, matrix.columns, matrix.leading),
-                             "cublasLtMatrixLayoutCreate"));
+    GO_RETURN_IF_ERROR(
+        CheckLt(CreateInto(*layout, cublasLtMatrixLayoutCreate, LtTypeOf(matrix.dtype), matrix.rows,
+                           matrix.columns, matrix.leading),
+                "cublasLtMatrixLayoutCreate"));
     if (problem.batch == 1) continue;
     GO_RETURN_IF_ERROR(Set(layout->get(), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
                            static_cast<int32_t>(problem.batch)));
@@ -141,8 +142,8 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
 absl::Status LtMatmuls::ChooseAlgorithm(Prepared& prepared) const {
   const LtProblem& problem = prepared.problem;
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference;
-  GO_RETURN_IF_ERROR(Check(CreateInto(preference, cublasLtMatmulPreferenceCreate),
-                           "cublasLtMatmulPreferenceCreate"));
+  GO_RETURN_IF_ERROR(CheckLt(CreateInto(preference, cublasLtMatmulPreferenceCreate),
+                             "cublasLtMatmulPreferenceCreate"));
   GO_RETURN_IF_ERROR(
       Set(preference.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes));
   // The other schemes add a split sum's parts in the result's type.
@@ -178,17 +179,17 @@ absl::Status LtMatmuls::CheckThatReluKeepsNan(const Prepared& prepared, cudaStre
   const int64_t source_bytes = largest + 128 * (problem.a.rows + 4);
   Owned<void*, cudaFree> source;
   Owned<void*, cudaFree> result;
-  GO_RETURN_IF_ERROR(cuda::Check(CreateInto(source, cudaMalloc, source_bytes), "cudaMalloc"));
-  GO_RETURN_IF_ERROR(cuda::Check(CreateInto(result, cudaMalloc, result_bytes), "cudaMalloc"));
+  GO_RETURN_IF_ERROR(Check(CreateInto(source, cudaMalloc, source_bytes), "cudaMalloc"));
+  GO_RETURN_IF_ERROR(Check(CreateInto(result, cudaMalloc, result_bytes), "cudaMalloc"));
   // All ones is a NaN in each type that cuBLASLt takes.
   GO_RETURN_IF_ERROR(
-      cuda::Check(cudaMemsetAsync(source.get(), 0xFF, source_bytes, stream), "cudaMemsetAsync"));
+      Check(cudaMemsetAsync(source.get(), 0xFF, source_bytes, stream), "cudaMemsetAsync"));
   GO_RETURN_IF_ERROR(Call(prepared, AllFrom(source.get(), result.get()), stream));
   Tensor first({problem.d.dtype, {}});
-  GO_RETURN_IF_ERROR(cuda::Check(cudaMemcpyAsync(first.data(), result.get(), first.bytes().size(),
-                                                 cudaMemcpyDeviceToHost, stream),
-                                 "cudaMemcpyAsync"));
-  GO_RETURN_IF_ERROR(cuda::Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize"));
+  GO_RETURN_IF_ERROR(Check(cudaMemcpyAsync(first.data(), result.get(), first.bytes().size(),
+                                           cudaMemcpyDeviceToHost, stream),
+                           "cudaMemcpyAsync"));
+  GO_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize"));
   return std::isnan(first.GetFloat(0)) ? absl::OkStatus()
                                        : Unimplemented("cuBLASLt's relu drops NaN");
 }
@@ -196,10 +197,9 @@ absl::Status LtMatmuls::CheckThatReluKeepsNan(const Prepared& prepared, cudaStre
 absl::StatusOr<int> LtMatmuls::Prepare(const LtProblem& problem, cudaStream_t stream) {
   const auto known = std::ranges::find(prepared_, problem, &Prepared::problem);
   if (known != prepared_.end()) return static_cast<int>(known - prepared_.begin());
-  if (!handle_) GO_RETURN_IF_ERROR(Check(CreateInto(handle_, cublasLtCreate), "cublasLtCreate"));
+  if (!handle_) GO_RETURN_IF_ERROR(CheckLt(CreateInto(handle_, cublasLtCreate), "cublasLtCreate"));
   if (!workspace_)
-    GO_RETURN_IF_ERROR(
-        cuda::Check(CreateInto(workspace_, cudaMalloc, kWorkspaceBytes), "cudaMalloc"));
+    GO_RETURN_IF_ERROR(Check(CreateInto(workspace_, cudaMalloc, kWorkspaceBytes), "cudaMalloc"));
   Prepared prepared;
   prepared.problem = problem;
   GO_RETURN_IF_ERROR(Describe(prepared));
@@ -225,9 +225,9 @@ absl::Status LtMatmuls::Call(const Prepared& prepared, const LtOperands& operand
         prepared.b.get(), &beta, problem.c ? operands.c : operands.d, prepared.d.get(), operands.d,
         prepared.d.get(), &prepared.algorithm, workspace_.get(), kWorkspaceBytes, stream);
   };
-  return Check(problem.d.dtype == DType::kF64 ? call(problem.alpha)
-                                              : call(static_cast<float>(problem.alpha)),
-               "cublasLtMatmul");
+  return CheckLt(problem.d.dtype == DType::kF64 ? call(problem.alpha)
+                                                : call(static_cast<float>(problem.alpha)),
+                 "cublasLtMatmul");
 }
 
 }  // namespace graphopt::cuda

@@ -12,7 +12,7 @@ int64_t IsNotOne(int64_t size) {
   return Combine(SizeOp::kEqual, Combine(SizeOp::kEqual, size, 1), 0);
 }
 
-StridedView At(const StridedView& layout, const SizeBindings& sizes) {
+StridedView LayoutAt(const StridedView& layout, const SizeBindings& sizes) {
   return {Evaluate(layout.shape, sizes), Evaluate(layout.strides, sizes), 0};
 }
 
@@ -44,8 +44,9 @@ void Importer::NoteFragileCopy(const Spelling& spelling, const RecordedCall& cal
   std::set<Symbol> symbols;
   for (const int64_t size : from.general_layout().shape) CollectSymbols(size, symbols);
   for (const Symbol& symbol : symbols) {
-    const StridedView before = At(from.general_layout(), {{symbol.name, 1}});
-    const StridedView after = At(recorded(call.results[0]).general_layout(), {{symbol.name, 1}});
+    const StridedView before = LayoutAt(from.general_layout(), {{symbol.name, 1}});
+    const StridedView after =
+        LayoutAt(recorded(call.results[0]).general_layout(), {{symbol.name, 1}});
     const auto is_real = [](int64_t size) { return size > 0 && !IsSymbolic(size); };
     if (symbol.min > 1 || !std::ranges::all_of(before.shape, is_real) ||
         !before.FitsIn(INT64_MAX / 2) || Product(before.shape) != Product(after.shape))

@@ -167,7 +167,7 @@ absl::StatusOr<Object> RebuildTensor(const Items& args, bool with_dtype) {
   return Object{.kind = Kind::kTensor, .dtype = args[with_dtype ? 6 : 0]->dtype, .items = args};
 }
 
-absl::StatusOr<Object> Call(Kind function, const Items& args) {
+absl::StatusOr<Object> Invoke(Kind function, const Items& args) {
   switch (function) {
     case Kind::kRebuildTensor: return RebuildTensor(args, false);
     case Kind::kRebuildTensorWithDType: return RebuildTensor(args, true);
@@ -378,7 +378,7 @@ class Unpickler {
   absl::Status Reduce() {
     GO_ASSIGN_OR_RETURN(const Items call, Pop(2));
     if (call[1]->kind != Kind::kTuple) return Invalid("a call's arguments are no tuple");
-    GO_ASSIGN_OR_RETURN(Object result, Call(call[0]->kind, call[1]->items));
+    GO_ASSIGN_OR_RETURN(Object result, Invoke(call[0]->kind, call[1]->items));
     return Push(std::move(result));
   }
 

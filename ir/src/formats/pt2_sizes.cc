@@ -95,11 +95,11 @@ Result Apply(std::string_view name, const std::vector<Ratio>& args) {
 }
 
 // Both texts are Python expressions.
-class Parser {
+class SizeParser {
  public:
   using SymbolOf = std::function<absl::StatusOr<int64_t>(const std::string&)>;
 
-  Parser(std::string_view text, SymbolOf symbol_of, Pt2Sizes::ShapeOf shape_of = nullptr)
+  SizeParser(std::string_view text, SymbolOf symbol_of, Pt2Sizes::ShapeOf shape_of = nullptr)
       : lexer_(text, "<size>"), symbol_of_(std::move(symbol_of)), shape_of_(std::move(shape_of)) {}
 
   absl::StatusOr<int64_t> Run() {
@@ -250,7 +250,7 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
   };
   std::vector<std::pair<int64_t, int64_t>> equations;
   for (const auto& [text, hint] : hints) {
-    const absl::StatusOr<int64_t> size = Parser(text, provisional).Run();
+    const absl::StatusOr<int64_t> size = SizeParser(text, provisional).Run();
     if (size.ok() && hint >= 0) equations.emplace_back(*size, hint);
   }
   const SizeBindings examples = SolveSizes(equations);
@@ -275,7 +275,8 @@ absl::StatusOr<int64_t> Pt2Sizes::Read(const Json& size, const std::set<Symbol>*
       return symbols_.at(name);
     return Unimplemented(name, " is no size of the program's tensors");
   };
-  GO_ASSIGN_OR_RETURN(const int64_t result, At(Parser(text, symbol_of).Run(), "the size ", text));
+  GO_ASSIGN_OR_RETURN(const int64_t result,
+                      At(SizeParser(text, symbol_of).Run(), "the size ", text));
   return known_[std::string(text)] = result;
 }
 
@@ -284,7 +285,7 @@ absl::StatusOr<int64_t> Pt2Sizes::ReadGuard(std::string_view text, const ShapeOf
     if (symbols_.contains(name)) return symbols_.at(name);
     return Invalid("unknown name '", name, "'");
   };
-  return Parser(text, symbol_of, shape_of).Run();
+  return SizeParser(text, symbol_of, shape_of).Run();
 }
 
 }  // namespace graphopt

@@ -9,7 +9,7 @@
 namespace graphopt::thunder {
 namespace {
 
-using Kind = Expr::Kind;
+using ExprKind = Expr::Kind;
 
 class Parser {
  public:
@@ -42,8 +42,8 @@ class Parser {
 
  private:
   static bool IsTarget(const Expr& expr) {
-    if (expr.kind != Kind::kSequence) {
-      return expr.kind == Kind::kName && expr.name.find('.') == std::string::npos;
+    if (expr.kind != ExprKind::kSequence) {
+      return expr.kind == ExprKind::kName && expr.name.find('.') == std::string::npos;
     }
     return std::ranges::all_of(expr.items, IsTarget);
   }
@@ -63,7 +63,7 @@ class Parser {
   absl::StatusOr<Expr> Tuple() {
     GO_ASSIGN_OR_RETURN(Expr first, Single(0));
     if (!lexer_.Sees(",")) return first;
-    Expr tuple{.kind = Kind::kSequence};
+    Expr tuple{.kind = ExprKind::kSequence};
     tuple.items.push_back(std::move(first));
     while (lexer_.Accept(",") && !AtEnd() && !lexer_.Sees("=")) {
       GO_ASSIGN_OR_RETURN(tuple.items.emplace_back(), Single(0));
@@ -75,7 +75,7 @@ class Parser {
     GO_ASSIGN_OR_RETURN(Expr expr, Atom(depth));
     while (lexer_.Accept("[")) {
       if (++depth > kMaxNesting) return TooDeep();
-      Expr subscript{.kind = Kind::kSubscript};
+      Expr subscript{.kind = ExprKind::kSubscript};
       subscript.items.push_back(std::move(expr));
       GO_ASSIGN_OR_RETURN(subscript.items.emplace_back(), Single(depth + 1));
       if (!lexer_.Accept("]")) return Expected("']'");
@@ -99,15 +99,16 @@ class Parser {
       return Expr{.constant = *constant};
     }
     if (lexer_.Accept("-")) {
-      Expr negation{.kind = Kind::kNegation};
+      Expr negation{.kind = ExprKind::kNegation};
       GO_ASSIGN_OR_RETURN(negation.items.emplace_back(), Single(depth + 1));
       return negation;
     }
-    if (lexer_.Accept("...")) return Expr{.kind = Kind::kName, .name = "..."};
-    if (lexer_.Accept("[")) return Items({.kind = Kind::kSequence, .is_list = true}, "]", depth);
-    if (lexer_.Accept("{")) return Items({.kind = Kind::kDict}, "}", depth);
+    if (lexer_.Accept("...")) return Expr{.kind = ExprKind::kName, .name = "..."};
+    if (lexer_.Accept("["))
+      return Items({.kind = ExprKind::kSequence, .is_list = true}, "]", depth);
+    if (lexer_.Accept("{")) return Items({.kind = ExprKind::kDict}, "}", depth);
     if (lexer_.Accept("(")) {
-      Expr tuple{.kind = Kind::kSequence};
+      Expr tuple{.kind = ExprKind::kSequence};
       if (lexer_.Accept(")")) return tuple;
       GO_ASSIGN_OR_RETURN(Expr first, Single(depth + 1));
       if (lexer_.Accept(")")) return first;
@@ -117,14 +118,14 @@ class Parser {
     }
     if (next != Token::Kind::kName) return Expected("a name, a constant or a bracket");
     std::string name = lexer_.Next().text;
-    if (!lexer_.Accept("(")) return Expr{.kind = Kind::kName, .name = std::move(name)};
-    return Items({.kind = Kind::kCall, .name = std::move(name)}, ")", depth);
+    if (!lexer_.Accept("(")) return Expr{.kind = ExprKind::kName, .name = std::move(name)};
+    return Items({.kind = ExprKind::kCall, .name = std::move(name)}, ")", depth);
   }
 
   absl::StatusOr<Expr> Items(Expr expr, std::string_view close, int depth) {
     while (!lexer_.Accept(close)) {
-      std::string keyword = expr.kind == Kind::kCall ? lexer_.AcceptKeyword() : "";
-      if (expr.kind == Kind::kDict) {
+      std::string keyword = expr.kind == ExprKind::kCall ? lexer_.AcceptKeyword() : "";
+      if (expr.kind == ExprKind::kDict) {
         GO_ASSIGN_OR_RETURN(const Expr key, Single(depth + 1));
         if (!lexer_.Accept(":")) return Expected("':'");
         if (key.constant.kind() == Arg::Kind::kString) keyword = key.constant.text();
@@ -142,7 +143,7 @@ class Parser {
 };
 
 void CollectNames(const Expr& expr, std::vector<std::string_view>& names) {
-  if (expr.kind == Kind::kName && expr.name != "_") names.emplace_back(expr.name);
+  if (expr.kind == ExprKind::kName && expr.name != "_") names.emplace_back(expr.name);
   for (const Expr& item : expr.items) CollectNames(item, names);
 }
 
