@@ -13,7 +13,7 @@ Registry With(std::string_view rules, Registry registry = Registry()) {
 }
 
 // Also checks that the graph is as it was.
-std::string Refusal(std::string_view rule, std::string_view text) {
+std::string FirstRefusal(std::string_view rule, std::string_view text) {
   Graph graph = Parse(text);
   Report report = Must(Optimize(graph, With(Cat("rule r exact shared { ", rule, " }"))));
   EXPECT_EQ(Body(graph), Body(Parse(text)));
@@ -21,15 +21,16 @@ std::string Refusal(std::string_view rule, std::string_view text) {
 }
 
 TEST(Engine, RefusesAnUnsoundEdit) {
-  EXPECT_EQ(Refusal("match mul(x, 1) replace x", "graph(x: i32[2]) { return mul(x, 1.0) }"),
+  EXPECT_EQ(FirstRefusal("match mul(x, 1) replace x", "graph(x: i32[2]) { return mul(x, 1.0) }"),
             "it gives i32[2] in place of f32[2]");
-  EXPECT_EQ(Refusal("match neg(x) as r replace abs(r)", "graph(x: f32[2]) { return neg(x) }"),
+  EXPECT_EQ(FirstRefusal("match neg(x) as r replace abs(r)", "graph(x: f32[2]) { return neg(x) }"),
             "it uses a value that it replaces");
-  EXPECT_EQ(Refusal("match sin(x), mul(x, y) replace cos(y), x",
-                    "graph(x: f32[2]) { return mul(x, exp(sin(x))) }"),
+  EXPECT_EQ(FirstRefusal("match sin(x), mul(x, y) replace cos(y), x",
+                         "graph(x: f32[2]) { return mul(x, exp(sin(x))) }"),
             "it would form a cycle");
-  EXPECT_THAT(Refusal("match neg(x) replace mm(abs(x), x)", "graph(x: f32[2]) { return neg(x) }"),
-              HasSubstr("mm: expected two matrices"));
+  EXPECT_THAT(
+      FirstRefusal("match neg(x) replace mm(abs(x), x)", "graph(x: f32[2]) { return neg(x) }"),
+      HasSubstr("mm: expected two matrices"));
 }
 
 TEST(Engine, NamesTheRulesOfALoop) {

@@ -167,6 +167,13 @@ def write_back(options: argparse.Namespace, model: Path, out: Path, *flags: str 
     return folded
 
 
+def reference_run(options: argparse.Namespace, model: Path, inputs: Path) -> Run:
+    results = model.with_suffix(".safetensors")
+    flags: list[str | Path] = ["--inputs", inputs, "--outputs", results]
+    graphopt(options.graphopt, "run", model, "--no-opt", "--device", "reference", *flags)
+    return Run(load_file(results), {}, None)
+
+
 def load_original(model: Path) -> Any:
     """None for a trace, or for a file that PyTorch saves but cannot load."""
     try:
@@ -197,16 +204,26 @@ def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> I
     folded = write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
     inputs, expected = (load_file(folder / f"{n}.safetensors") for n in ("inputs", "expected"))
     original = load_original(model)
+    before, refusal = None, None
     try:
         before = call(original, original, inputs, grad=False) if original else None
-    except NotImplementedError:
+    except (NotImplementedError, ValueError) as error:
         print(f"note: {model} is checked only by its results, as it has ops that need a GPU")
-        before = None
+        refusal = repr(error)
     written = torch.export.load(out)
     if original:
         yield from state_problems(original, written, folded)
     for grad in (False, True):
-        got = call(written if grad else with_own_state(written), original or written, inputs, grad)
+        try:
+            program = written if grad else with_own_state(written)
+            got = call(program, original or written, inputs, grad)
+        except (NotImplementedError, ValueError) as error:
+            if repr(error) != refusal:
+                raise
+            print(f"note: what was written for {model} needs a GPU too, so graphopt runs it")
+            got = reference_run(options, out, folder / "inputs.safetensors")
+            yield from result_problems(got, expected, case["tolerance"])
+            return
         if before:
             yield from convention_problems(original, before, got)
         for name in case.get("as_bytes", {}).keys() & got.tensors.keys():
