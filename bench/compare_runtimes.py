@@ -156,9 +156,7 @@ def main() -> int:
         title = torch.cuda.get_device_name() if args.device == "cuda" else f"{args.threads} threads"
         title += f", torch {torch.__version__}"
         if args.device == "cpu" and "torch.compile" not in args.without:
-            if not (isa := peers.inductor_isa()):
-                sys.exit("Inductor would write scalar code here; add --without torch.compile")
-            title += f", Inductor with {isa}"
+            title += f", Inductor with {peers.inductor_isa()}"
         rows = [measure(name, args) for name in args.cases]
         print(title, end="\n\n")
         report.print_tables(rows, peers.copy_gb_per_s(args.device))

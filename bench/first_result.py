@@ -40,6 +40,10 @@ def measure(back_end: str, work: str, device: str, layers: int) -> dict[str, flo
     result = call(compiled)
     first = time.perf_counter() - start
     torch.testing.assert_close(result, expected, rtol=1e-3, atol=0)
+    if back_end == "inductor" and device == "cpu":
+        from comparison.peers import inductor_isa
+
+        inductor_isa()  # Only now, since its probe is part of the first call.
     later = []
     for _ in range(10):
         start = time.perf_counter()
@@ -56,8 +60,10 @@ def measure_cold(back_end: str, work: str) -> dict[str, float]:
             [sys.executable, *sys.argv, "--one", back_end, work],
             env=os.environ | dict.fromkeys(caches, folder),
             stdout=subprocess.PIPE,
-            check=True,
+            check=False,
         )
+    if done.returncode != 0:
+        sys.exit(f"{work} with {back_end} failed")
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -27,12 +28,17 @@ def set_up(cache: Path, threads: int) -> None:
         mallopt(trim_threshold, -1)
 
 
-def inductor_isa() -> str | None:
-    """None if Inductor's probe of the C++ compiler failed, after which it writes scalar code."""
+def inductor_isa() -> str:
+    """Stops if Inductor's probe of the C++ compiler failed, after which it writes scalar code."""
     from torch._inductor import cpu_vec_isa
 
     isa = cpu_vec_isa.pick_vec_isa()
-    return None if isa is cpu_vec_isa.invalid_vec_isa else str(isa)
+    if isa is cpu_vec_isa.invalid_vec_isa:
+        sys.exit(
+            "Inductor writes scalar code here, so a comparison with it would be unfair. With "
+            "conda-forge's PyTorch, set LD_PRELOAD to lib/libsleef.so in its environment."
+        )
+    return str(isa)
 
 
 def eager_and_compiled(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Call | None]:
