@@ -48,6 +48,34 @@ TEST(Sizes, AgreeWithArithmeticOnNumbers) {
   EXPECT_GT(symbolic, 500);
 }
 
+// An expression may be refused for overflow, but one that is kept is right and can be read back.
+TEST(Sizes, AreRightOrRefusedAtTheEndsOfTheIntegers) {
+  const int64_t symbol = Must(SizeOf({"a", 0, 9, 3}));
+  const SizeBindings at = {{"a", 1}};
+  std::vector<std::pair<int64_t, int64_t>> made = {{symbol, 1}};
+  for (const int64_t number : Ints{INT64_MIN, INT64_MIN + 1, INT64_MIN / 2, -1, 2, INT64_MAX})
+    made.emplace_back(number, number);
+  for (int depth = 0; depth < 2; ++depth) {
+    const std::set operands(made.begin(), made.end());
+    for (const auto& [a, a_value] : operands) {
+      for (const auto& [b, b_value] : operands) {
+        for (int op = 0; op <= static_cast<int>(SizeOp::kLess); ++op) {
+          const int64_t size = Combine(static_cast<SizeOp>(op), a, b);
+          const int64_t value = Combine(static_cast<SizeOp>(op), a_value, b_value);
+          if (size == kBadSize || value == kBadSize) continue;
+          const std::string text = SizeText(size);
+          ASSERT_THAT(Evaluate(size, at), ::testing::AnyOf(value, kBadSize)) << text;
+          Lexer lexer(text, "size");
+          ASSERT_EQ(Must(ParseSize(lexer, {{"a", symbol}})), size) << text;
+          made.emplace_back(size, value);
+        }
+      }
+    }
+  }
+  EXPECT_GT(made.size(), 10'000);
+  EXPECT_EQ(Combine(SizeOp::kAdd, INT64_MIN, symbol), kBadSize);
+}
+
 TEST(Sizes, AreInferredAndStored) {
   const Graph graph = Parse(WithSymbols(R"(graph(x: f32[b, n, 6], y: f32[b, 3, 6]) {
     return reshape(x, [-1, 3]), cat([x, y], dim=1), slice(x, 1, 1), slice(x, 1, step=2), t(sum(x, dim=2)),

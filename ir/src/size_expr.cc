@@ -99,7 +99,7 @@ Polynomial PolynomialOf(int64_t size) {
 bool AddTerm(Polynomial& sum, Factors factors, int64_t coefficient) {
   std::ranges::sort(factors);
   int64_t& total = sum[factors];
-  if (__builtin_add_overflow(total, coefficient, &total) || total == INT64_MIN) return false;
+  if (__builtin_add_overflow(total, coefficient, &total)) return false;
   if (total == 0) sum.erase(factors);
   return true;
 }
@@ -133,6 +133,7 @@ int64_t SizeOfPolynomial(Polynomial sum) {
   if (sum.size() == 1 && first.size() == 1 && first_coefficient == 1) return first[0];
   Entry entry{.polynomial = {}, .bounds = {0, 0}};
   for (const auto& [product, term] : InOrder(sum)) {
+    if (term->second == INT64_MIN) return kBadSize;  // its magnitude cannot be written
     const int64_t magnitude = std::abs(term->second);
     if (term->second < 0 || !entry.text.empty())
       entry.text += entry.text.empty() ? "-" : term->second < 0 ? " - " : " + ";
