@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "runtime/src/cuda/seam.h"
+#include "runtime/src/backends/cuda/seam.h"
 
 namespace graphopt::cuda {
 

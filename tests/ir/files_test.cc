@@ -8,7 +8,7 @@
 #include "ir/internal/formats/formats.h"
 #include "ir/src/formats/stored_tensor.h"
 #include "ir/src/support/zip.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/file_support.h"
 #include "tests/support/process_support.h"
 

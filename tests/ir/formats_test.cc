@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "ir/internal/support/file.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/file_support.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/support.h"

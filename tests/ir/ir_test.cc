@@ -4,7 +4,7 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/views.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

@@ -3,7 +3,7 @@
 
 #include "ir/internal/support/file.h"
 #include "ir/src/formats/thunder/trace.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

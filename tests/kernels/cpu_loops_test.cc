@@ -8,7 +8,7 @@
 #include "kernels/internal/cpu/block_program.h"
 #include "kernels/internal/cpu/loops.h"
 #include "kernels/internal/cpu/tables.h"
-#include "runtime/src/backend.h"
+#include "runtime/src/backends/backend.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

@@ -6,7 +6,7 @@
 
 #include "bench/workloads.h"
 #include "kernels/internal/cuda/generator.h"
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/run_support.h"
 
 namespace graphopt::test {

@@ -4,7 +4,7 @@
 #include "graphopt/ir/sizes.h"
 #include "graphopt/runtime/verify.h"
 #include "kernels/internal/cuda/generator.h"
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/one_pass_graphs.h"
 #include "tests/support/run_support.h"
 

@@ -7,7 +7,7 @@
 #include "ir/internal/ops/ops.h"
 #include "patterns/internal/rule_index.h"
 #include "patterns/src/engine/dependence.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "graphopt/runtime/verify.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/run_support.h"
 

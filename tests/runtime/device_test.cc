@@ -5,7 +5,7 @@
 
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/core/dtypes.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/run_support.h"
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "graphopt/runtime/verify.h"
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/gemm_support.h"
 
 namespace graphopt::test {

@@ -7,7 +7,7 @@
 
 #include "graphopt/runtime/run_into.h"
 #include "graphopt/runtime/verify.h"
-#include "runtime/src/fp8_sums.h"
+#include "runtime/src/backends/fp8_sums.h"
 #include "tests/stand_in/control.h"
 #include "tests/support/run_support.h"
 

@@ -1,7 +1,7 @@
 // Random calls of the ops of index.def: whatever their inference accepts, their rules must lower.
 #include <array>
 
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

@@ -1,5 +1,5 @@
 // The disk cache of compiled kernels.
-#include "runtime/src/cuda/kernel_cache.h"
+#include "runtime/src/backends/cuda/kernel_cache.h"
 
 #include <sys/stat.h>
 
@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "ir/internal/support/file.h"
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/file_support.h"
 #include "tests/support/run_support.h"
 

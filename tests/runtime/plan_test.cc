@@ -1,7 +1,7 @@
 // What the fuser and the planner make of a graph, and the CPU's promises.
 #include "graphopt/runtime/verify.h"
 #include "kernels/internal/cpu/block_program.h"
-#include "runtime/src/backend.h"
+#include "runtime/src/backends/backend.h"
 #include "tests/support/run_support.h"
 
 namespace graphopt::test {

@@ -1,7 +1,7 @@
 // Runs that repeat: CUDA graphs, and timing.
 #include "graphopt/runtime/benchmark.h"
 #include "kernels/internal/cuda/generator.h"
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/run_support.h"
 
 namespace graphopt::test {

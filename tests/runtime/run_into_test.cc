@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "runtime/src/cuda/cuda_backend.h"
-#include "runtime/src/host_memory.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
+#include "runtime/src/run/host_memory.h"
 #include "tests/support/run_support.h"
 
 namespace graphopt::test {

@@ -5,7 +5,7 @@
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/internal/support/lexer.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/run_support.h"
 
 namespace graphopt::test {

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "kernels/internal/cuda/generator.h"
-#include "runtime/src/cuda/emulator/host_compiler.h"
+#include "runtime/src/backends/emulator/host_compiler.h"
 #include "tests/stand_in/stand_in.h"
 
 namespace graphopt::stand_in {

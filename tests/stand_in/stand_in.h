@@ -11,9 +11,9 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/src/cuda/emulator/device.h"
-#include "runtime/src/cuda/emulator/streams.h"
-#include "runtime/src/cuda/library_log.h"
+#include "runtime/src/backends/cuda/library_log.h"
+#include "runtime/src/backends/emulator/device.h"
+#include "runtime/src/backends/emulator/streams.h"
 
 namespace graphopt::stand_in {
 

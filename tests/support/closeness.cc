@@ -8,8 +8,8 @@
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/ops/ops.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "runtime/src/check/tolerance.h"
-#include "runtime/src/cuda/cuda_backend.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

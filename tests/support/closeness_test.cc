@@ -4,10 +4,10 @@
 #include <array>
 
 #include "graphopt/runtime/verify.h"
+#include "runtime/src/backends/reference/reference.h"
 #include "runtime/src/check/tolerance.h"
-#include "runtime/src/lowering.h"
-#include "runtime/src/reference/reference.h"
-#include "runtime/src/session.h"
+#include "runtime/src/plan/lowering.h"
+#include "runtime/src/run/session.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

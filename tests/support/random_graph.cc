@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "graphopt/runtime/executable.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

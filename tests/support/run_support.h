@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/src/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {

@@ -7,8 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "ir/internal/support/file.h"
-#include "runtime/src/cuda/cuda_backend.h"
-#include "runtime/src/cuda/library_log.h"
+#include "runtime/src/backends/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/library_log.h"
 
 namespace graphopt::test {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "patterns/internal/rule.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 
 namespace graphopt {
 

@@ -2,7 +2,7 @@
 #include "graphopt/runtime/executable.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "runtime/internal/engine.h"
-#include "runtime/src/random.h"
+#include "runtime/src/check/random.h"
 
 namespace graphopt {
 

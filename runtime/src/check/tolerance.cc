@@ -7,9 +7,9 @@
 #include "graphopt/ir/sizes.h"
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/ops/ops.h"
-#include "runtime/src/lowering.h"
-#include "runtime/src/reference/reference.h"
-#include "runtime/src/session.h"
+#include "runtime/src/backends/reference/reference.h"
+#include "runtime/src/plan/lowering.h"
+#include "runtime/src/run/session.h"
 
 namespace graphopt {
 namespace {

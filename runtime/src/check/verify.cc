@@ -8,8 +8,8 @@
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/support/out_of_memory.h"
 #include "runtime/internal/engine.h"
+#include "runtime/src/check/random.h"
 #include "runtime/src/check/tolerance.h"
-#include "runtime/src/random.h"
 
 namespace graphopt {
 namespace {

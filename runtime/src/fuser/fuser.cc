@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "ir/internal/formats/formats.h"
-#include "runtime/src/arena.h"
 #include "runtime/src/fuser/groups.h"
 #include "runtime/src/fuser/order.h"
-#include "runtime/src/gemms.h"
+#include "runtime/src/plan/arena.h"
+#include "runtime/src/plan/gemms.h"
 
 namespace graphopt {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/internal/engine.h"
-#include "runtime/src/plan.h"
+#include "runtime/src/plan/plan.h"
 
 namespace graphopt {
 

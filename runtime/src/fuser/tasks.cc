@@ -6,10 +6,10 @@
 #include <map>
 #include <utility>
 
-#include "runtime/src/block_scales.h"
-#include "runtime/src/convolutions.h"
 #include "runtime/src/fuser/joins.h"
-#include "runtime/src/gemms.h"
+#include "runtime/src/plan/block_scales.h"
+#include "runtime/src/plan/convolutions.h"
+#include "runtime/src/plan/gemms.h"
 
 namespace graphopt {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "ir/internal/core/views.h"
 #include "runtime/internal/engine.h"
-#include "runtime/src/plan.h"
+#include "runtime/src/plan/plan.h"
 
 namespace graphopt {
 

@@ -1,0 +1,109 @@
+#include "runtime/src/backends/cpu/cpu_gemm.h"
+
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "ir/internal/support/out_of_memory.h"
+#include "kernels/internal/cpu/small_product.h"
+#include "kernels/internal/cpu/wide_product.h"
+#include "runtime/src/backends/cpu/library_threads.h"
+#include "runtime/src/plan/gemms.h"
+
+namespace graphopt {
+namespace {
+
+// Below this, waking threads takes longer than the work.
+constexpr int64_t kLeastParallelElements = int64_t{1} << 15;
+
+// Sets the result to the bias plus the addend, for the library to add the product to.
+void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) {
+  auto* result = static_cast<float*>(buffers[Gemm::kResult]);
+  const auto* bias = static_cast<const float*>(gemm.bias ? buffers[gemm.bias_buffer()] : nullptr);
+  const auto* addend =
+      static_cast<const float*>(gemm.addend ? buffers[gemm.addend_buffer()] : nullptr);
+  if (bias == nullptr && (addend == nullptr || addend == result)) return;
+  const int64_t rows = gemm.batch * gemm.m;
+#pragma omp parallel for num_threads(threads) if (rows * gemm.n >= kLeastParallelElements)
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* first = addend != nullptr ? addend + row * gemm.n : bias;
+    if (addend != nullptr && bias != nullptr) {
+      std::transform(first, first + gemm.n, bias, result + row * gemm.n, std::plus());
+    } else {
+      std::copy_n(first, gemm.n, result + row * gemm.n);
+    }
+  }
+}
+
+cpu::MatrixProduct ProductOf(const Gemm& gemm, std::span<void* const> buffers, int64_t item) {
+  const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
+    return cpu::MatrixProduct::Matrix{
+        static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
+        operand.column_major ? 1 : operand.leading_stride,
+        operand.column_major ? operand.leading_stride : 1};
+  };
+  return {gemm.m,
+          gemm.n,
+          gemm.k,
+          static_cast<float>(gemm.alpha),
+          gemm.bias || gemm.addend,
+          matrix(gemm.a, Gemm::kA),
+          matrix(gemm.b, Gemm::kB),
+          static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n};
+}
+
+bool IsSmall(const Gemm& gemm) { return cpu::IsSmallProduct(gemm.batch, gemm.m, gemm.n, gemm.k); }
+
+bool IsWide(const Gemm& gemm) {
+  return !IsSmall(gemm) && cpu::IsWideProduct(gemm.m, gemm.n, gemm.k, cpu::BestIsa());
+}
+
+absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product, int threads) {
+  const LibraryThreads scope(threads);
+  const dnnl_status_t status =
+      dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
+                 gemm.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
+                 gemm.b.leading_stride, product.accumulates ? 1 : 0, product.result, gemm.n);
+  if (status == dnnl_success) return absl::OkStatus();
+  if (status == dnnl_out_of_memory) return OutOfMemory();
+  return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
+}
+
+}  // namespace
+
+std::string CpuRefusal(const Gemm& gemm) {
+  constexpr DType kF32 = DType::kF32;
+  if (gemm.a.dtype != kF32 || gemm.result != kF32) return "the CPU's library multiplies only f32";
+  if (gemm.bias.value_or(kF32) != kF32 || gemm.addend.value_or(kF32) != kF32)
+    return "the CPU's library adds only f32";
+  if (!IsUsableAlpha(gemm.alpha)) return "an alpha of zero would hide the operands' NaNs";
+  return gemm.activation != Gemm::Activation::kNone ? "the CPU's sgemm has no activation" : "";
+}
+
+// The result's start is written and read again. That is an upper bound for a sum in place.
+Cost CpuCost(const Gemm& gemm, int threads) {
+  Traffic traffic = LeastTraffic(gemm);
+  if (gemm.bias || gemm.addend) {
+    traffic.bytes_read += traffic.bytes_written;
+    traffic.bytes_written *= 2;
+  }
+  return {traffic, IsWide(gemm) ? cpu::WideScratchBytes(gemm.m, gemm.k, threads) : 0};
+}
+
+absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
+  StartResult(gemm, buffers, threads);
+  for (int64_t item = 0; item < gemm.batch; ++item) {
+    const cpu::MatrixProduct product = ProductOf(gemm, buffers, item);
+    if (IsSmall(gemm)) {
+      cpu::Multiply(product, cpu::BestIsa());
+    } else if (IsWide(gemm)) {
+      cpu::MultiplyWide(product, cpu::BestIsa(), buffers.back(), threads);
+    } else {
+      GO_RETURN_IF_ERROR(RunInLibrary(gemm, product, threads));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace graphopt

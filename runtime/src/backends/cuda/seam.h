@@ -1,0 +1,159 @@
+// All calls into CUDA. A GPU and the emulator each implement them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graphopt/ir/types.h"
+#include "ir/internal/support/status.h"
+#include "runtime/src/plan/convolution.h"
+
+namespace graphopt::cuda {
+
+// One cuBLASLt call, in cuBLASLt's own terms, which are column-major:
+// D = activation(alpha * op(scale_a A) op(scale_b B) + C + bias), with a bias for each row of D.
+struct LtProblem {
+  // No scales, or SCALAR_32F, OUTER_VEC_32F or VEC32_UE8M0 for both A and B.
+  enum class ScaleMode : uint8_t { kNone, kScalar, kOuterVector, kBlocks };
+  // The relu keeps a NaN. The GELU is the approximation by tanh.
+  enum class Activation : uint8_t { kNone, kRelu, kGelu };
+
+  struct Matrix {
+    DType dtype = DType::kF32;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t leading = 0;
+    int64_t batch_stride = 0;
+    bool transposed = false;
+    // Of its address, in bytes: a power of two up to 256.
+    uint32_t alignment = 256;
+
+    bool operator==(const Matrix&) const = default;
+  };
+
+  Matrix a;
+  Matrix b;
+  Matrix d;
+  int64_t batch = 1;
+  ScaleMode scale_mode = ScaleMode::kNone;
+  bool fast_accum = false;
+  double alpha = 1;
+  std::optional<DType> bias = {};
+  // Otherwise beta is 0. C has the layout of D, and may be the same memory.
+  std::optional<DType> c = {};
+  Activation activation = Activation::kNone;
+
+  bool operator==(const LtProblem&) const = default;
+};
+
+struct LtOperands {
+  const void* a = nullptr;
+  const void* b = nullptr;
+  void* d = nullptr;
+  const void* scale_a = nullptr;
+  const void* scale_b = nullptr;
+  const void* bias = nullptr;
+  const void* c = nullptr;
+};
+
+inline constexpr std::string_view kReluDropsNan = "cuBLASLt's relu drops NaN";
+
+struct PreparedConvolution {
+  int number = 0;  // for Convolve()
+  int64_t workspace_bytes = 0;
+};
+
+struct LaunchShape {
+  int64_t blocks = 1;
+  int shared_bytes = 0;
+};
+
+// Work is queued in order. Memory, kernels, matmuls and convolutions live as long as the seam.
+class Seam {
+ public:
+  virtual ~Seam() = default;
+
+  virtual std::string name() const = 0;
+  // 90 for an H100.
+  virtual int compute_capability() const = 0;
+  // Decides which platform text a module's source starts with.
+  virtual bool is_gpu() const = 0;
+  // The cudaStream_t that it queues on.
+  virtual void* stream() const = 0;
+
+  virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
+  virtual absl::Status Upload(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Download(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Copy(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Synchronize() = 0;
+
+  // What is queued between these two comes after the work that the caller's cudaStream_t has now,
+  // and before any that it gets later. The host does not wait. That work may also use `memory`.
+  // A stream that is being captured is refused, and its capture left whole.
+  virtual absl::Status EnterStream(void* stream,
+                                   std::span<const std::span<const std::byte>> memory) = 0;
+  virtual absl::Status LeaveStream(void* stream) = 0;
+
+  // Queues a note of the device's time.
+  virtual absl::Status Mark() = 0;
+  // Waits for the marks, gives the time from each to the next, and forgets them.
+  virtual absl::StatusOr<std::vector<double>> TakeIntervalsMs() = 0;
+
+  // Between these two, launches and library calls are recorded with their arguments, and not run.
+  // No other call is allowed. A capture must be ended even if it failed. Gives a number for
+  // Replay(), which queues all that work with one call.
+  virtual absl::Status BeginCapture() = 0;
+  virtual absl::StatusOr<int> EndCapture() = 0;
+  virtual absl::Status Replay(int graph) = 0;
+
+  // All but the source that Compile()'s result depends on: the compiler, its options and the GPU.
+  virtual std::string toolchain() const = 0;
+  virtual absl::StatusOr<std::string> Compile(const std::string& source) = 0;
+  // Loads the one module, in place of any earlier attempt. Its kernels are then launched by their
+  // position in `names`.
+  virtual absl::Status Load(const std::string& binary, const std::vector<std::string>& names) = 0;
+  virtual absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) = 0;
+
+  // Gives a number for Matmul(). Unimplemented means that the library has no kernel for the
+  // problem, and FailedPrecondition that it cannot be used, for a known reason such as its age. Any
+  // other error is a failure.
+  virtual absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) = 0;
+  virtual absl::Status Matmul(int matmul, const LtOperands& operands) = 0;
+
+  // The problem is in cuDNN's terms, as DescribeForDnn() gives it. Errors are as for a matmul,
+  // and only deterministic algorithms count.
+  virtual absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) = 0;
+  // `buffers` has the three tensors, and then the workspace if it needs any.
+  virtual absl::Status Convolve(int convolution, std::span<void* const> buffers) = 0;
+};
+
+// What libgraphopt_cuda.so offers. It is loaded on demand, because merely linking NVIDIA's
+// libraries slows every start.
+class Module {
+ public:
+  struct Binary {
+    std::string cubin;
+    std::string ptx;
+    std::string log;  // with each kernel's registers and spills
+  };
+
+  virtual ~Module() = default;
+  // Needs no GPU.
+  virtual absl::StatusOr<Binary> Compile(const std::string& source,
+                                         int compute_capability) const = 0;
+  // The shape that cuDNN expects of the problem's output. Needs no GPU.
+  virtual absl::StatusOr<Ints> ConvolvedShape(const Convolution& problem) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const = 0;
+};
+
+// The module exports a function of this name that gives a const Module*. The suffix changes
+// whenever this file or convolution.h does, so that a stale module is refused.
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_6
+
+}  // namespace graphopt::cuda

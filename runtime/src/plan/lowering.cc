@@ -1,0 +1,74 @@
+#include "runtime/src/plan/lowering.h"
+
+#include <algorithm>
+#include <set>
+
+#include "graphopt/ir/sizes.h"
+#include "ir/internal/core/graph_internals.h"
+#include "ir/internal/ops/opaque.h"
+#include "patterns/internal/driver.h"
+#include "runtime/internal/plan_limits.h"
+#include "runtime/src/backends/reference/reference.h"
+#include "runtime/src/plan/draws.h"
+#include "runtime/src/plan/plan.h"
+
+namespace graphopt {
+namespace {
+
+// Names every op that `can_run` refuses, before any work starts.
+absl::Status CheckOps(const Graph& graph, Device device, bool (*can_run)(const Graph&, NodeId),
+                      const Report& lowering = {}) {
+  std::set<std::string> refused;
+  for (const NodeId node : graph.nodes()) {
+    if (can_run(graph, node)) continue;
+    const std::string& target = TargetOf(graph, node);
+    const auto reason = graph.metadata().find(ReasonKey(target));
+    refused.insert(reason == graph.metadata().end() ? target
+                                                    : Cat(target, " (", reason->second, ")"));
+  }
+  if (refused.empty()) return absl::OkStatus();
+  std::string message =
+      Cat("no lowering rule takes these ops to what ", device, " runs: ", Join(refused));
+  for (const auto& [rule, refusals] : lowering.refusals)
+    Append(message, "; ", rule, " was refused: ", refusals.first_reason);
+  return Unimplemented(message);
+}
+
+// The lowering rules for the ops that the reference device cannot evaluate.
+std::vector<const Rule*> DefiningRules(const Registry& registry) {
+  std::vector<const Rule*> rules;
+  for (const auto& rule : RegistryContents::Of(registry).rules) {
+    bool defines = false;
+    ForEachTopCall(rule->roots[0].pattern, [&](const Pattern& call) {
+      defines = defines ||
+                (call.op && !IsPrimaryOp(OpOf(call.op)) && !(*registry.ops())[call.op].evaluate);
+    });
+    if (defines && rule->InPhase(Phase::kLower)) rules.push_back(rule.get());
+  }
+  return rules;
+}
+
+}  // namespace
+
+absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device,
+                              uint64_t seed) {
+  GO_RETURN_IF_ERROR(Verify(graph));
+  const auto is_guard = [&](NodeId node) { return OpOf(graph, node) == Op::kAssertScalar; };
+  const bool sized = !HasSymbolicSizes(graph) && std::ranges::none_of(graph.nodes(), is_guard);
+  GO_ASSIGN_OR_RETURN(Graph lowered, sized ? graph : Specialize(graph));
+  GO_RETURN_IF_ERROR(CheckGraphBytes(lowered));
+  GO_RETURN_IF_ERROR(DefineDraws(lowered, seed));
+  const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
+  // The reference device lowers only what it must, so that it is no party to what it checks.
+  if (device == Device::kReference) {
+    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+    if (graph.shared_ops() == registry.ops())
+      GO_RETURN_IF_ERROR(RunRules(lowered, DefiningRules(registry), {}).status());
+    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+  }
+  GO_ASSIGN_OR_RETURN(const Report report, Lower(lowered, registry));
+  GO_RETURN_IF_ERROR(CheckOps(lowered, device, can_run, report));
+  return lowered;
+}
+
+}  // namespace graphopt
