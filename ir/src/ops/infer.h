@@ -38,6 +38,9 @@ Function Check, Take, Put, AlongRows, Conv, Opaque, Nothing;
 absl::StatusOr<Ints> ConvolvedShape(const Ints& input, const Ints& weight, const Ints& stride,
                                     const Ints& padding, const Ints& dilation, int64_t groups);
 
+// infer_attention.cc
+Function Attend;
+
 // A lone result.
 inline Result One(DType dtype, Ints shape) { return ResultTypes{{dtype, std::move(shape)}}; }
 inline Result One(absl::StatusOr<TensorType> type) {
