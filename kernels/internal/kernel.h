@@ -66,23 +66,29 @@ struct Instr {
   bool IsBlockMax() const {
     return primitive == Primitive::kMaxAcross || primitive == Primitive::kMaxDown;
   }
+  bool operator==(const Instr&) const = default;
 };
 
 // Points with the same address have the same value, and only one of them need store it.
 struct Store {
   int value;
   Access access;
+
+  bool operator==(const Store&) const = default;
 };
 
 struct Reduction {
-  // kVariance has two results: the variance, then the mean.
-  enum class Kind : uint8_t { kSum, kMax, kMin, kVariance };
+  // kVariance has two results: the variance, then the mean. So has kExpSum: the maximum, then the
+  // sum of exp(x - maximum), which is NaN unless the maximum is finite. These two take no i64.
+  enum class Kind : uint8_t { kSum, kMax, kMin, kVariance, kExpSum };
   // What one result covers.
   enum class Extent : uint8_t { kAll, kRow, kColumn };
   struct Output {
     int result;
     DType dtype;
     Access access;  // with strides of 0 along the reduced dims
+
+    bool operator==(const Output&) const = default;
   };
 
   Kind kind = Kind::kSum;
@@ -90,6 +96,8 @@ struct Reduction {
   int value = -1;  // f32, f64 or i64
   double correction = 0;
   std::vector<Output> outputs = {};
+
+  bool operator==(const Reduction&) const = default;
 };
 
 // The kernel visits each point of `dims`, which has no size of 0. The first `num_row_dims` dims
@@ -131,6 +139,8 @@ struct Kernel {
   bool IsPerRow(const Store& store) const;
   // Whether it only moves or fills data.
   bool IsCopy() const;
+
+  bool operator==(const Kernel&) const = default;
 };
 
 // Bytes of device memory that one run reads and writes.

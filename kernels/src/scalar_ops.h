@@ -381,6 +381,29 @@ struct Moments {
   }
 };
 
+// The greatest of some numbers, and the sum of their exponentials relative to it. The sum is
+// rescaled as the maximum grows, following Milakov and Gimelshein, "Online normalizer calculation
+// for softmax" (2018).
+template <typename T>
+struct ExpSum {
+  T top = Identity<Maximum, T>();
+  T sum = 0;
+
+  // What to subtract before taking exponentials. Numbers that are all -inf must add 0 and not NaN,
+  // since a finite one may yet come.
+  GO_INLINE static T Shift(T greatest) { return greatest == Identity<Maximum, T>() ? 0 : greatest; }
+
+  GO_INLINE void Merge(const ExpSum& other) {
+    const bool rises = other.top > top;
+    const T lesser = rises ? top : other.top;
+    top = Maximum::Apply(top, other.top);
+    const T scale = Exp::Apply(lesser - Shift(top));
+    sum = rises ? sum * scale + other.sum : other.sum * scale + sum;
+  }
+
+  GO_INLINE T Result(int result) const { return result == 0 ? top : sum + top * 0; }
+};
+
 }  // namespace graphopt::ops
 
 #endif  // GRAPHOPT_SCALAR_OPS_H_

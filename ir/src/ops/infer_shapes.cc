@@ -129,6 +129,11 @@ Result Reduction(Op op, const Call& call) {
     default: break;
   }
   if (empty) return Invalid("cannot take an extreme over an empty dim of ", call.type(0));
+  if (op == Op::kMaxExpSum) {
+    if (type.dtype != DType::kF32 && type.dtype != DType::kF64)
+      return Invalid("expected f32 or f64, found ", call.type(0));
+    return ResultTypes{type, type};
+  }
   const TensorType indices{DType::kI64, type.shape};
   if (op == Op::kArgmax || op == Op::kArgmin) return ResultTypes{indices};
   if (op == Op::kMaxDim || op == Op::kMinDim) return ResultTypes{type, indices};

@@ -1,4 +1,5 @@
 // Loops that reduce many elements to one.
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <type_traits>
@@ -182,6 +183,58 @@ struct Variance {
   }
 };
 
+// A partial result holds the maximum as its value, and the sum as its squares.
+template <typename T>
+struct Exponentials {
+  static ops::ExpSum<double> Unpack(const Partial& partial) {
+    return {BitCast<double>(partial.value), partial.squares};
+  }
+
+  // The exponentials go in whole runs, as in a MapLoop, so that none depends on its place.
+  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
+    constexpr int64_t kRun = 16;
+    constexpr int64_t kChunk = 64 * kRun;
+    const auto* elements = static_cast<const T*>(data);
+    const T top = Extreme<ops::Maximum>(elements, count);
+    const T shift = ops::ExpSum<T>::Shift(top);
+    double sum = 0;
+    alignas(kLineBytes) std::array<T, kChunk> terms;
+    for (int64_t first = 0; first < count; first += kChunk) {
+      const int64_t size = std::min(kChunk, count - first);
+      std::fill_n(&terms[(size - 1) / kRun * kRun], kRun, T{0});
+      for (int64_t i = 0; i < size; ++i) terms[i] = elements[first + i] - shift;
+      for (int64_t run = 0; run < size; run += kRun) {
+#pragma omp simd
+        for (int64_t i = 0; i < kRun; ++i) terms[run + i] = ops::Exp::Apply(terms[run + i]);
+      }
+      sum += SumInLanes<double>(size, [&](int64_t i) -> double { return terms[i]; });
+    }
+    return {count, BitCast<int64_t>(double{top}), sum};
+  }
+
+  GO_INLINE static void AddRow(void* data, double* __restrict sums, int64_t rows, const void* row,
+                               int64_t count) {
+    auto* __restrict tops = static_cast<double*>(data);
+    const auto* __restrict elements = static_cast<const T*>(row);
+    for (int64_t i = 0; i < count; ++i) {
+      ops::ExpSum<double> total{elements[i], 1};
+      if (rows > 0) total.Merge({tops[i], sums[i]});
+      tops[i] = total.top;
+      sums[i] = total.sum;
+    }
+  }
+
+  static void Merge(Partial& into, const Partial& other) {
+    ops::ExpSum<double> total = Unpack(other);
+    if (into.count > 0) total.Merge(Unpack(into));
+    into = {into.count + other.count, BitCast<int64_t>(total.top), total.sum};
+  }
+
+  static void Finish(const Partial& partial, int result, double /*correction*/, void* out) {
+    *static_cast<T*>(out) = static_cast<T>(Unpack(partial).Result(result));
+  }
+};
+
 template <typename R>
 ReduceLoops LoopsOf(Isa isa) {
   return {ForIsa<R::Reduce>(isa), ForIsa<R::AddRow>(isa), R::Merge, R::Finish};
@@ -191,6 +244,7 @@ template <typename T>
 ReduceLoops LoopsFor(Reduction::Kind kind, Isa isa) {
   if constexpr (ops::kIsReal<T>) {
     if (kind == Reduction::Kind::kVariance) return LoopsOf<Variance<T>>(isa);
+    if (kind == Reduction::Kind::kExpSum) return LoopsOf<Exponentials<T>>(isa);
   }
   if (kind == Reduction::Kind::kSum) return LoopsOf<Plain<ops::Add, T>>(isa);
   return kind == Reduction::Kind::kMax ? LoopsOf<Plain<ops::Maximum, T>>(isa)

@@ -188,7 +188,8 @@ class Generator {
 
   std::string ReducerType(int index) const {
     const Reduction& reduction = kernel_.reductions[index];
-    constexpr std::array kOpenings = {"Fold<Add, ", "Fold<Maximum, ", "Fold<Minimum, ", "Spread<"};
+    constexpr std::array kOpenings = {"Fold<Add, ", "Fold<Maximum, ", "Fold<Minimum, ", "Spread<",
+                                      "ExpFold<"};
     return Cat(kOpenings[static_cast<size_t>(reduction.kind)],
                TypeName(kernel_.instrs[reduction.value].dtype), ">");
   }

@@ -28,7 +28,9 @@ int LanesDividing(int64_t size, int most) {
 
 int ReducerBytes(const Kernel& kernel, const Reduction& reduction) {
   return SizeBytes(kernel.instrs[reduction.value].dtype) *
-         (reduction.kind == Reduction::Kind::kVariance ? 4 : 1);
+         (reduction.kind == Reduction::Kind::kVariance ? 4
+          : reduction.kind == Reduction::Kind::kExpSum ? 2
+                                                       : 1);
 }
 
 // Whether a kernel of one pass loads nothing narrower than 32 bits, and stores such elements. With

@@ -129,7 +129,8 @@ bool CanReduceBothWays(const Kernel& kernel, const std::vector<bool>& is_row) {
   for (int i = 0; i < std::ssize(kernel.reductions); ++i) {
     const Reduction& reduction = kernel.reductions[i];
     if (reduction.extent != Reduction::Extent::kColumn) continue;
-    if (reduction.kind == Reduction::Kind::kVariance || IsReused(kernel, i) ||
+    if (reduction.kind == Reduction::Kind::kVariance ||
+        reduction.kind == Reduction::Kind::kExpSum || IsReused(kernel, i) ||
         kernel.instrs[reduction.value].dtype != DType::kF32) {
       return false;
     }

@@ -263,6 +263,8 @@ class TaskMaker {
     if (op == Op::kVarMean) {
       task.reduction = Reduction::Kind::kVariance;
       task.correction = call[2].is_none() ? 1 : call[2].number();
+    } else if (op == Op::kMaxExpSum) {
+      task.reduction = Reduction::Kind::kExpSum;
     } else if (op == Op::kSum && type.dtype != DType::kBool) {
       task.reduction = Reduction::Kind::kSum;
     } else {

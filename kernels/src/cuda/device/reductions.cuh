@@ -51,6 +51,30 @@ struct Spread {
   }
 };
 
+template <typename T>
+struct ExpFold {
+  ExpSum<T> total;
+
+  // One rescaling serves the whole vector.
+  template <int Lanes, int Given>
+  GO_INLINE void Take(const Vec<T, Given>& values) {
+    if constexpr (Lanes == 1) {
+      total.Merge({values[0], 1});
+    } else {
+      T top = total.top;
+      GO_UNROLL
+      for (int i = 0; i < Lanes; ++i) top = Apply<Maximum>(top, values[i]);
+      const T shift = ExpSum<T>::Shift(top);
+      T local = 0;
+      GO_UNROLL
+      for (int i = 0; i < Lanes; ++i) local += Exp::Apply(values[i] - shift);
+      total = {top, total.sum * Exp::Apply(total.top - shift) + local};
+    }
+  }
+  GO_INLINE void Merge(const ExpFold& other) { total.Merge(other.total); }
+  GO_INLINE Vec<T> Result(int result, F64 /*correction*/) const { return {{total.Result(result)}}; }
+};
+
 // A reducer as 32-bit words, which is what shuffles and scratch memory take.
 template <typename R>
 using Packed = Vec<U32, sizeof(R) / 4>;

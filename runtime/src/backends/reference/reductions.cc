@@ -47,11 +47,23 @@ double Norm(const std::vector<double>& values, double order) {
   return std::pow(SumOf(values, power), 1 / order) * extreme;
 }
 
+void FindMaxExpSums(const Frame& frame, const Groups& groups) {
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    const std::vector<double> values = groups.Read(frame.tensor(0), group);
+    double top = -HUGE_VAL;
+    for (const double x : values) top = Extreme(true, top, x);
+    frame.results[0].SetFloat(group, top);
+    frame.results[1].SetFloat(group,
+                              SumOf(values, [&](double x, int64_t) { return std::exp(x - top); }));
+  }
+}
+
 }  // namespace
 
 void EvaluateReduction(const Frame& frame) {
   const Op op = frame.op;
   const Groups groups(frame.call.type(0).shape, ReducedDimsOf(op, frame.call)->dims);
+  if (op == Op::kMaxExpSum) return FindMaxExpSums(frame, groups);
   if (op != Op::kSum && op != Op::kMean && op != Op::kVar && op != Op::kVarMean &&
       op != Op::kVectorNorm) {
     return FindExtremes(frame, groups);
