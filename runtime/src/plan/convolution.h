@@ -25,6 +25,8 @@ struct Convolution {
   int64_t groups = 1;
   // Whether every run reads the same weight.
   bool constant_weight = false;
+  // Whether f32 operands may be rounded to TF32.
+  bool tf32 = false;
 
   int spatial_rank() const { return static_cast<int>(stride.size()); }
   int64_t size_bytes(Role role) const { return Product(shapes[role]) * SizeBytes(dtype); }
