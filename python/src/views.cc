@@ -3,11 +3,9 @@
 #include <nanobind/stl/map.h>
 
 #include <array>
-#include <memory>
 
 #include "graphopt/patterns/fused_ops.h"
 #include "graphopt/patterns/optimize.h"
-#include "ir/internal/import/importer.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
@@ -20,89 +18,59 @@ namespace {
 constexpr std::array<const char*, 9> kKinds = {"none",  "value", "bool", "int",   "float",
                                                "dtype", "ints",  "str",  "values"};
 
-TensorType TypeFrom(const Type& type) {
-  return {DTypeNamed(type.first), {type.second.begin(), type.second.end()}};
+TensorType TypeFrom(const Type& type) { return {DTypeNamed(type.first), IntsOf(type.second)}; }
+
+uint32_t AddInput(Draft& draft, const std::string& name, const Type& type,
+                  const std::optional<Tensor>& data, const Sizes& strides) {
+  const Input input{.name = name,
+                    .kind = data ? Input::Kind::kParameter : Input::Kind::kUser,
+                    .strides = IntsOf(strides),
+                    .data = data.value_or(Tensor())};
+  return OrThrow(draft.edit().AddInput(input, TypeFrom(type))).index;
 }
 
-Arg Decode(const View& view, const std::string& kind, const nb::object& held) {
-  if (kind == "value") return view.Value(nb::cast<uint32_t>(held));
-  if (kind == "values") return view.Values(nb::cast<Ids>(held));
-  if (kind == "bool") return nb::cast<bool>(held);
-  if (kind == "int") return nb::cast<int64_t>(held);
-  if (kind == "float") return nb::cast<double>(held);
-  if (kind == "dtype") return DTypeNamed(nb::cast<std::string>(held));
-  if (kind == "str") return nb::cast<std::string>(held);
-  if (kind != "ints") return {};
-  const auto ints = nb::cast<Sizes>(held);
-  return Ints(ints.begin(), ints.end());
+// Gives the outputs of `function` that are values. The new nodes take the name and the source.
+Ids AddInlined(Draft& draft, const View& function, const Ids& operands, const std::string& name,
+               const std::string& source) {
+  Graph& graph = draft.edit();
+  const NodeId last = graph.last();
+  const std::vector<ValueId> results = OrThrow(
+      Inline(function.graph(), OutputValues(function.graph()), draft.Values(operands), graph));
+  for (NodeId node = graph.last(); node != last; node = graph.previous(node))
+    graph.SetOrigin(node, {source, ""});
+  for (const ValueId result : results) {
+    if (graph.name(result).empty()) graph.SetName(result, name);
+  }
+  return IdsOf(results);
 }
 
-class Draft : public View {
- public:
-  explicit Draft(Graph graph = Graph()) : own_(std::make_shared<Graph>(std::move(graph))) {
-    graph_ = own_.get();
-  }
+uint32_t AddUnknown(Draft& draft, const std::string& target, const Ids& operands,
+                    const std::string& text, const Sizes& sizes, const std::vector<Type>& results,
+                    const std::vector<Sizes>& strides) {
+  OpaqueCall call{target, draft.Values(operands), text, IntsOf(sizes)};
+  for (const Sizes& of_one : strides) call.strides.push_back(IntsOf(of_one));
+  for (const Type& type : results) call.results.push_back(TypeFrom(type));
+  return OrThrow(AddOpaque(draft.edit(), call)).index;
+}
 
-  Graph& edit() { return *own_; }
+nb::tuple UnknownCallOf(const View& view, uint32_t node) {
+  if (OpOf(view.graph(), view.Node(node)) != Op::kOpaque)
+    throw Failure(Invalid("node ", node, " is not a call of an unknown op"));
+  const OpaqueCall call = ReadOpaque(view.graph(), {node});
+  nb::list strides;
+  for (const Ints& of_one : call.strides) strides.append(ToPython(of_one));
+  return nb::make_tuple(call.target, IdsOf(call.operands), call.call, ToPython(call.sizes),
+                        strides);
+}
 
-  // Gives the results that are not None, or throws and adds nothing. With `one_node`, they are
-  // results of one node, at the same positions.
-  Ids AddCall(const std::string& target, const std::vector<Argument>& args, int positional,
-              const std::vector<std::optional<Type>>& results, bool one_node) {
-    Graph alone;
-    Importer importer(alone);
-    const auto declare = [&](const TensorType& type) {
-      RecordedTensor tensor{"", type.dtype, StridedView::Dense(Evaluate(type.shape)), "cpu"};
-      if (IsSymbolic(type.shape)) {
-        tensor.symbolic = StridedView{type.shape, type.shape};
-        for (int i = 0; i < type.rank(); ++i)
-          tensor.symbolic->strides[i] = Product({type.shape.begin() + i + 1, type.shape.end()});
-      }
-      return importer.Declare(std::move(tensor));
-    };
-    std::vector<ValueId> operands;
-    const auto add_operand = [&](ValueId value) -> absl::StatusOr<ValueId> {
-      const ValueId tensor = declare(graph().type(value));
-      GO_RETURN_IF_ERROR(importer.AddInput({.name = Cat("x", operands.size())}, tensor, ""));
-      operands.push_back(value);
-      return tensor;
-    };
-    RecordedCall call{target, {}, positional, {}, ""};
-    for (const auto& [name, kind, held] : args)
-      call.args.push_back({name, OrThrow(MapValues(Decode(*this, kind, held), add_operand))});
-    for (const std::optional<Type>& type : results)
-      call.results.push_back(type ? declare(TypeFrom(*type)) : ValueId{});
-    OrThrow(importer.AddCall(call));
-    for (const ValueId result : call.results) OrThrow(importer.AddOutput(result ? result : Arg()));
-    OrThrow(importer.Finish());
-
-    const std::vector<Output> outputs = alone.outputs();
-    bool fits = alone.write_backs().empty() && (!one_node || alone.num_nodes() == 1);
-    for (int i = 0; fits && one_node && i < std::ssize(outputs); ++i)
-      fits = outputs[i].arg.is_none() || outputs[i].arg == alone.result(alone.first(), i);
-    if (!fits) throw Failure(Unimplemented("it is not one pure op of graphopt's"));
-    return IdsOf(OrThrow(Inline(alone, OutputValues(alone), operands, edit())));
-  }
-
-  uint32_t AddUnknown(const std::string& target, const Ids& operands, const std::string& key,
-                      const Sizes& sizes, const std::vector<Type>& results) {
-    OpaqueCall call{target, Values(operands), key, {sizes.begin(), sizes.end()}};
-    for (const Type& type : results) call.results.push_back(TypeFrom(type));
-    return OrThrow(AddOpaque(edit(), call)).index;
-  }
-
-  // Gives the rewrites and the refusals, by rule.
-  auto Rewrite(const Registry& registry, const OptimizeOptions& options) {
-    const Report report = OrThrow(Optimize(edit(), registry, options));
-    OrThrow(LowerFusedOps(edit(), registry));
-    std::map<std::string, std::string> refused;
-    for (const auto& [rule, refusals] : report.refusals) refused[rule] = refusals.first_reason;
-    return std::pair(report.rules, refused);
-  }
-
- private:
-  std::shared_ptr<Graph> own_;
-};
+// Gives the rewrites and the refusals, by rule.
+auto Rewrite(Draft& draft, const Registry& registry, const OptimizeOptions& options) {
+  const Report report = OrThrow(Optimize(draft.edit(), registry, options));
+  OrThrow(LowerFusedOps(draft.edit(), registry));
+  std::map<std::string, std::string> refused;
+  for (const auto& [rule, refusals] : report.refusals) refused[rule] = refusals.first_reason;
+  return std::pair(report.rules, refused);
+}
 
 void BindView(nb::module_& module) {
   nb::class_<View>(module, "View")
@@ -121,6 +89,20 @@ void BindView(nb::module_& module) {
              return ids;
            })
       .def("outputs", [](const View& self) { return IdsOf(OutputValues(self.graph())); })
+      .def("write_backs",
+           [](const View& self) {
+             std::map<int, uint32_t> values;
+             for (const WriteBack& write : self.graph().write_backs())
+               values[write.input] = write.value.index;
+             return values;
+           })
+      .def("symbols",
+           [](const View& self) {
+             std::vector<std::string> names;
+             for (const Symbol& symbol : SymbolsOf(self.graph())) names.push_back(symbol.name);
+             return names;
+           })
+      .def("unknown_call", &UnknownCallOf)
       .def("type",
            [](const View& self, uint32_t value) {
              const TensorType& type = self.graph().type(self.Value(value));
@@ -175,21 +157,38 @@ void BindView(nb::module_& module) {
 void BindDraft(nb::module_& module) {
   nb::class_<Draft, View>(module, "Draft")
       .def(nb::init())
+      .def(nb::init<Graph>())
       .def("copy", [](const Draft& self) { return Draft(self.graph()); })
-      .def("add_input",
-           [](Draft& self, const std::string& name, const Type& type) {
-             return OrThrow(self.edit().AddInput(name, TypeFrom(type))).index;
+      .def("graph", [](const Draft& self) { return self.graph(); })
+      .def("set_metadata", [](Draft& self, const std::string& key,
+                              const std::string& text) { self.edit().metadata()[key] = text; })
+      .def("add_input", &AddInput, nb::arg("name"), nb::arg("type"), nb::arg("data") = nb::none(),
+           nb::arg("strides") = Sizes())
+      .def("add_inlined", &AddInlined)
+      .def("add_unknown", &AddUnknown, nb::arg("target"), nb::arg("operands"), nb::arg("call"),
+           nb::arg("sizes"), nb::arg("results"), nb::arg("strides") = std::vector<Sizes>())
+      .def(
+          "add_output",
+          [](Draft& self, uint32_t value, const Sizes& strides) {
+            if (!strides.empty() &&
+                strides.size() != self.graph().type(self.Value(value)).shape.size())
+              throw Failure(Invalid("expected a stride for each dim, found ", IntsOf(strides)));
+            self.edit().AddOutput({self.Value(value), IntsOf(strides)});
+          },
+          nb::arg("value"), nb::arg("strides") = Sizes())
+      .def("add_write_back",
+           [](Draft& self, int input, uint32_t value) {
+             OrThrow(self.edit().AddWriteBack({input, self.Value(value)}));
            })
-      .def("add_call", &Draft::AddCall)
-      .def("add_unknown", &Draft::AddUnknown)
-      .def("add_output",
-           [](Draft& self, uint32_t value) { self.edit().AddOutput({self.Value(value)}); })
-      .def("label",
-           [](Draft& self, uint32_t node, const std::string& name) {
-             self.edit().SetOrigin(self.Node(node), {name, ""});
-             for (int i = 0; i < self.graph().num_results({node}); ++i)
-               self.edit().SetName(self.graph().result({node}, i), name);
-           })
+      .def(
+          "label",
+          [](Draft& self, uint32_t node, const std::string& name,
+             const std::optional<std::string>& source) {
+            self.edit().SetOrigin(self.Node(node), {source.value_or(name), ""});
+            for (int i = 0; i < self.graph().num_results({node}); ++i)
+              self.edit().SetName(self.graph().result({node}, i), name);
+          },
+          nb::arg("node"), nb::arg("name"), nb::arg("source") = nb::none())
       .def("canonicalize", [](Draft& self) { OrThrow(Canonicalize(self.edit())); })
       .def("computes",
            [](const Draft& self, const View& other, const Ids& arguments, const Ids& values) {
@@ -198,7 +197,7 @@ void BindDraft(nb::module_& module) {
            })
       .def("agrees", [](const Draft& self,
                         const Draft& other) { return SameOutputs(self.graph(), other.graph()); })
-      .def("rewrite", &Draft::Rewrite, WithoutGil());
+      .def("rewrite", &Rewrite, WithoutGil());
 }
 
 // An operation is its number in SizeOp.
@@ -232,10 +231,31 @@ Argument Encode(const std::string& name, const Arg& arg) {
           arg.kind() == Arg::Kind::kValues ? nb::cast(IdsOf(arg.values())) : ToPython(arg)};
 }
 
+Arg Decode(const Argument& argument, uint32_t id_limit) {
+  const auto& [name, kind, held] = argument;
+  const auto checked = [&](uint32_t id) {
+    if (id >= id_limit) throw Failure(Invalid("there is no value ", id));
+    return ValueId{id};
+  };
+  if (kind == "value") return checked(nb::cast<uint32_t>(held));
+  if (kind == "bool") return nb::cast<bool>(held);
+  if (kind == "int") return nb::cast<int64_t>(held);
+  if (kind == "float") return nb::cast<double>(held);
+  if (kind == "dtype") return DTypeNamed(nb::cast<std::string>(held));
+  if (kind == "str") return nb::cast<std::string>(held);
+  if (kind == "ints") return IntsOf(nb::cast<Sizes>(held));
+  if (kind != "values") return {};
+  const auto ids = nb::cast<Ids>(held);
+  std::vector<ValueId> values(ids.size());
+  std::ranges::transform(ids, values.begin(), checked);
+  return values;
+}
+
 void BindViews(nb::module_& module) {
   BindView(module);
   BindDraft(module);
   BindSizes(module);
+  BindImporter(module);
   module.def("is_dtype", [](const std::string& name) { return ParseDType(name).has_value(); });
 }
 

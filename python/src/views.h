@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include <algorithm>
+#include <memory>
 #include <tuple>
 
 #include "graphopt/ir/graph.h"
@@ -26,7 +27,11 @@ Ids IdsOf(const Range& ids) {
   return indices;
 }
 
+inline Ints IntsOf(const Sizes& sizes) { return {sizes.begin(), sizes.end()}; }
+
 Argument Encode(const std::string& name, const Arg& arg);
+// Ids must be below `id_limit`.
+Arg Decode(const Argument& argument, uint32_t id_limit);
 
 class View {
  public:
@@ -52,7 +57,20 @@ class View {
   const Graph* graph_ = nullptr;
 };
 
-// Also binds Draft, a view of a graph that Python builds.
+// A view of a graph of its own, which Python builds.
+class Draft : public View {
+ public:
+  explicit Draft(Graph graph = Graph()) : own_(std::make_shared<Graph>(std::move(graph))) {
+    graph_ = own_.get();
+  }
+
+  Graph& edit() { return *own_; }
+
+ private:
+  std::shared_ptr<Graph> own_;
+};
+
 void BindViews(nb::module_& module);
+void BindImporter(nb::module_& module);
 
 }  // namespace graphopt::python

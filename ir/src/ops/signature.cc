@@ -89,7 +89,8 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
     }
   }
   const bool opaque = !def.pure && &def == &graph.ops()[IdOf(Op::kOpaque)];
-  const bool symbolic = HasSymbolicSizes(graph) && !SymbolicSizesIn(graph, args).empty();
+  const bool symbolic = HasSymbolicSizes(graph) ? !SymbolicSizesIn(graph, args).empty()
+                                                : std::ranges::any_of(args, IsSymbolicArg);
   GO_ASSIGN_OR_RETURN(ResultTypes types, opaque     ? CheckOpaque(Call(graph, args), declared)
                                          : symbolic ? InferSymbolic(graph, def, args, declared)
                                                     : def.infer(Call(graph, args)));

@@ -1,7 +1,7 @@
 """The arguments of a call, between PyTorch's form and graphopt's."""
 
-import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from graphopt._torch.arrays import dtype_name
 # A parameter's name, the kind of its argument, and what that holds.
 Argument = tuple[str, str, Any]
 _PLACEMENT = (torch.device, torch.layout, torch.memory_format)
+_FRAME = re.compile(r'File "(?:[^"]*[/\\])?([^"]*)", line (\d+)')
 
 
 def find_op(name: str) -> Any:
@@ -25,43 +26,75 @@ def find_op(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), op, None), overload, name)
 
 
-def given_arguments(node: Node) -> tuple[dict[str, Any], int]:
-    """The arguments by name with sizes as SymInts, and how many may go by position."""
+def source_of(node: Node) -> str:
+    """Such as "model.py:13", for the innermost frame of the node's stack trace."""
+    trace = node.meta.get("stack_trace") or ""
+    frame = _FRAME.match(trace, max(trace.rfind('File "'), 0))
+    return f"{frame[1]}:{frame[2]}" if frame else ""
+
+
+def given_arguments(node: Node, numbers: Container[Node] = ()) -> tuple[dict[str, Any], int]:
+    """The arguments by name, and how many may go by position.
+
+    A size or a constant stands in place of its node, unless it is a whole argument in `numbers`.
+    """
     schema = node.target._schema
     given = dict(zip((param.name for param in schema.arguments), node.args, strict=False))
 
     def plain(item: Node) -> Any:
-        return item.meta["val"] if isinstance(item.meta.get("val"), torch.SymInt) else item
+        value = item.meta.get("val")
+        return value if isinstance(value, torch.SymInt | int | float) else item
 
-    named = {name: torch.fx.map_arg(arg, plain) for name, arg in (given | node.kwargs).items()}
+    named = {
+        name: arg if isinstance(arg, Node) and arg in numbers else torch.fx.map_arg(arg, plain)
+        for name, arg in (given | node.kwargs).items()
+    }
     return named, len(given)
 
 
+def encode_one(name: str, arg: Any, fakes: Fakes, value_of: Callable[[Node], int]) -> Argument:
+    if arg is None or isinstance(arg, _PLACEMENT):
+        return name, "none", None
+    if isinstance(arg, Node):
+        return name, "value", value_of(arg)
+    if isinstance(arg, torch.SymInt):
+        return name, "int", fakes.size(arg)
+    if isinstance(arg, torch.dtype):
+        return name, "dtype", dtype_name(arg)
+    if type(arg) in (bool, float, str) or (type(arg) is int and -(2**63) <= arg < 2**63):
+        return name, type(arg).__name__, arg
+    if isinstance(arg, list | tuple):
+        if all(isinstance(item, int | torch.SymInt) for item in arg):
+            return name, "ints", tuple(map(fakes.size, arg))
+        if all(isinstance(item, Node | None) for item in arg):
+            return name, "values", tuple(value_of(item) for item in arg if item is not None)
+    raise UnsupportedError(f"the argument {name}={arg!r} is not supported")
+
+
+def _is_float(item: object) -> bool:
+    value = item.meta.get("val") if isinstance(item, Node) else item
+    return isinstance(value, float | torch.SymFloat)
+
+
 def encode(named: dict[str, Any], fakes: Fakes, value_of: Callable[[Node], int]) -> list[Argument]:
-    args: list[Argument] = []
-    derived: list[Argument] = []
+    """Item N of a list of floats is an argument "name.N", after all others."""
+    derived: dict[str, Any] = {}
     for name, arg in named.items():
-        items = arg if isinstance(arg, list | tuple) else None
-        if arg is None or isinstance(arg, _PLACEMENT):
-            args.append((name, "none", None))
-        elif isinstance(arg, Node):
-            args.append((name, "value", value_of(arg)))
-        elif isinstance(arg, torch.SymInt):
-            args.append((name, "int", fakes.size(arg)))
-        elif isinstance(arg, torch.dtype):
-            args.append((name, "dtype", dtype_name(arg)))
-        elif type(arg) in (bool, float, str) or (type(arg) is int and -(2**63) <= arg < 2**63):
-            args.append((name, type(arg).__name__, arg))
-        elif items is not None and all(isinstance(item, int | torch.SymInt) for item in items):
-            args.append((name, "ints", [fakes.size(item) for item in items]))
-        elif items is not None and all(isinstance(item, Node | None) for item in items):
-            args.append((name, "values", [value_of(item) for item in items if item is not None]))
-            if name == "indices":
-                positions = [i for i, item in enumerate(items) if item is not None]
-                derived.append(("positions", "ints", positions))
-        else:
-            raise UnsupportedError(f"the argument {name}={arg!r} is not supported")
-    return args + derived
+        items = arg if isinstance(arg, list | tuple) else ()
+        if any(map(_is_float, items)):
+            derived |= {name: None} | {f"{name}.{i}": item for i, item in enumerate(items)}
+        elif name == "indices" and any(isinstance(item, Node | None) for item in items):
+            derived["positions"] = [i for i, item in enumerate(items) if item is not None]
+    return [encode_one(name, arg, fakes, value_of) for name, arg in (named | derived).items()]
+
+
+def renumbered(args: Sequence[Argument], number: Callable[[int], int]) -> list[Argument]:
+    """With another number for each value."""
+    changes: dict[str, Callable[[Any], Any]] = {
+        "value": number,
+        "values": lambda values: tuple(map(number, values)),
+    }
+    return [(name, kind, changes[kind](x) if kind in changes else x) for name, kind, x in args]
 
 
 def decode(
@@ -88,43 +121,3 @@ def decode(
             absent = param.default_value if param.has_default_value() else False
             positional.append(named.pop(param.name, absent))
     return tuple(positional), named
-
-
-def serialized(node: Node, operands: Sequence[Node], fakes: Fakes) -> tuple[str, list[int]]:
-    """The call as graphopt.opaque holds it for a .pt2, and the symbolic sizes that this names."""
-    from graphopt._torch.serializer import serde
-
-    sizes: list[int] = []
-
-    def tagged(arg: Any) -> tuple[str, Any]:
-        if isinstance(arg, Node) and arg in operands:
-            return "tensor", {"name": f"%{operands.index(arg)}"}
-        if isinstance(arg, torch.SymInt):
-            sizes.append(fakes.size(arg))
-            return "sym_int", {"as_name": f"#{len(sizes) - 1}"}
-        if isinstance(arg, torch.dtype):
-            return "scalar_type", int(serde._TORCH_TO_SERIALIZE_DTYPE[arg])
-        if isinstance(arg, torch.device):
-            return "device", {"type": arg.type, "index": arg.index}
-        if arg is None or type(arg) in (bool, int, float, str):
-            kind = {"NoneType": "none", "str": "string"}.get(type(arg).__name__)
-            return kind or type(arg).__name__, True if arg is None else arg
-        if isinstance(arg, list | tuple):
-            items = [tagged(item) for item in arg]
-            kinds = {kind for kind, _ in items} or {"int"}
-            if kinds == {"int", "sym_int"}:
-                return "sym_ints", [{"as_int": x} if kind == "int" else x for kind, x in items]
-            if len(kinds) == 1 and kinds < {"tensor", "sym_int", "bool", "int", "float", "string"}:
-                return f"{kinds.pop()}s", [held for _, held in items]
-        raise UnsupportedError(f"the argument {arg!r} of {node.target} is not supported")
-
-    named, positional = given_arguments(node)
-    inputs = []
-    for i, (name, arg) in enumerate(named.items()):
-        kind, held = tagged(arg)
-        inputs.append({"name": name, "arg": {f"as_{kind}": held}, "kind": 1 + (i >= positional)})
-    value = node.meta["val"]
-    names = [{"name": f"={i}"} for i in range(len(value) if isinstance(value, list | tuple) else 1)]
-    listed = isinstance(node.target._schema.returns[0].type, torch.ListType)
-    outputs = [{"as_tensors": names}] if listed else [{"as_tensor": name} for name in names]
-    return json.dumps({"inputs": inputs, "outputs": outputs}), sizes

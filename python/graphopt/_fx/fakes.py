@@ -6,13 +6,15 @@ graphopt passes a symbolic size as an integer far above any real size.
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import Max
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
@@ -37,6 +39,21 @@ def size_operation(kind: int) -> Callable[[Any, Any], Any]:
     return list(_OPERATIONS.values())[kind]
 
 
+class Layout(NamedTuple):
+    """What the importer is told of a tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    device: str = ""
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    times = functools.partial(_core.combine_sizes, list(_OPERATIONS).index("Mul"))
+    return tuple(functools.reduce(times, shape[dim + 1 :], 1) for dim in range(len(shape)))
+
+
 class Symbol(NamedTuple):
     name: str
     least: int
@@ -56,7 +73,8 @@ class Fakes:
     """A fake mode whose symbols stand for graphopt's.
 
     Without `mode` it makes its own, in which no symbol is below `least`. A symbol in `fixed` is
-    that number.
+    that number. With `every_size`, there are also symbols for what graphopt's sizes cannot express.
+    No shape need tell their values, so whoever runs the graph passes those of `symbols`.
     """
 
     def __init__(
@@ -73,12 +91,20 @@ class Fakes:
         self._env: Any = self.mode.shape_env
         self._ints: dict[int, Any] = dict(fixed or {})
         self._sizes: dict[Any, int] = {}
+        self._converted: dict[Any, int] = {}
+        self._meanings: dict[str, sympy.Expr] = {}
+        self.every_size = False
 
     def with_numbers(self, fixed: dict[int, int]) -> "Fakes":
         """The same, but that it reads some symbols as numbers."""
         other = copy.copy(self)
         other._sizes = {symbol: fixed.get(size, size) for symbol, size in self._sizes.items()}
+        other._converted = {}
         return other
+
+    def symbols(self) -> dict[str, sympy.Expr]:
+        """What each of graphopt's symbols is in PyTorch's."""
+        return dict(self._meanings)
 
     def guarded(self) -> str:
         """A condition on its own symbols that code has relied on, or an empty string."""
@@ -122,31 +148,63 @@ class Fakes:
             raise UnsupportedError(f"the dtype {value.dtype} is not supported")
         return dtype_name(value.dtype), tuple(map(self.size, value.shape))
 
+    def layout_of(self, tensor: Any) -> Layout:
+        dtype, shape = self.type_of(tensor)
+        strides, offset = tuple(map(self.size, tensor.stride())), tensor.storage_offset()
+        return Layout(dtype, shape, strides, self.size(offset), str(tensor.device))
+
+    def strides_of(self, tensor: Any) -> tuple[int, ...]:
+        """Those that make no difference are row-major, so that equal layouts compare equal."""
+        layout = self.layout_of(tensor)
+        dims = zip(layout.shape, layout.strides, row_major(layout.shape), strict=True)
+        return tuple(usual if size == 1 or 0 in layout.shape else own for size, own, usual in dims)
+
     def size(self, value: Any) -> int:
         return self._size_of(value.node.expr) if isinstance(value, torch.SymInt) else int(value)
 
     def _size_of(self, expr: Any) -> int:
         if expr.is_Integer:
             return int(expr)
-        if expr.is_Symbol:
-            if expr not in self._sizes:
-                self._sizes[expr] = self._adopt(expr)
-            return self._sizes[expr]
+        if expr not in self._sizes and expr not in self._converted:
+            if expr.is_Symbol:
+                self._sizes[expr] = self._adopt(str(expr), expr)
+            else:
+                self._converted[expr] = self._convert(expr)
+        return self._sizes[expr] if expr.is_Symbol else self._converted[expr]
+
+    def _convert(self, expr: Any) -> int:
         kind, terms = type(expr).__name__, expr.args
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             kind, terms = "Mul", [expr.base] * int(expr.exp)
         kind = {"Mod": "PythonMod", "CleanDiv": "FloorDiv"}.get(kind, kind)
-        if kind not in _OPERATIONS:
+        if kind in _OPERATIONS and all(term.is_integer for term in terms):
+            combine = functools.partial(_core.combine_sizes, list(_OPERATIONS).index(kind))
+            return functools.reduce(combine, map(self._size_of, terms))
+        if not self.every_size:
             raise UnsupportedError(f"the size {expr} is not supported")
-        combine = functools.partial(_core.combine_sizes, list(_OPERATIONS).index(kind))
-        return functools.reduce(combine, map(self._size_of, terms))
+        return self._adopt(f"derived{len(self._meanings)}", expr)
 
-    def _adopt(self, symbol: Any) -> int:
-        hint = self._env.backed_var_to_val.get(symbol)
-        span = self._env.var_to_range[symbol]
-        if hint is None or not hint.is_Integer or span.lower < 0:
-            raise UnsupportedError(f"{symbol} is not the size of an input")
-        most = int(min(span.upper, _UNBOUNDED))
-        size = _core.symbol_size(str(symbol), int(span.lower), most, int(hint))
-        self._ints[size] = self._env.create_symintnode(symbol, hint=int(hint))
+    def _adopt(self, name: str, expr: Any) -> int:
+        hints = {symbol: self._env.backed_var_to_val.get(symbol) for symbol in expr.free_symbols}
+        if any(hint is None or not hint.is_Integer for hint in hints.values()):
+            raise UnsupportedError(f"{expr} is not the size of an input")
+        hint, span = int(expr.xreplace(hints)), self._env.bound_sympy(expr)
+        if span.lower >= 0:
+            return self._add_symbol(name, expr, span.lower, span.upper, hint)
+        if not self.every_size:
+            raise UnsupportedError(f"{expr} may be negative")
+        above = self._add_symbol(f"{name}_above", Max(expr, 0), 0, span.upper, hint)
+        below = self._add_symbol(f"{name}_below", Max(-expr, 0), 0, -span.lower, -hint)
+        add, multiply = map(list(_OPERATIONS).index, ("Add", "Mul"))
+        size = _core.combine_sizes(add, above, _core.combine_sizes(multiply, below, -1))
+        self._ints[size] = self._env.create_symintnode(expr, hint=hint)
+        return size
+
+    def _add_symbol(self, name: str, expr: Any, least: Any, most: Any, hint: int) -> int:
+        if max(hint, least) > _UNBOUNDED:
+            raise UnsupportedError(f"{expr} is too large")
+        most, hint = int(max(0, min(most, _UNBOUNDED))), max(hint, 0)
+        size = _core.symbol_size(name, int(least), most, hint)
+        self._ints[size] = self._env.create_symintnode(expr, hint=hint)
+        self._meanings[name] = expr
         return size

@@ -1,6 +1,8 @@
 """Builds graphopt's graph for a functional FX graph."""
 
 import operator
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +10,21 @@ from torch.fx import Node
 
 from graphopt import _core
 from graphopt._errors import Error, UnsupportedError
-from graphopt._fx import calls
-from graphopt._fx.fakes import Fakes, Type
+from graphopt._fx import calls, functions
+from graphopt._fx.fakes import Fakes, Layout, Type, row_major
+from graphopt._registry import registry
 
+_aten = torch.ops.aten
 # The type of what is no tensor, which is there only to be depended on.
 _TOKEN: Type = ("bool", ())
 # Their results depend on strides or on fresh memory, which graphopt's values do not have.
 _OF_MEMORY = ("as_strided", "empty", "_reshape_alias")
+_NORM = re.compile("(batch|layer)_norm")
 
 
 def values_in(arg: calls.Argument) -> list[int]:
     _, kind, held = arg
-    return [held] if kind == "value" else held if kind == "values" else []
+    return [held] if kind == "value" else list(held) if kind == "values" else []
 
 
 def operands_of(view: _core.View, node: int) -> list[int]:
@@ -43,14 +48,35 @@ def _draws(op: Any, named: dict[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
-class Recording:
-    """`values` has the value of each FX node, or those of its items. None is an absent item."""
+def _base_of(node: Node) -> Node:
+    """The first node on the way to this one whose memory it views, with the same dtype."""
+    while True:
+        view = node.args[0] if node.target is operator.getitem else node
+        if view.target is _aten.view.dtype or not getattr(view.target, "is_view", False):
+            return node
+        node = view.args[0]
 
-    def __init__(self, fakes: Fakes) -> None:
+
+class Recording:
+    """`values` has the value of each FX node, or those of its items. None is an absent item.
+
+    A graph that is `to_run` never goes back to FX. So it takes random ops, those that depend on
+    memory, and every size that the inputs decide, but only calls that the runtime can run.
+    `numbers` has the 0-D tensors that stand for Python's numbers.
+    """
+
+    def __init__(self, fakes: Fakes, to_run: bool = False) -> None:
         self.fakes = fakes
         self.draft = _core.Draft()
         self.values: dict[Node, int | list[int | None]] = {}
+        self.numbers: dict[Node, int] = {}
+        self._to_run = to_run
         self._tokens: set[int] = set()
+        # The f32 statistics of norms, by the rounded values that PyTorch recorded.
+        self._precise: dict[int, int] = {}
+        if to_run:
+            fakes.every_size = True
+            self.draft.set_metadata("torch.device", str(fakes.device))
 
     def value_of(self, node: Node) -> int:
         value = self.values.get(node)
@@ -73,48 +99,133 @@ class Recording:
         if node.target is not operator.getitem or not isinstance(node.args[0], Node):
             return False
         items, index = self.values.get(node.args[0]), node.args[1]
-        item = items[index] if isinstance(items, list) and isinstance(index, int) else None
-        if item is not None:
+        if not isinstance(items, list) or not isinstance(index, int):
+            return False
+        if (item := items[index]) is not None:
             self.values[node] = item
-        return item is not None
+        return item is not None or self._to_run
 
-    def add_known(self, node: Node, one_node: bool) -> None:
-        """Raises an Error, and adds nothing, unless graphopt has a pure op for the call."""
-        op = node.target
-        if not isinstance(op, torch._ops.OpOverload):
+    def add_known(self, node: Node, one_node: bool = False) -> None:
+        """Raises an Error, and adds nothing, unless graphopt has a pure op for the call.
+
+        With `one_node`, its results must be those of one node, at the same positions.
+        """
+        if not isinstance(node.target, torch._ops.OpOverload):
             raise UnsupportedError("it is not an operator")
-        named, positional = calls.given_arguments(node)
-        if _draws(op, named):
-            raise UnsupportedError("it draws random numbers")
-        if any(word in op.name() for word in _OF_MEMORY):
-            raise UnsupportedError("its result depends on memory")
-        if op is torch.ops.prims.convert_element_type.default:
-            op, named = (
-                torch.ops.aten._to_copy.default,
-                {"self": named["a"], "dtype": named["dtype"]},
-            )
-        value = node.meta.get("val")
-        results = value if isinstance(value, list | tuple) else [value]
-        types = [None if item is None else self.fakes.type_of(item) for item in results]
-        args = calls.encode(named, self.fakes, self.value_of)
-        tensors = [*results, *(operand.meta.get("val") for operand in node.all_input_nodes)]
-        # A traced function may make a scalar on the CPU, which any device can take.
-        placed = [t for t in tensors if isinstance(t, torch.Tensor) and (one_node or t.dim())]
-        if not any(types) or any(tensor.device != self.fakes.device for tensor in placed):
-            raise UnsupportedError(f"it does not compute a tensor on {self.fakes.device} alone")
-        made = iter(self.draft.add_call(f"torch.ops.{op}", args, positional, types, one_node))
-        self._define(node, [next(made) if type_ else None for type_ in types])
+        numbers = [n for n in node.all_input_nodes if n in self.numbers]
+        sizes = [n for n in numbers if isinstance(n.meta.get("val"), torch.SymInt)]
+        try:
+            call, operands = self._describe(node, numbers, one_node)
+            function = functions.function_of(call, registry() if self._to_run else None)
+        except Error:
+            if not sizes:
+                raise
+            # Where an op takes only a constant, a size will do.
+            call, operands = self._describe(node, set(numbers) - set(sizes), one_node)
+            function = functions.function_of(call, registry() if self._to_run else None)
+        if one_node and not functions.is_one_node(function, call):
+            raise UnsupportedError("it is not one op of graphopt's")
+        made = iter(self.draft.add_inlined(function, operands, node.name, calls.source_of(node)))
+        values = [next(made) if layout else None for layout in call.results]
+        if _NORM.search(call.target) and "backward" not in call.target:
+            values[1:] = map(self._statistic, values[1:], call.results[1:])
+        self._define(node, values)
 
-    def add_unknown(self, node: Node, call: str = "", sizes: list[int] | None = None) -> int:
-        """Gives the graphopt.opaque node. Nothing uses the new versions of its operands."""
+    def _describe(
+        self, node: Node, numbers: Collection[Node], one_node: bool
+    ) -> tuple[functions.Call, list[int]]:
+        """The call, and the values of its operands."""
+        op, value = node.target, node.meta.get("val")
+        named, positional = calls.given_arguments(node, numbers)
+        results = value if isinstance(value, list | tuple) else [value]
+        layouts = tuple(None if item is None else self.fakes.layout_of(item) for item in results)
+        if not self._to_run and _draws(op, named):
+            raise UnsupportedError("it draws random numbers")
+        if named.get("pin_memory") or (
+            not self._to_run and any(w in op.name() for w in _OF_MEMORY)
+        ):
+            raise UnsupportedError("its result depends on memory")
+        if op is _aten.as_strided.default:
+            named |= {"self": _base_of(named["self"]), "storage_offset": value.storage_offset()}
+        # Any device can take a scalar from the CPU, and a traced function may make one.
+        operands = [n.meta.get("val") for n in node.all_input_nodes]
+        placed = [t for t in operands if isinstance(t, torch.Tensor) and (one_node or t.dim())]
+        placed += [t for t in results if t is not None and (one_node or self._to_run or t.dim())]
+        if not any(layouts) or any(tensor.device != self.fakes.device for tensor in placed):
+            raise UnsupportedError(f"it does not compute a tensor on {self.fakes.device} alone")
+
+        takes_statistics = _NORM.search(op.name()) and "backward" in op.name()
+        values: list[int] = []
+        given: list[Layout] = []
+        scalars: list[int] = []
+
+        def position_of(operand: Node) -> int:
+            if operand in numbers:
+                scalars.append(len(values))
+                values.append(self.numbers[operand])
+                given.append(Layout(*self.draft.type(values[-1]), ()))
+                return len(values) - 1
+            held, layout = self.value_of(operand), self.fakes.layout_of(operand.meta.get("val"))
+            values.append(self._unrounded(held) if takes_statistics else held)
+            dtype, shape = self.draft.type(values[-1])
+            if shape != layout.shape:
+                raise UnsupportedError(f"{operand.name} has other sizes than it had at first")
+            given.append(layout._replace(dtype=dtype))
+            return len(values) - 1
+
+        args = tuple(calls.encode(named, self.fakes, position_of))
+        target = f"torch.ops.{op}"
+        return functions.Call(
+            target, args, positional, tuple(given), tuple(scalars), layouts
+        ), values
+
+    def add_call(self, op: Any, args: Sequence[calls.Argument], result: Type) -> int:
+        """Adds a call of an op with one result, for which there is no FX node."""
+        operands = [value for arg in args for value in values_in(arg)]
+        placed = tuple(calls.renumbered(args, operands.index))
+        types = [*map(self.draft.type, operands), result]
+        *given, made = (Layout(dtype, shape, row_major(shape)) for dtype, shape in types)
+        call = functions.Call(f"torch.ops.{op}", placed, 0, tuple(given), (), (made,))
+        return self.draft.add_inlined(functions.function_of(call, None), operands, "", "")[0]
+
+    def _statistic(self, value: int | None, layout: Layout | None) -> int | None:
+        """A norm's side result in its recorded dtype, which a backward pass looks behind."""
+        if value is None or layout is None:
+            return None
+        if self.draft.type(value)[0] != layout.dtype:
+            args = [("self", "value", value), ("dtype", "dtype", layout.dtype)]
+            value = self.add_call(_aten._to_copy.default, args, (layout.dtype, layout.shape))
+        if (precise := self._operand_if(value, "aten._to_copy.")) is not None:
+            self._precise[value] = precise
+        return value
+
+    def _unrounded(self, value: int) -> int:
+        seen = value
+        while (viewed := self._operand_if(seen, "aten.alias.")) is not None:
+            seen = viewed
+        return self._precise.get(seen, value)
+
+    def _operand_if(self, value: int, op: str) -> int | None:
+        node = self.draft.producer(value)
+        if node is None or not self.draft.op(node).startswith(op):
+            return None
+        return operands_of(self.draft, node)[0]
+
+    def add_unknown(self, node: Node, call: str = "", sizes: Sequence[int] = ()) -> int:
+        """Gives the graphopt.opaque node. Nothing uses the new versions of its operands.
+
+        With the text of a `call`, its operands are the tensors, and it has their traced strides.
+        """
         value = node.meta.get("val")
         results = value if isinstance(value, list | tuple) else [value]
         types = [self._type_or_none(item) for item in results]
         inputs = self.tensor_inputs(node) if call else node.all_input_nodes
         operands = [item for operand in inputs for item in self.all_values(operand)]
+        tensors = [*(operand.meta["val"] for operand in inputs), *results] if call else []
+        strides = [self.fakes.strides_of(t) if self._type_or_none(t) else () for t in tensors]
         target = str(node.target) if call else node.name
         made = self.draft.add_unknown(
-            target, operands, call, sizes or [], [type_ or _TOKEN for type_ in types]
+            target, operands, call, sizes, [type_ or _TOKEN for type_ in types], strides
         )
         values = self.draft.results(made)[: len(types)]
         self._tokens.update(v for v, type_ in zip(values, types, strict=True) if type_ is None)

@@ -1,7 +1,7 @@
 """Adds graphopt's new nodes to an FX graph, decomposed as Inductor would have them."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
-from graphopt._fx import calls
+from graphopt._fx import calls, unknown
 from graphopt._fx.fakes import Fakes, size_operation
-from graphopt._fx.recording import Recording
 from graphopt.pattern_matcher._tracing import inductor_decompositions
 
 # What says where a node came from, and how Inductor is to treat that region.
@@ -30,14 +29,9 @@ _INHERITED = (
 
 
 class Emitter:
-    """`unknown` has a node to copy for each call of an op that graphopt does not know."""
-
-    def __init__(
-        self, graph: torch.fx.Graph, fakes: Fakes, unknown: Mapping[tuple[str, str], Node]
-    ) -> None:
+    def __init__(self, graph: torch.fx.Graph, fakes: Fakes) -> None:
         self._graph = graph
         self._fakes = fakes
-        self._unknown = unknown
         self._sizes: dict[int, Node] = {}
 
     def emit(
@@ -47,7 +41,10 @@ class Emitter:
         name, given = view.op(node), view.args(node)
         op = calls.find_op(name)
         if name == "graphopt.opaque":
-            op, args, kwargs = self._unknown_call(given, node_of)
+            _, operands, _, sizes, _ = view.unknown_call(node)
+            op, args, kwargs = unknown.read(
+                view, node, lambda i: node_of(operands[i]), lambda i: self._fakes.integer(sizes[i])
+            )
         elif isinstance(op, str):
             raise UnsupportedError(f"PyTorch has no {name}")
         else:
@@ -61,18 +58,6 @@ class Emitter:
             if self._fakes.type_of(result.meta["val"]) != view.type(value):
                 raise UnsupportedError(f"in PyTorch, {name} does not give {view.type_text(value)}")
         return results
-
-    def _unknown_call(
-        self, given: list[calls.Argument], node_of: Callable[[int], Node]
-    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        target, operands, call, sizes = (held for _, _, held in given[:4])
-        model = self._unknown[target, call]
-        nodes = dict(zip(Recording.tensor_inputs(model), map(node_of, operands), strict=True))
-        integers = map(self._fakes.integer, sizes)
-        args, kwargs = torch.fx.map_arg(
-            (model.args, model.kwargs), lambda old: nodes[old] if old in nodes else next(integers)
-        )
-        return model.target, args, kwargs
 
     def item(self, whole: Node, index: int) -> Node:
         items = whole.meta["val"]

@@ -24,6 +24,3 @@ class Host:
     def fx_node(self, value: int) -> torch.fx.Node | None:
         """The FX node that the value came from."""
         return None
-
-    def will_add(self, unknown: dict[tuple[str, str], torch.fx.Node]) -> None:
-        """Tells of calls that a replacement makes and graphopt has no op for."""

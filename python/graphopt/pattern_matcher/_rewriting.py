@@ -56,7 +56,6 @@ class Rewriting(Host):
         self._of_value: dict[int, Node] = {}
         self._of_node: dict[int, tuple[Node, list[int]]] = {}
         self._removable: set[Node] = set()
-        self._unknown: dict[tuple[str, str], Node] = {}
 
     def device(self, view: _core.View) -> torch.device:
         return self._recording.fakes.device
@@ -66,9 +65,6 @@ class Rewriting(Host):
 
     def fx_node(self, value: int) -> Node | None:
         return self._of_value.get(value)
-
-    def will_add(self, unknown: dict[tuple[str, str], Node]) -> None:
-        self._unknown |= unknown
 
     def run(
         self, registry: _core.Registry, rules: Sequence[Rule], options: _core.OptimizeOptions
@@ -148,7 +144,7 @@ class Rewriting(Host):
         """Adds the new nodes and rewires the others. Gives both in the order of the copy."""
         recording, draft = self._recording, self._recording.draft
         by_name = {node.name: node for node in old_nodes}
-        emitter = Emitter(self._graph, recording.fakes, self._unknown)
+        emitter = Emitter(self._graph, recording.fakes)
 
         layouts = Layouts(by_name.values(), self._removable, emitter)
         current = dict(self._of_value)

@@ -147,7 +147,7 @@ class Rule:
     def _pattern(self, leaves: Leaves, dialect: Dialect) -> Pattern:
         searched = self._traced("search_fn", leaves, dialect, self.definition.device)
         if searched.unknown:
-            raise UnsupportedError(searched.why_unknown)
+            raise UnsupportedError(searched.unknown[0])
         return write_pattern(searched.canonical, self._scalars, self._labels, self._tensors)
 
     def _add(
@@ -332,7 +332,6 @@ class Rule:
         kept_as_written = new.written.agrees(old.written)
         if any(same and not alike for same, alike in zip(kept, kept_as_written, strict=True)):
             graph, kept = new.written, kept_as_written
-        host.will_add(new.unknown)
         wanted = [value for value, same in zip(graph.outputs(), kept, strict=True) if not same]
         try:
             made = iter(view.inline(graph, wanted, values))

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
-from graphopt._fx import calls
+from graphopt._fx import unknown
 from graphopt._fx.fakes import Fakes
 from graphopt._fx.recording import Recording, mutates
 from graphopt._torch.arrays import dtype_name
@@ -65,9 +65,8 @@ class Trace:
 
     written: _core.Draft
     canonical: _core.Draft
-    # The calls that graphopt has no op for, by target and serialized call, and why for the first.
-    unknown: dict[tuple[str, str], Node]
-    why_unknown: str
+    # Why, for each call that graphopt has no op for.
+    unknown: list[str]
     module: GraphModule
     fakes: Fakes
     _cases: dict[str, _core.Draft] = dataclasses.field(default_factory=dict)
@@ -77,7 +76,7 @@ class Trace:
         if repr(fixed) not in self._cases:
             case = _record(self.module, self.fakes.with_numbers(fixed))
             if len(case.unknown) > len(self.unknown):
-                raise InvalidError(case.why_unknown)
+                raise InvalidError(case.unknown[0])
             self._cases[repr(fixed)] = case.canonical
         return self._cases[repr(fixed)]
 
@@ -163,9 +162,8 @@ def _add_constant(recording: Recording, node: Node, constant: object) -> None:
     with _alone():
         number = constant.item()
     type_ = dtype_name(constant.dtype), tuple(constant.shape)
-    args = [("size", "ints", list(constant.shape)), ("fill_value", type(number).__name__, number)]
-    made = recording.draft.add_call("torch.ops.aten.full.default", args, 2, [type_], True)
-    recording.values[node] = made[0]
+    args = [("size", "ints", type_[1]), ("fill_value", type(number).__name__, number)]
+    recording.values[node] = recording.add_call(aten.full.default, args, type_)
 
 
 def trace(
@@ -177,7 +175,6 @@ def trace(
 
 def _record(module: GraphModule, fakes: Fakes) -> Trace:
     recording = Recording(fakes)
-    unknown: dict[tuple[str, str], Node] = {}
     reasons = []
     for node in _needed(module.graph):
         if node.op == "placeholder":
@@ -195,10 +192,10 @@ def _record(module: GraphModule, fakes: Fakes) -> Trace:
             except Error as error:
                 if not isinstance(node.target, torch._ops.OpOverload):
                     raise UnsupportedError(f"it computes a number by {node.name}") from error
-                call, sizes = calls.serialized(node, recording.tensor_inputs(node), fakes)
-                recording.add_unknown(node, call, sizes)
-                unknown[str(node.target), call] = node
+                recording.add_unknown(
+                    node, *unknown.write(node, recording.tensor_inputs(node), fakes)
+                )
                 reasons.append(f"graphopt cannot match {node.target}: {error}")
     canonical = recording.draft.copy()
     canonical.canonicalize()
-    return Trace(recording.draft, canonical, unknown, "".join(reasons[:1]), module, fakes)
+    return Trace(recording.draft, canonical, reasons, module, fakes)
