@@ -4,21 +4,18 @@ import operator
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
 from typing import Any, Literal
 
-from graphopt import _core
-from graphopt._arrays import Arrays, arrays_at, place_of
+from graphopt._arrays import Arrays, arrays_at, library_at
 from graphopt._errors import InvalidError
 from graphopt._graph import Graph, checked
-from graphopt._libraries import prefer_pytorchs_cuda
 from graphopt._overlaps import WriteOrder
+from graphopt._places import check_place, place_of
+from graphopt._plans import Hooks, Plans, Settings
 from graphopt._reports import Plan, Step
 from graphopt._signature import Slot
 
 Device = Literal["auto", "cuda", "cuda-emu", "cpu", "reference"]
-_Types = tuple[tuple[str, tuple[str, tuple[int, ...]]], ...]
 _MAX_THREADS = 1024
 
 
@@ -34,7 +31,7 @@ def _as_array(slot: Slot, value: Any, arrays: Arrays) -> Any:
         )
     if operator.index(value) < 0:
         raise InvalidError(f"input '{slot.name}': expected a size, found {value}")
-    return arrays.empty(slot.dtype, (value, 0), None)
+    return arrays.maker(slot.dtype, (operator.index(value), 0), (1, 1))()
 
 
 class Executable:
@@ -64,78 +61,50 @@ class Executable:
         self._signature = checked(graph)._signature
         recorded = self._signature.device
         self._device = device or ("cuda" if recorded.startswith("cuda") else "cpu")
-        if self._device in ("cuda", "auto"):
-            prefer_pytorchs_cuda()
-        # The GPU that it runs on, if PyTorch is there to say which.
-        self._gpu: int | None = None
-        if self._device in ("cuda", "auto") and _torch() and _torch().cuda.is_available():
-            index = recorded.partition("cuda:")[2]
-            self._gpu = int(index) if index else _torch().cuda.current_device()
-        self._fixed_threads = threads
         self._borrowed = graph._borrowed.read()
         self._lock = threading.Lock()
-        self._written = _core.written_inputs(graph._core)
-        self._write_order = WriteOrder(graph._core.metadata(), self._written)
         self._place = "cpu" if _torch() else "numpy"
-        reordered, self._orders = _core.in_memory_order(graph._core)
-        self._compile = partial(_core.compile, reordered, graph._rules, self._device, sm, seed)
+        order = WriteOrder(graph._core.metadata())
+        settings = Settings(self._device, threads or 0, sm, seed)
+        self._plans = Plans(graph, settings, recorded, Hooks(may_overlap=order.check))
+        order.arguments = arguments = self._plans.latest.arguments()
 
-        @lru_cache(maxsize=64)
-        def outputs_for(types: _Types) -> list[tuple[str | None, Any]]:
-            return graph._core.outputs_for(dict(types))
-
-        self._outputs_for = outputs_for
-        self._warnings: list[str] = []  # of the latest run's plan
-        self._threads = self._wanted_threads()
-        with self._on_gpu():
-            self._core = self._compile(self._threads)
+        # Positions among the signature's slots.
+        slots = self._signature.slots
+        positions = {slot.name: i for i, slot in enumerate(slots)}
+        self._taken = [positions[name] for name, _ in arguments]
+        self._written = [positions[name] for name, written in arguments if written]
+        self._numbers = [i for i, slot in enumerate(slots) if slot.is_number]
+        self._fixed = [i for i, slot in enumerate(slots) if slot.kind == "fixed"]
+        self._first_array = next((i for i in sorted(self._taken) if not slots[i].is_number), None)
+        self._number_outputs = [int(n.partition("_")[2]) for n in self._signature.number_outputs]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the program did. Results are new, and belong to the caller."""
-        values = self._signature.flatten(args, kwargs)
-        place = self._common_place(values)
-        arrays = arrays_at(place)
-        inputs = {}
-        for slot, value in zip(self._signature.slots, values, strict=True):
-            if slot.kind != "fixed":
-                inputs[slot.name] = _as_array(slot, value, arrays) if slot.is_number else value
-            elif place_of(value) or (value != slot.fixed and repr(value) != repr(slot.fixed)):
-                raise InvalidError(f"input '{slot.name}' is fixed at {slot.fixed}, found {value}")
-        types = {name: (arrays.dtype(array), tuple(array.shape)) for name, array in inputs.items()}
-        if self._written:
-            self._write_order.check(inputs)
-        outputs = {
-            f"output_{i}": output
-            for i, output in enumerate(self._outputs_for(tuple(types.items())))
-        }
-        wanted = outputs | {result: types[name] for name, result in self._written.items()}
-        results = {
-            name: arrays.empty(dtype, shape, self._orders.get(name))
-            for name, (dtype, shape) in wanted.items()
-            if dtype is not None
-        }
-        lent_inputs, lent_results = (
-            {name: arrays.lend(array, self._orders.get(name)) for name, array in group.items()}
-            for group in (inputs, results)
-        )
-        with self._lock, self._on_gpu():
+        slots, values = self._signature.slots, list(self._signature.flatten(args, kwargs))
+        place = self._place_of(values)
+        for i in self._fixed:
+            (name, _, _, fixed), value = slots[i], values[i]
+            if place_of(value) or (value != fixed and repr(value) != repr(fixed)):
+                raise InvalidError(f"input '{name}' is fixed at {fixed}, found {value}")
+        with self._lock, self._plans.on_gpu():
+            for i in self._numbers:
+                values[i] = _as_array(slots[i], values[i], arrays_at(place))
             self._check_weights()
-            self._follow_threads()
-            self._warnings = self._core.run(lent_inputs, lent_results, arrays.stream())
+            arguments = [values[i] for i in self._taken]
+            outputs = self._plans.current().run(library_at(place), arguments, ())
             self._place = place
-        for name, result in self._written.items():
-            arrays.write(inputs[name], results[result])
-        for name in self._signature.number_outputs & results.keys():
-            results[name] = results[name].item()
-        return self._signature.nest(
-            [results.get(name, constant) for name, (_, constant) in outputs.items()]
-        )
+        if self._written:
+            arrays_at(place).note_written([values[i] for i in self._written])
+        for i in self._number_outputs:
+            outputs[i] = outputs[i].item() if place_of(outputs[i]) else outputs[i]
+        return self._signature.nest(outputs)
 
     @property
     def state(self) -> dict[str, Any]:
         """A copy, on the host, of all that one run hands to the next. Assign to restore it."""
-        with self._lock, self._on_gpu():
-            state = self._core.get_state()
+        with self._lock, self._plans.on_gpu():
+            state = self._plans.latest.get_state()
         arrays = arrays_at("numpy" if self._place == "numpy" else "cpu")
         return {name: arrays.from_core(tensor) for name, tensor in state.items()}
 
@@ -146,46 +115,35 @@ class Executable:
             if place_of(array) is None:
                 raise TypeError(f"state '{name}': expected a tensor, found {type(array).__name__}")
             on_host = array if place_of(array) == "numpy" else array.cpu()
-            lent[name] = arrays_at(place_of(on_host) or "").lend(on_host, None)
-        with self._lock, self._on_gpu():
-            self._core.set_state(lent)
+            lent[name] = arrays_at(place_of(on_host) or "").lend(on_host)
+        with self._lock, self._plans.on_gpu():
+            self._plans.latest.set_state(lent)
 
     @property
     def plan(self) -> Plan:
         """That of the latest run, or before any, of the example sizes."""
         with self._lock:
-            device, name, setup, steps, peak_bytes, warnings = self._core.plan()
+            device, name, setup, steps, peak_bytes, warnings = self._plans.latest.plan()
         setup, steps = ([Step(*step) for step in group] for group in (setup, steps))
         return Plan(device, name, setup, steps, peak_bytes, warnings)
 
-    def _common_place(self, values: Sequence[Any]) -> str:
-        found = None
-        for slot, value in zip(self._signature.slots, values, strict=True):
-            if slot.kind == "fixed" or slot.is_number:
-                continue
-            place = place_of(value)
-            if place is None:
-                raise TypeError(
-                    f"input '{slot.name}': expected a torch tensor or a NumPy array, "
-                    f"found {type(value).__name__}"
-                )
-            if place == "numpy" and slot.name in self._written and not value.flags.writeable:
-                raise InvalidError(f"input '{slot.name}' is read-only, and the graph writes it")
-            if found not in (None, place):
-                raise InvalidError(f"input '{slot.name}' is in {place}, but others are in {found}")
-            found = place
-        gpu = None if self._gpu is None else f"cuda:{self._gpu}"
-        if found not in (None, "numpy", "cpu", gpu):
-            raise InvalidError(f"the inputs are in {found}, but this runs on {gpu or self._device}")
-        if found is None and gpu and self._signature.device.startswith("cuda"):
-            return gpu
-        return found or ("cpu" if _torch() else "numpy")
+    def _place_of(self, values: Sequence[Any]) -> str:
+        """That of the first array. The others are held to it when they are read."""
+        gpu = None if self._plans.gpu is None else f"cuda:{self._plans.gpu}"
+        if self._first_array is None:
+            on_gpu = gpu and self._signature.device.startswith("cuda")
+            return gpu if gpu and on_gpu else "cpu" if _torch() else "numpy"
+        name = self._signature.slots[self._first_array].name
+        place = check_place(name, values[self._first_array])
+        if place not in ("numpy", "cpu", gpu):
+            raise InvalidError(f"the inputs are in {place}, but this runs on {gpu or self._device}")
+        return place
 
     def _check_weights(self) -> None:
         """A run would mix a weight's new values with what was computed from its old ones."""
         if not (changed := self._borrowed.changed()):
             return
-        own = self._core.get_state()
+        own = self._plans.latest.get_state()
         for name in changed:
             if f"state.{name}" not in own:
                 raise InvalidError(
@@ -193,20 +151,6 @@ class Executable:
                     "again, or use the torch.compile back end, which follows weights"
                 )
         self._borrowed = self._borrowed.without(changed)
-
-    def _on_gpu(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._gpu is None else _torch().cuda.device(self._gpu)
-
-    def _wanted_threads(self) -> int:
-        follows = _torch() and self._gpu is None and self._device in ("cpu", "auto")
-        return self._fixed_threads or (_torch().get_num_threads() if follows else 0)
-
-    def _follow_threads(self) -> None:
-        """A plan is made for one number of threads."""
-        if (threads := self._wanted_threads()) != self._threads:
-            core = self._compile(threads)
-            core.set_state(self._core.get_state())
-            self._core, self._threads = core, threads
 
 
 def run(graph: Graph, /, *args: Any, device: Device | None = None, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which arrays share memory, and for which inputs of a graph that changes the results."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,22 +89,25 @@ def overlaps(arrays: Mapping[Key, Any], written: Container[Key]) -> Iterator[tup
 class WriteOrder:
     """When a program wrote and used its inputs, as ir/internal/import/input_order.h records it."""
 
-    def __init__(self, metadata: Mapping[str, str], written: Container[str]) -> None:
+    def __init__(self, metadata: Mapping[str, str]) -> None:
         self._metadata = metadata
-        self._written = written
+        # The name of each, and whether it is written.
+        self.arguments: Sequence[tuple[str, bool]] = ()
 
-    def check(self, inputs: Mapping[str, Any]) -> None:
+    def check(self, arrays: Sequence[Any]) -> None:
         """Refuses inputs for which a run, which reads all before it writes, is not the program."""
-        for name, other in overlaps(inputs, self._written):
-            if self._is_used_after(name, other):
+        written = {name for name, is_written in self.arguments if is_written}
+        inputs = {name: array for (name, _), array in zip(self.arguments, arrays, strict=True)}
+        for name, other in overlaps(inputs, written):
+            if self._is_used_after(name, other, other in written):
                 raise UnsupportedError(
                     f"input '{name}' is written and overlaps input '{other}', which the program "
                     "may use after that; pass a copy of one of them"
                 )
 
-    def _is_used_after(self, name: str, other: str) -> bool:
+    def _is_used_after(self, name: str, other: str, is_written: bool) -> bool:
         first_write = self._metadata.get(f"torch.input.{name}.first_write")
         if first_write is None:
             # A graph from no program means what it says. Earlier releases kept no order for one.
-            return other in self._written or "torch.in_spec" in self._metadata
+            return is_written or "torch.in_spec" in self._metadata
         return int(self._metadata.get(f"torch.input.{other}.last_use", 0)) >= int(first_write)

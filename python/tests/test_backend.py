@@ -95,7 +95,7 @@ def test_what_stays_keeps_its_order_and_its_operands_strides():
     assert calls[:3] == calls[3:] == [("first", (1, 6)), ("second", (6, 2)), ("third", (1, 6))]
 
 
-def test_a_result_with_gaps_is_left_to_pytorch():
+def test_an_operand_with_gaps_keeps_them():
     def function(x):
         return twice(torch.empty_strided((4, 3), (8, 2)).copy_(x.exp()), "gaps")
 

@@ -56,7 +56,7 @@ def test_every_kind_of_dtype_passes_both_ways(name):
     assert wide.tolist() == same.astype("d").tolist() == values and same.dtype == array.dtype
 
 
-def test_recorded_layouts_need_no_copy_and_others_get_one():
+def test_inputs_are_read_and_written_where_they_lie():
     def function(x):
         return x.add_(1).sin()
 
@@ -68,7 +68,9 @@ def test_recorded_layouts_need_no_copy_and_others_get_one():
     assert copies_during(lambda: pure(x)) == 0
     assert pure(x).stride() == x.stride() and not pure(x).requires_grad
     other = torch.randn(2, 3, 4, 5)
-    assert copies_during(lambda: pure(other)) == 1
+    for strided in other, other[:1].expand(2, -1, -1, -1), torch.randn(2, 3, 4, 10)[..., 1::2]:
+        assert copies_during(lambda strided=strided: pure(strided)) == 0
+        assert_close(pure(strided), strided.sin())
 
     writing = graphopt.Executable(graphopt.from_torch(make_fx(function)(channels_last())))
     for ours in channels_last(), other, torch.randn(2, 3, 4, 10)[..., 1::2]:

@@ -156,9 +156,8 @@ constexpr cudnnConvolutionBwdFilterAlgo_t kWeightAlgorithm = CUDNN_CONVOLUTION_B
 
 class Convolutions final : public DnnConvolutions {
  public:
-  absl::Status Open(cudaStream_t stream) {
-    absl::Status status = GO_CREATE(Create, handle_);
-    if (status.ok()) status = GO_CALL(SetStream, handle_.get(), stream);
+  absl::Status Open() {
+    const absl::Status status = GO_CREATE(Create, handle_);
     // No problem has been asked about, so this cannot be a refusal.
     return absl::IsUnimplemented(status) ? absl::InternalError(status.message()) : status;
   }
@@ -175,7 +174,8 @@ class Convolutions final : public DnnConvolutions {
     return PreparedConvolution{number, static_cast<int64_t>(prepared_[number].workspace_bytes)};
   }
 
-  absl::Status Run(int number, std::span<void* const> buffers) override {
+  absl::Status Run(int number, std::span<void* const> buffers, cudaStream_t stream) override {
+    GO_RETURN_IF_ERROR(GO_CALL(SetStream, handle_.get(), stream));
     const auto& [problem, description, forward_algorithm, workspace_bytes] = prepared_[number];
     const auto& [input, weight, output, convolution] = description;
     const float one = 1;
@@ -234,10 +234,10 @@ class Convolutions final : public DnnConvolutions {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn(cudaStream_t stream) {
+absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn() {
   GO_RETURN_IF_ERROR(Dnn().status());
   auto convolutions = std::make_unique<Convolutions>();
-  GO_RETURN_IF_ERROR(convolutions->Open(stream));
+  GO_RETURN_IF_ERROR(convolutions->Open());
   return convolutions;
 }
 
@@ -259,7 +259,7 @@ namespace graphopt::cuda {
 
 constexpr const char* kMissing = "graphopt was built without cuDNN";
 
-absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn(cudaStream_t /*stream*/) {
+absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn() {
   return absl::FailedPreconditionError(kMissing);
 }
 

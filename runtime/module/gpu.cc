@@ -1,6 +1,7 @@
 // The seam on a real GPU.
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 #include "kernels/internal/cuda/geometry.h"
@@ -23,22 +24,17 @@ class Gpu final : public Seam {
     }
     GO_RETURN_IF_ERROR(Check(error, "cudaGetDeviceCount"));
     GO_RETURN_IF_ERROR(Check(cudaGetDevice(&device_), "cudaGetDevice"));
-    GO_RETURN_IF_ERROR(
-        Check(cudaGetDeviceProperties(&properties_, device_), "cudaGetDeviceProperties"));
-    return Check(CreateInto(stream_, cudaStreamCreateWithFlags, cudaStreamNonBlocking),
-                 "cudaStreamCreateWithFlags");
+    return Check(cudaGetDeviceProperties(&properties_, device_), "cudaGetDeviceProperties");
   }
 
   std::string name() const override { return Cat(properties_.name, ", sm_", compute_capability()); }
   int compute_capability() const override { return 10 * properties_.major + properties_.minor; }
   bool is_gpu() const override { return true; }
-  void* stream() const override { return stream_.get(); }
 
-  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int64_t size_bytes) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    GO_ASSIGN_OR_RETURN(DeviceMemory memory, AllocateOnDevice(size_bytes));
-    memory_.push_back(std::move(memory));
-    return static_cast<std::byte*>(memory_.back().get());
+    GO_ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, AllocateOnDevice(size_bytes));
+    return std::static_pointer_cast<std::byte>(memory);
   }
 
   absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
@@ -50,36 +46,50 @@ class Gpu final : public Seam {
   absl::Status Copy(void* to, const void* from, size_t size_bytes) override {
     return Transfer(to, from, size_bytes, cudaMemcpyDeviceToDevice);
   }
+  absl::Status Clear(void* to, size_t size_bytes) override {
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    return Check(cudaMemsetAsync(to, 0, size_bytes, stream), "cudaMemsetAsync");
+  }
   absl::Status Synchronize() override {
-    return Check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    return Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
   }
 
-  // The libraries' handles are tied to our own stream, which also keeps apart the runs that come
-  // from different streams and share the arena.
-  absl::Status EnterStream(void* stream,
-                           std::span<const std::span<const std::byte>> /*memory*/) override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    // The caller's graph would keep the addresses of our memory, and use them outside that order.
+  void UseStream(std::optional<void*> stream) override { callers_ = stream; }
+  absl::StatusOr<void*> Stream() override { return Current(); }
+
+  absl::StatusOr<bool> IsCapturing() override {
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    GO_RETURN_IF_ERROR(Check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture),
-                             "cudaStreamIsCapturing"));
-    if (capture != cudaStreamCaptureStatusNone)
-      return absl::FailedPreconditionError("a run cannot be captured in its caller's CUDA graph");
-    return Order(static_cast<cudaStream_t>(stream), stream_.get());
+    GO_RETURN_IF_ERROR(Check(cudaStreamIsCapturing(stream, &capture), "cudaStreamIsCapturing"));
+    return capture != cudaStreamCaptureStatusNone;
   }
-  absl::Status LeaveStream(void* stream) override {
-    return Order(stream_.get(), static_cast<cudaStream_t>(stream));
+
+  // A wait takes the event as it then is, so one event serves all.
+  absl::Status Signal() override {
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    if (!signal_) {
+      GO_RETURN_IF_ERROR(
+          Check(CreateInto(signal_, cudaEventCreateWithFlags, cudaEventDisableTiming),
+                "cudaEventCreateWithFlags"));
+    }
+    return Check(cudaEventRecord(signal_.get(), stream), "cudaEventRecord");
+  }
+  absl::Status AwaitSignal() override {
+    if (!signal_) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    return Check(cudaStreamWaitEvent(stream, signal_.get(), 0), "cudaStreamWaitEvent");
   }
 
   absl::Status Mark() override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
     if (num_marks_ == events_.size()) {
       Event event;
       GO_RETURN_IF_ERROR(Check(CreateInto(event, cudaEventCreateWithFlags, cudaEventDefault),
                                "cudaEventCreateWithFlags"));
       events_.push_back(std::move(event));
     }
-    return Check(cudaEventRecord(events_[num_marks_++].get(), stream_.get()), "cudaEventRecord");
+    return Check(cudaEventRecord(events_[num_marks_++].get(), stream), "cudaEventRecord");
   }
 
   absl::StatusOr<std::vector<double>> TakeIntervalsMs() override {
@@ -98,25 +108,24 @@ class Gpu final : public Seam {
 
   // In the global mode, another thread's allocation would spoil the capture.
   absl::Status BeginCapture() override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    return Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal),
                  "cudaStreamBeginCapture");
   }
 
-  absl::StatusOr<int> EndCapture() override {
+  absl::StatusOr<std::function<absl::Status()>> EndCapture() override {
+    GO_ASSIGN_OR_RETURN(cudaStream_t captured, Current());
     cudaGraph_t handle = nullptr;
-    const cudaError_t ended = cudaStreamEndCapture(stream_.get(), &handle);
+    const cudaError_t ended = cudaStreamEndCapture(captured, &handle);
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(handle);
     GO_RETURN_IF_ERROR(Check(ended, "cudaStreamEndCapture"));
-    GO_RETURN_IF_ERROR(
-        Check(CreateInto(graphs_.emplace_back(), cudaGraphInstantiateWithFlags, graph.get(), 0ULL),
-              "cudaGraphInstantiateWithFlags"));
-    return static_cast<int>(graphs_.size()) - 1;
-  }
-
-  absl::Status Replay(int graph) override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return Check(cudaGraphLaunch(graphs_[graph].get(), stream_.get()), "cudaGraphLaunch");
+    Owned<cudaGraphExec_t, cudaGraphExecDestroy> created;
+    GO_RETURN_IF_ERROR(Check(CreateInto(created, cudaGraphInstantiateWithFlags, graph.get(), 0ULL),
+                             "cudaGraphInstantiateWithFlags"));
+    return [this, ready = std::shared_ptr<CUgraphExec_st>(std::move(created))]() -> absl::Status {
+      GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+      return Check(cudaGraphLaunch(ready.get(), stream), "cudaGraphLaunch");
+    };
   }
 
   std::string toolchain() const override {
@@ -128,91 +137,90 @@ class Gpu final : public Seam {
     return std::move(binary.cubin);
   }
 
-  absl::Status Load(const std::string& binary, const std::vector<std::string>& names) override {
+  absl::StatusOr<std::vector<KernelCall>> Load(const std::string& binary,
+                                               const std::vector<std::string>& names) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    kernels_.clear();
     // The driver copies the image.
-    GO_RETURN_IF_ERROR(Check(CreateInto(library_, cudaLibraryLoadData, binary.data(), nullptr,
+    Library library;
+    GO_RETURN_IF_ERROR(Check(CreateInto(library, cudaLibraryLoadData, binary.data(), nullptr,
                                         nullptr, 0U, nullptr, nullptr, 0U),
                              "cudaLibraryLoadData"));
+    std::vector<KernelCall> calls;
     for (const std::string& name : names) {
-      GO_RETURN_IF_ERROR(
-          Check(cudaLibraryGetKernel(&kernels_.emplace_back(), library_.get(), name.c_str()),
-                "cudaLibraryGetKernel"));
+      cudaKernel_t kernel = nullptr;
+      GO_RETURN_IF_ERROR(Check(cudaLibraryGetKernel(&kernel, library.get(), name.c_str()),
+                               "cudaLibraryGetKernel"));
+      calls.emplace_back(std::bind_front(&Gpu::Launch, this, kernel));
     }
-    return absl::OkStatus();
+    // A caller's queue or CUDA graph may hold its kernels for any length of time.
+    std::ignore = library.release();
+    return calls;
   }
 
-  absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) override {
+  absl::StatusOr<MatmulCall> PrepareMatmul(const LtProblem& problem) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    // The one parameter is the whole array, by value.
-    std::array<void*, 1> parameters = {
-        const_cast<void*>(static_cast<const void*>(pointers.data()))};
-    return Check(cudaLaunchKernel(kernels_[kernel], dim3(shape.blocks), dim3(kBlockThreads),
-                                  parameters.data(), shape.shared_bytes, stream_.get()),
-                 "cudaLaunchKernel");
+    GO_ASSIGN_OR_RETURN(const LtMatmuls::Chosen chosen, matmuls_.Prepare(problem, *this));
+    return MatmulCall{chosen.workspace_bytes,
+                      [this, launch = chosen.launch](const LtOperands& operands) -> absl::Status {
+                        GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+                        return launch(operands, stream);
+                      }};
   }
 
-  absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return matmuls_.Prepare(problem, stream_.get());
-  }
-
-  absl::Status Matmul(int matmul, const LtOperands& operands) override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return matmuls_.Run(matmul, operands, stream_.get());
-  }
-
-  absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) override {
+  absl::StatusOr<DnnCall> PrepareConvolution(const Convolution& problem) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
     if (!convolutions_) {
-      GO_ASSIGN_OR_RETURN(convolutions_, OpenDnn(stream_.get()));
+      GO_ASSIGN_OR_RETURN(convolutions_, OpenDnn());
     }
-    return convolutions_->Prepare(problem);
-  }
-
-  absl::Status Convolve(int convolution, std::span<void* const> buffers) override {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return convolutions_->Run(convolution, buffers);
+    GO_ASSIGN_OR_RETURN(const PreparedConvolution prepared, convolutions_->Prepare(problem));
+    return DnnCall{prepared.workspace_bytes,
+                   [this, prepared](std::span<void* const> buffers) -> absl::Status {
+                     GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+                     return convolutions_->Run(prepared.number, buffers, stream);
+                   }};
   }
 
  private:
   using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+  using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
 
   absl::Status MakeCurrent() const { return Check(cudaSetDevice(device_), "cudaSetDevice"); }
 
-  // A wait takes the event as it then is, so one event serves all.
-  absl::Status Order(cudaStream_t first, cudaStream_t second) {
+  // Also makes the GPU current.
+  absl::StatusOr<cudaStream_t> Current() {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    if (!handover_) {
-      GO_RETURN_IF_ERROR(
-          Check(CreateInto(handover_, cudaEventCreateWithFlags, cudaEventDisableTiming),
-                "cudaEventCreateWithFlags"));
+    if (callers_) return static_cast<cudaStream_t>(*callers_);
+    if (!own_) {
+      GO_RETURN_IF_ERROR(Check(CreateInto(own_, cudaStreamCreateWithFlags, cudaStreamNonBlocking),
+                               "cudaStreamCreateWithFlags"));
     }
-    GO_RETURN_IF_ERROR(Check(cudaEventRecord(handover_.get(), first), "cudaEventRecord"));
-    return Check(cudaStreamWaitEvent(second, handover_.get(), 0), "cudaStreamWaitEvent");
+    return own_.get();
+  }
+
+  absl::Status Launch(cudaKernel_t kernel, LaunchShape shape, std::span<void* const> words) {
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    // The one parameter is the whole array, by value.
+    std::array<void*, 1> parameters = {const_cast<void*>(static_cast<const void*>(words.data()))};
+    return Check(cudaLaunchKernel(kernel, dim3(shape.blocks), dim3(kBlockThreads),
+                                  parameters.data(), shape.shared_bytes, stream),
+                 "cudaLaunchKernel");
   }
 
   absl::Status Transfer(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
-    GO_RETURN_IF_ERROR(MakeCurrent());
-    return size_bytes == 0 ? absl::OkStatus()
-                           : Check(cudaMemcpyAsync(to, from, size_bytes, kind, stream_.get()),
-                                   "cudaMemcpyAsync");
+    if (size_bytes == 0) return absl::OkStatus();
+    GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
+    return Check(cudaMemcpyAsync(to, from, size_bytes, kind, stream), "cudaMemcpyAsync");
   }
 
   int device_ = 0;
   cudaDeviceProp properties_{};
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
-  Owned<cudaLibrary_t, cudaLibraryUnload> library_;
-  std::vector<cudaKernel_t> kernels_;
+  std::optional<void*> callers_;
+  Owned<cudaStream_t, cudaStreamDestroy> own_;
   LtMatmuls matmuls_;
   std::unique_ptr<DnnConvolutions> convolutions_;
-  Event handover_;
+  Event signal_;
   std::vector<Event> events_;
   size_t num_marks_ = 0;
-  std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
-  // Last, so freed first: cudaFree waits for the work that is still queued.
-  std::vector<DeviceMemory> memory_;
 };
 
 class NvidiaModule final : public Module {

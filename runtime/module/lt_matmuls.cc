@@ -1,6 +1,8 @@
 // Matmuls on cuBLASLt.
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <mutex>
 #include <utility>
 
 #include "graphopt/ir/tensor.h"
@@ -98,16 +100,43 @@ int64_t SpanBytes(const LtProblem::Matrix& matrix, int64_t batch) {
          SizeBytes(matrix.dtype);
 }
 
-}  // namespace
+struct Prepared {
+  using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
-absl::Status LtMatmuls::Describe(Prepared& prepared) const {
+  std::shared_ptr<cublasLtContext> handle;
+  LtProblem problem;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> description;
+  Layout a;
+  Layout b;
+  Layout d;
+  cublasLtMatmulAlgo_t algorithm{};
+  int64_t workspace_bytes = 0;
+};
+
+// A handle may serve any threads and streams, so all graphs on one GPU share it.
+absl::StatusOr<std::shared_ptr<cublasLtContext>> SharedHandle() {
+  static std::mutex mutex;
+  static auto* const kHandles = new std::map<int, std::weak_ptr<cublasLtContext>>;
+  int device = 0;
+  GO_RETURN_IF_ERROR(Check(cudaGetDevice(&device), "cudaGetDevice"));
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<cublasLtContext> handle = (*kHandles)[device].lock();
+  if (handle) return handle;
+  Owned<cublasLtHandle_t, cublasLtDestroy> created;
+  GO_RETURN_IF_ERROR(CheckLt(CreateInto(created, cublasLtCreate), "cublasLtCreate"));
+  (*kHandles)[device] = handle = std::move(created);
+  return handle;
+}
+
+absl::Status Describe(Prepared& prepared) {
   const LtProblem& problem = prepared.problem;
-  // Plain 32F, so that f32 never becomes TF32.
+  const cublasComputeType_t single =
+      problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   const bool twice = problem.d.dtype == DType::kF64;
-  GO_RETURN_IF_ERROR(CheckLt(
-      CreateInto(prepared.description, cublasLtMatmulDescCreate,
-                 twice ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, twice ? CUDA_R_64F : CUDA_R_32F),
-      "cublasLtMatmulDescCreate"));
+  GO_RETURN_IF_ERROR(
+      CheckLt(CreateInto(prepared.description, cublasLtMatmulDescCreate,
+                         twice ? CUBLAS_COMPUTE_64F : single, twice ? CUDA_R_64F : CUDA_R_32F),
+              "cublasLtMatmulDescCreate"));
   cublasLtMatmulDesc_t description = prepared.description.get();
   GO_RETURN_IF_ERROR(Set<int32_t>(description, CUBLASLT_MATMUL_DESC_TRANSA,
                                   problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
@@ -122,8 +151,10 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
     GO_RETURN_IF_ERROR(
         Set<int32_t>(description, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, LtTypeOf(*problem.bias)));
   }
-  // The heuristic looks at these, and at their alignment. The real ones come with each call.
-  GO_RETURN_IF_ERROR(SetAddresses(description, problem, AllFrom(workspace_.get(), nullptr)));
+  // The heuristic looks at whether these are set, and at their alignment, which is the least that a
+  // caller's tensor has. The real ones come with each call.
+  const auto* const aligned = std::bit_cast<const void*>(uintptr_t{0x1010});
+  GO_RETURN_IF_ERROR(SetAddresses(description, problem, AllFrom(aligned, nullptr)));
 
   for (const auto& [layout, matrix] :
        {std::pair(&prepared.a, problem.a), std::pair(&prepared.b, problem.b),
@@ -141,7 +172,7 @@ absl::Status LtMatmuls::Describe(Prepared& prepared) const {
   return absl::OkStatus();
 }
 
-absl::Status LtMatmuls::ChooseAlgorithm(Prepared& prepared) const {
+absl::Status ChooseAlgorithm(Prepared& prepared) {
   const LtProblem& problem = prepared.problem;
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference;
   GO_RETURN_IF_ERROR(CheckLt(CreateInto(preference, cublasLtMatmulPreferenceCreate),
@@ -162,7 +193,7 @@ absl::Status LtMatmuls::ChooseAlgorithm(Prepared& prepared) const {
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      handle_.get(), prepared.description.get(), prepared.a.get(), prepared.b.get(),
+      prepared.handle.get(), prepared.description.get(), prepared.a.get(), prepared.b.get(),
       prepared.d.get(), prepared.d.get(), preference.get(), 1, &best, &found);
   // The manual has all of these for a problem that is not supported.
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
@@ -170,12 +201,29 @@ absl::Status LtMatmuls::ChooseAlgorithm(Prepared& prepared) const {
     return Unimplemented("cuBLASLt has no kernel for it (", cublasLtGetStatusName(status), ")");
   GO_RETURN_IF_ERROR(CheckLt(status, "cublasLtMatmulAlgoGetHeuristic"));
   prepared.algorithm = best.algo;
+  prepared.workspace_bytes = static_cast<int64_t>(best.workspaceSize);
   return absl::OkStatus();
+}
+
+absl::Status Multiply(const Prepared& prepared, const LtOperands& operands, cudaStream_t stream) {
+  const LtProblem& problem = prepared.problem;
+  GO_RETURN_IF_ERROR(SetAddresses(prepared.description.get(), problem, operands));
+  const auto call = [&](auto alpha) {
+    const decltype(alpha) beta = problem.c ? 1 : 0;
+    return cublasLtMatmul(prepared.handle.get(), prepared.description.get(), &alpha, operands.a,
+                          prepared.a.get(), operands.b, prepared.b.get(), &beta,
+                          problem.c ? operands.c : operands.d, prepared.d.get(), operands.d,
+                          prepared.d.get(), &prepared.algorithm, operands.workspace,
+                          prepared.workspace_bytes, stream);
+  };
+  return CheckLt(problem.d.dtype == DType::kF64 ? call(problem.alpha)
+                                                : call(static_cast<float>(problem.alpha)),
+                 "cublasLtMatmul");
 }
 
 // The manual says only max(x, 0), which on a GPU often turns NaN into 0. So the chosen kernel is
 // tried once, on operands that are all NaN.
-absl::Status LtMatmuls::CheckThatReluKeepsNan(const Prepared& prepared, cudaStream_t stream) const {
+absl::StatusOr<bool> ReluKeepsNan(const Prepared& prepared, cudaStream_t stream) {
   const LtProblem& problem = prepared.problem;
   const int64_t result_bytes = SpanBytes(problem.d, problem.batch);
   const int64_t largest = std::max(
@@ -184,54 +232,47 @@ absl::Status LtMatmuls::CheckThatReluKeepsNan(const Prepared& prepared, cudaStre
   const int64_t source_bytes = largest + 128 * (problem.a.rows + 4);
   GO_ASSIGN_OR_RETURN(const DeviceMemory source, AllocateOnDevice(source_bytes));
   GO_ASSIGN_OR_RETURN(const DeviceMemory result, AllocateOnDevice(result_bytes));
+  GO_ASSIGN_OR_RETURN(const DeviceMemory workspace, AllocateOnDevice(prepared.workspace_bytes));
   // All ones is a NaN in each type that cuBLASLt takes.
   GO_RETURN_IF_ERROR(
       Check(cudaMemsetAsync(source.get(), 0xFF, source_bytes, stream), "cudaMemsetAsync"));
-  GO_RETURN_IF_ERROR(Call(prepared, AllFrom(source.get(), result.get()), stream));
+  LtOperands operands = AllFrom(source.get(), result.get());
+  operands.workspace = workspace.get();
+  GO_RETURN_IF_ERROR(Multiply(prepared, operands, stream));
   Tensor first({problem.d.dtype, {}});
   GO_RETURN_IF_ERROR(Check(cudaMemcpyAsync(first.data(), result.get(), first.bytes().size(),
                                            cudaMemcpyDeviceToHost, stream),
                            "cudaMemcpyAsync"));
   GO_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize"));
-  return std::isnan(first.GetFloat(0)) ? absl::OkStatus()
-                                       : absl::FailedPreconditionError(Cat(kReluDropsNan));
+  return std::isnan(first.GetFloat(0));
 }
 
-absl::StatusOr<int> LtMatmuls::Prepare(const LtProblem& problem, cudaStream_t stream) {
-  const auto known = std::ranges::find(prepared_, problem, &Prepared::problem);
-  if (known != prepared_.end()) return static_cast<int>(known - prepared_.begin());
-  if (!handle_) GO_RETURN_IF_ERROR(CheckLt(CreateInto(handle_, cublasLtCreate), "cublasLtCreate"));
-  if (!workspace_) {
-    GO_ASSIGN_OR_RETURN(workspace_, AllocateOnDevice(kWorkspaceBytes));
+}  // namespace
+
+absl::StatusOr<LtMatmuls::Chosen> LtMatmuls::Prepare(const LtProblem& problem, Seam& seam) {
+  if (!handle_) {
+    GO_ASSIGN_OR_RETURN(handle_, SharedHandle());
   }
-  Prepared prepared;
-  prepared.problem = problem;
-  GO_RETURN_IF_ERROR(Describe(prepared));
-  GO_RETURN_IF_ERROR(ChooseAlgorithm(prepared));
-  if (problem.activation == LtProblem::Activation::kRelu)
-    GO_RETURN_IF_ERROR(CheckThatReluKeepsNan(prepared, stream));
-  prepared_.push_back(std::move(prepared));
-  return static_cast<int>(prepared_.size()) - 1;
-}
-
-absl::Status LtMatmuls::Run(int matmul, const LtOperands& operands, cudaStream_t stream) {
-  return Call(prepared_[matmul], operands, stream);
-}
-
-absl::Status LtMatmuls::Call(const Prepared& prepared, const LtOperands& operands,
-                             cudaStream_t stream) const {
-  const LtProblem& problem = prepared.problem;
-  GO_RETURN_IF_ERROR(SetAddresses(prepared.description.get(), problem, operands));
-  const auto call = [&](auto alpha) {
-    const decltype(alpha) beta = problem.c ? 1 : 0;
-    return cublasLtMatmul(
-        handle_.get(), prepared.description.get(), &alpha, operands.a, prepared.a.get(), operands.b,
-        prepared.b.get(), &beta, problem.c ? operands.c : operands.d, prepared.d.get(), operands.d,
-        prepared.d.get(), &prepared.algorithm, workspace_.get(), kWorkspaceBytes, stream);
-  };
-  return CheckLt(problem.d.dtype == DType::kF64 ? call(problem.alpha)
-                                                : call(static_cast<float>(problem.alpha)),
-                 "cublasLtMatmul");
+  const auto prepared = std::make_shared<Prepared>();
+  prepared->handle = handle_;
+  prepared->problem = problem;
+  GO_RETURN_IF_ERROR(Describe(*prepared));
+  GO_RETURN_IF_ERROR(ChooseAlgorithm(*prepared));
+  if (problem.activation == LtProblem::Activation::kRelu) {
+    const std::string key = Cat(Join(prepared->algorithm.data), problem.a.dtype, problem.d.dtype,
+                                problem.bias ? "+" : "");
+    if (!keeps_nan_.contains(key)) {
+      GO_ASSIGN_OR_RETURN(void* const stream, seam.Stream());
+      GO_ASSIGN_OR_RETURN(const bool keeps,
+                          ReluKeepsNan(*prepared, static_cast<cudaStream_t>(stream)));
+      keeps_nan_[key] = keeps;
+    }
+    if (!keeps_nan_[key]) return absl::FailedPreconditionError(Cat(kReluDropsNan));
+  }
+  return Chosen{prepared->workspace_bytes,
+                [prepared](const LtOperands& operands, cudaStream_t stream) {
+                  return Multiply(*prepared, operands, stream);
+                }};
 }
 
 }  // namespace graphopt::cuda

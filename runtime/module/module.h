@@ -4,7 +4,10 @@
 #include <cublasLt.h>
 #include <cuda_runtime_api.h>
 
+#include <functional>
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -42,45 +45,41 @@ absl::StatusOr<DeviceMemory> AllocateOnDevice(int64_t size_bytes);
 std::string NvrtcToolchain(int compute_capability);
 absl::StatusOr<Module::Binary> CompileWithNvrtc(const std::string& source, int compute_capability);
 
-// Matmuls for one stream.
+// Matmuls on the current GPU.
 class LtMatmuls {
  public:
-  absl::StatusOr<int> Prepare(const LtProblem& problem, cudaStream_t stream);
-  absl::Status Run(int matmul, const LtOperands& operands, cudaStream_t stream);
-
- private:
-  using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
-  struct Prepared {
-    LtProblem problem;
-    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> description;
-    Layout a;
-    Layout b;
-    Layout d;
-    cublasLtMatmulAlgo_t algorithm{};
+  using Launch = std::function<absl::Status(const LtOperands&, cudaStream_t)>;
+  struct Chosen {
+    int64_t workspace_bytes;
+    Launch launch;
   };
 
-  absl::Status Describe(Prepared& prepared) const;
-  absl::Status ChooseAlgorithm(Prepared& prepared) const;
-  absl::Status CheckThatReluKeepsNan(const Prepared& prepared, cudaStream_t stream) const;
-  absl::Status Call(const Prepared& prepared, const LtOperands& operands,
-                    cudaStream_t stream) const;
+  // `seam` gives the stream for trying a kernel, if that is needed.
+  absl::StatusOr<Chosen> Prepare(const LtProblem& problem, Seam& seam);
 
-  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  DeviceMemory workspace_;
-  std::vector<Prepared> prepared_;
+ private:
+  std::shared_ptr<cublasLtContext> handle_;
+  // By algorithm: whether its relu keeps a NaN.
+  std::map<std::string, bool> keeps_nan_;
 };
 
-// Convolutions for one stream.
+struct PreparedConvolution {
+  int number = 0;
+  int64_t workspace_bytes = 0;
+};
+
+// Convolutions on the current GPU.
 class DnnConvolutions {
  public:
   virtual ~DnnConvolutions() = default;
   virtual absl::StatusOr<PreparedConvolution> Prepare(const Convolution& problem) = 0;
-  virtual absl::Status Run(int convolution, std::span<void* const> buffers) = 0;
+  virtual absl::Status Run(int convolution, std::span<void* const> buffers,
+                           cudaStream_t stream) = 0;
 };
 
 // The first call of either loads cuDNN, which the module does not link. They give
 // FailedPrecondition if it is missing now, or was when the module was built.
-absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn(cudaStream_t stream);
+absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn();
 absl::StatusOr<Ints> DnnOutputShape(const Convolution& problem);
 
 }  // namespace graphopt::cuda

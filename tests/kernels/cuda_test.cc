@@ -98,11 +98,13 @@ absl::StatusOr<Tensor> Launch(const std::string& source, cuda::LaunchShape shape
                               const Tensor& input, const TensorType& type, bool reversed = false) {
   const std::unique_ptr<cuda::Seam> seam = cuda::MakeEmulator({.reversed = reversed});
   Tensor result(type);
-  const std::vector<void*> pointers = {Must(seam->Allocate(input.type().size_bytes())),
-                                       Must(seam->Allocate(type.size_bytes())), nullptr, nullptr};
+  const Memory from = Must(seam->Allocate(input.type().size_bytes()));
+  const Memory to = Must(seam->Allocate(type.size_bytes()));
+  const std::vector<void*> pointers = {from.get(), to.get(), nullptr, nullptr};
   Must(seam->Upload(pointers[0], input.data(), input.bytes().size()));
-  Must(seam->Load(Must(seam->Compile(cuda::EmuPlatform() + source)), {"kernel_0"}));
-  GO_RETURN_IF_ERROR(seam->Launch(0, shape, pointers));
+  const auto kernels =
+      Must(seam->Load(Must(seam->Compile(cuda::EmuPlatform() + source)), {"kernel_0"}));
+  GO_RETURN_IF_ERROR(kernels[0](shape, pointers));
   Must(seam->Download(result.data(), pointers[1], result.bytes().size()));
   return result;
 }

@@ -19,20 +19,10 @@ constexpr std::string_view kWholeEpilogue =
 std::vector<std::string> Fallbacks(const Graph& original, cuda::EmulatorOptions options) {
   std::vector<Traffic> counted;
   options.traffic = &counted;
-  Graph graph = Optimized(original);
-  Must(Lower(graph, BuiltinRules()));
-  std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator(options));
-  const Plan plan = Must(MakePlan(graph, *backend));
-  const TensorMap named = RandomInputs(original, 1);
-  std::vector<Tensor> inputs;
-  inputs.reserve(named.size());
-  for (const Input& input : graph.inputs()) inputs.push_back(named.at(input.name));
-  const std::unique_ptr<Engine> engine = Must(MakeInterpreter(graph, plan, std::move(backend)));
-  Must(engine->SetInputs(inputs));
-  TensorMap got;
-  for (const Tensor& result : Must(engine->Run(std::vector<bool>(plan.results.size(), true))))
-    got.emplace(Cat("output_", got.size()), result);
-  ExpectClose(original, got, RunOn(Device::kReference, original, named));
+  const Emulated emulated(Optimized(original), options);
+  const Plan& plan = emulated.plan;
+  const TensorMap inputs = RandomInputs(original, 1);
+  ExpectClose(original, emulated.Run(inputs), RunOn(Device::kReference, original, inputs));
 
   std::vector<std::string> fallbacks;
   for (size_t i = 0; i < plan.steps.size(); ++i) {

@@ -24,7 +24,7 @@ constexpr std::string_view kKernelAndLibraries = R"(
 // Another user of the GPU, with a stream and memory.
 struct Caller {
   Tensor Empty(const TensorType& type) const {
-    return Tensor::Borrowing(type, {seam, Must(seam->Allocate(type.size_bytes()))});
+    return Tensor::Borrowing(type, Must(seam->Allocate(type.size_bytes())));
   }
   void Write(Tensor& to, const Tensor& from) const {
     Must(seam->Upload(to.data(), from.data(), from.bytes().size()));
@@ -35,7 +35,16 @@ struct Caller {
     Must(seam->Synchronize());
     return copy;
   }
-  CudaStream stream() const { return {seam->stream()}; }
+  CudaStream stream() const { return {Must(seam->Stream())}; }
+  // Puts the later work of one stream after the earlier work of another.
+  absl::Status Order(CudaStream first, CudaStream second) const {
+    seam->UseStream(first.handle);
+    absl::Status status = seam->Signal();
+    seam->UseStream(second.handle);
+    status.Update(seam->AwaitSignal());
+    seam->UseStream(std::nullopt);
+    return status;
+  }
 
   std::shared_ptr<cuda::Seam> seam = Must(cuda::OpenGpu());
 };
@@ -58,7 +67,7 @@ TEST_P(OnGpu, TakesItsPlaceInEachOfTwoSideStreams) {
     inputs[i]["x"] = callers[i].Empty({DType::kF32, {128, 128}});
     results[i]["output_0"] = callers[i].Empty({DType::kF32, {128}});
   }
-  // Launched, captured and replayed. Nothing waits between the two callers' runs.
+  // Nothing waits between the two callers' runs.
   for (int round = 0; round < 3; ++round) {
     for (const int i : {0, 1}) {
       callers[i].Write(inputs[i]["x"], RandomInputs(graph, 2 * round + i).at("x"));
@@ -72,21 +81,35 @@ TEST_P(OnGpu, TakesItsPlaceInEachOfTwoSideStreams) {
   EXPECT_THAT(executable.plan().warnings, IsEmpty());
 }
 
-TEST_P(OnGpu, RefusesItsCallersCaptureAndLeavesItWhole) {
-  const Graph graph = Parse("graph(x: f32[4]) { return neg(x) }");
+// It has a product, a sum over many blocks, a check, state and random numbers.
+TEST_P(OnGpu, CanBeCapturedByItsCaller) {
+  const Graph graph = Parse(R"(graph(x: f32[128, 128], rows: i64[2]) {
+    return sum(mm(x, x)), index_select(x, 0, rows), dropout(x, 0.5, True) })");
   Executable executable = Compiled(graph, Device::kCuda);
+  Executable expected = Compiled(graph, Device::kReference);
   const Caller caller;
-  TensorMap inputs = {{"x", caller.Empty({DType::kF32, {4}})}};
-  TensorMap results = {{"output_0", caller.Empty({DType::kF32, {4}})}};
-  caller.Write(inputs["x"], Tensor({DType::kF32, {4}}, {1, 2, 3, 4}));
-  Must(caller.seam->BeginCapture());
-  Must(caller.seam->Copy(results["output_0"].data(), inputs["x"].data(), 16));
-  EXPECT_EQ(Message(RunInto(executable, inputs, results, caller.stream())),
-            "a run cannot be captured in its caller's CUDA graph");
-  Must(caller.seam->Replay(Must(caller.seam->EndCapture())));
-  EXPECT_EQ(caller.Read(results["output_0"]).GetFloat(3), 4);
-  Must(RunInto(executable, inputs, results, caller.stream()));
-  EXPECT_EQ(caller.Read(results["output_0"]).GetFloat(3), -4);
+  TensorMap inputs;
+  TensorMap results;
+  std::function<absl::Status()> replay;
+  for (int run = 0; run < 3; ++run) {
+    TensorMap values = RandomInputs(graph, run);
+    values["rows"] = Tensor({DType::kI64, {2}}, {run + 1.0, 0});
+    const TensorMap wanted = Must(expected.Run(values));
+    for (const auto& [name, tensor] : values) {
+      if (run == 0) inputs[name] = caller.Empty(tensor.type());
+      caller.Write(inputs[name], tensor);
+    }
+    for (const auto& [name, tensor] : wanted) {
+      if (run == 0) results[name] = caller.Empty(tensor.type());
+    }
+    if (run == 1) Must(caller.seam->BeginCapture());
+    if (run < 2) Must(RunInto(executable, inputs, results, caller.stream()));
+    if (run == 1) replay = Must(caller.seam->EndCapture());
+    if (run > 0) Must(replay());
+    TensorMap got;
+    for (const auto& [name, tensor] : results) got[name] = caller.Read(tensor);
+    ExpectClose(graph, got, wanted);
+  }
 }
 
 TEST_P(OnGpu, VerifiesALongFp8ProductAndNotOneThatIsOffByAFiftieth) {
@@ -146,7 +169,7 @@ TEST_P(OnGpu, TakesEveryProductThatItsManualAllows) {
       continue;
     taken += backend->Ask(gemm).empty() ? 1 : 0;
   }
-  Must(backend->failure());
+  Must(backend->TakeFailure());
   EXPECT_GT(taken, 100);
 }
 
@@ -204,13 +227,13 @@ TEST_F(StandIn, CountsADryRunThatNoHostHasTheMemoryFor) {
   const Caller caller;
   const TensorMap inputs = {{"x", caller.Empty(type)}};
   TensorMap results = {{"output_0", caller.Empty(type)}};
+  Must(RunInto(executable, inputs, results, caller.stream()));
   EXPECT_GE(Count("peak_bytes"), executable.plan().peak_bytes);
   EXPECT_GT(Count("allocations"), 2);
   for (int run = 0; run < 3; ++run) {
     Set("dry");
     Must(RunInto(executable, inputs, results, caller.stream()));
     EXPECT_EQ(Count("launches"), 3);
-    EXPECT_EQ(Count("cudaGraphLaunch"), run == 0 ? 0 : 1);
     EXPECT_EQ(Count("allocations") + Count("waits") + Count("compilations"), 0);
   }
   Must(caller.seam->Synchronize());
@@ -233,9 +256,9 @@ TEST_F(StandIn, MakesEveryFailedCallAnError) {
 }
 
 TEST_F(StandIn, DoesNotTakeAGpuThatFailsForNoGpu) {
-  Set("fail=cudaStreamCreateWithFlags");
+  Set("fail=cudaGetDeviceProperties");
   EXPECT_THAT(Message(DescribePlan(Parse(kKernelAndLibraries), BuiltinRules(), {})),
-              HasSubstr("cudaStreamCreateWithFlags"));
+              HasSubstr("cudaGetDeviceProperties"));
 }
 
 TEST_F(StandIn, ReportsALackOfMemoryWhereverItComes) {
@@ -311,7 +334,7 @@ TEST_F(StandIn, ShowsAMissingWaitBetweenStreams) {
   Tensor memory = writer.Empty({DType::kF32, {1}});
   writer.Write(memory, Tensor(memory.type(), {7}));
   EXPECT_TRUE(std::isnan(reader.Read(memory).GetFloat(0)));
-  Must(reader.seam->EnterStream(writer.seam->stream(), {}));
+  Must(reader.Order(writer.stream(), reader.stream()));
   EXPECT_EQ(reader.Read(memory).GetFloat(0), 7);
 }
 
@@ -331,12 +354,12 @@ TEST_F(StandIn, HoldsACaptureToItsRules) {
     return absl::OkStatus();
   }));
   EXPECT_FALSE(survives([&] { return caller.seam->Synchronize(); }));
-  EXPECT_FALSE(survives([&] { return caller.seam->EnterStream(other.seam->stream(), {}); }));
+  EXPECT_FALSE(survives([&] { return caller.Order(other.stream(), caller.stream()); }));
   for (const bool joins : {false, true}) {
     EXPECT_EQ(joins, survives([&] {
-                Must(caller.seam->LeaveStream(other.seam->stream()));
+                Must(caller.Order(caller.stream(), other.stream()));
                 Must(other.seam->Copy(memory.data(), memory.data(), 4));
-                return joins ? other.seam->LeaveStream(caller.seam->stream()) : absl::OkStatus();
+                return joins ? other.Order(other.stream(), caller.stream()) : absl::OkStatus();
               }));
   }
 }

@@ -60,7 +60,7 @@ class Cache : public FolderTest {
     const Emulated emulated(graph, {.calls = &calls});
     const TensorMap results = emulated.Run({{"x", Tensor({DType::kF32, {1}}, {2})}});
     EXPECT_EQ(results.at("output_0").GetFloat(0), 2 * factor);
-    return {std::ranges::count(calls, "Compile") > 0, emulated.engine->backend()->warnings()};
+    return {std::ranges::count(calls, "Compile") > 0, emulated.program->summary().warnings};
   }
 };
 

@@ -184,6 +184,7 @@ TEST(Cpu, GivesTheSameBitsWithEveryInstructionSet) {
     std::vector<Tensor> tensors;
     std::vector<void*> addresses;
     for (const int buffer : plan.steps[0].buffers) {
+      if (plan.buffers[buffer].kind == Buffer::Kind::kScratch) continue;
       tensors.push_back(buffer == 0 ? RandomInputs(graph, 1).at("x")
                                     : Tensor({DType::kU8, {plan.buffers[buffer].size_bytes}}));
       addresses.push_back(tensors.back().data());

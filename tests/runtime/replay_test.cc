@@ -7,6 +7,7 @@
 namespace graphopt::test {
 namespace {
 
+using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
@@ -23,41 +24,26 @@ constexpr std::string_view kCounting = R"(
 TEST(Replay, MakesASteadyStepOneCall) {
   const Graph graph = Parse(kCounting);
   std::vector<std::string> calls;
-  const std::unique_ptr<Engine> engine = Emulated(graph, {.calls = &calls}).engine;
-  const TensorMap named = RandomInputs(graph, 1);
-  std::vector<Tensor> inputs = {{}, named.at("x"), named.at("w"), named.at("image")};
-  const auto run = [&](bool wanted) {
-    calls.clear();
-    return Must(engine->Run({wanted, false, false, false}))[0];
-  };
-  Must(engine->SetInputs(inputs));
-  run(false);
-  EXPECT_THAT(calls, ::testing::IsSupersetOf({"Launch", "Matmul", "Convolve"}));
-  run(false);
-  EXPECT_EQ(calls.front(), "BeginCapture");
-  run(false);
-  EXPECT_THAT(calls, ElementsAre("Replay"));
+  const Emulated emulated(graph, {.calls = &calls});
+  TensorMap inputs = RandomInputs(graph, 1);
+  std::vector<std::vector<std::string>> by_step;
+  Must(emulated.program->Run(
+      inputs, 4, [&](int64_t, const TensorMap&) { by_step.push_back(std::exchange(calls, {})); }));
+  EXPECT_THAT(by_step[0], ::testing::IsSupersetOf({"Launch", "Matmul", "Convolve"}));
+  EXPECT_EQ(by_step[1].front(), "BeginCapture");
+  EXPECT_THAT(by_step[2], ElementsAre("Replay", "Download", "Synchronize"));
 
-  inputs[1] = Tensor({DType::kF32, {1, 1}}, {10});
-  Must(engine->SetInputs(inputs));
-  EXPECT_EQ(run(true).GetFloat(0), 40);
-  EXPECT_THAT(calls, ElementsAre("Replay", "Download", "Synchronize"));
-  EXPECT_THAT(engine->backend()->warnings(), IsEmpty());
+  inputs["x"] = Tensor({DType::kF32, {1, 1}}, {10});
+  EXPECT_EQ(emulated.Run(inputs).at("output_0").GetFloat(0), 50);
+  EXPECT_THAT(calls, ::testing::AllOf(Contains("Replay"), ::testing::Not(Contains("Launch"))));
+  EXPECT_THAT(emulated.program->summary().warnings, IsEmpty());
 }
 
-TEST(Replay, FallsBackWithAWarningIfTheCaptureIsSpoiled) {
+TEST(Replay, GivesUpWithAWarningIfTheCaptureIsSpoiled) {
   const std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator({}));
-  int taken = 0;
-  for (int run = 0; run < 3; ++run) {
-    Must(backend->TakeSteps(
-        [&] {
-          absl::Status status = backend->Finish();
-          taken += status.ok() ? 1 : 0;
-          return status;
-        },
-        {}));
-  }
-  EXPECT_EQ(taken, 3);
+  EXPECT_TRUE(backend->Record([] { return absl::OkStatus(); }));
+  EXPECT_FALSE(backend->Record([&] { return backend->Finish(); }));
+  EXPECT_FALSE(backend->Record([] { return absl::OkStatus(); }));
   EXPECT_THAT(backend->warnings(), ElementsAre("steps are launched one by one: Synchronize is not "
                                                "allowed during a capture"));
 }
@@ -67,17 +53,18 @@ TEST(Replay, RecordsWithoutRunningAndFreezesArguments) {
   const std::string source =
       Cat(cuda::EmuPlatform(), cuda::Skeletons(),
           "GO_KERNEL(count, 1) { if (ThreadIndex() == 0) ++*static_cast<U8*>(args.at[0]); }");
-  Must(seam->Load(Must(seam->Compile(source)), {"count"}));
+  const auto kernels = Must(seam->Load(Must(seam->Compile(source)), {"count"}));
   std::array<uint8_t, 2> counts = {};
-  std::byte* const memory = Must(seam->Allocate(counts.size()));
+  const Memory held = Must(seam->Allocate(counts.size()));
+  std::byte* const memory = held.get();
   Must(seam->Upload(memory, counts.data(), counts.size()));
   std::array<void*, 1> pointers = {memory};
   Must(seam->BeginCapture());
-  Must(seam->Launch(0, {}, pointers));
-  const int graph = Must(seam->EndCapture());
+  Must(kernels[0]({}, pointers));
+  const auto replay = Must(seam->EndCapture());
   pointers[0] = memory + 1;
-  Must(seam->Replay(graph));
-  Must(seam->Replay(graph));
+  Must(replay());
+  Must(replay());
   Must(seam->Download(counts.data(), memory, counts.size()));
   EXPECT_THAT(counts, ElementsAre(2, 0));
 

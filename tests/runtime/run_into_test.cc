@@ -10,7 +10,6 @@
 namespace graphopt::test {
 namespace {
 
-using ::testing::Contains;
 using ::testing::ElementsAre;
 
 // Among its results are one value twice, an input, a weight, a state and an empty tensor.
@@ -63,7 +62,7 @@ TEST(RunInto, GivesWhatRunGives) {
     EXPECT_THAT(Message(RunInto(lent, inputs, results)), HasSubstr("out of"));
     EXPECT_THAT(Message(RunInto(lent, inputs, results, CudaStream{})),
                 HasSubstr(device == Device::kCudaEmu ? "out of" : "take a stream"));
-    inputs["x"] = OnDevice(inputs["x"], 16);
+    inputs["x"] = OnDevice(inputs["x"], 8);
     if (device == Device::kCudaEmu) {
       EXPECT_THAT(Message(RunInto(lent, inputs, results, CudaStream{})), HasSubstr("aligned"));
     }
@@ -75,30 +74,17 @@ TEST(RunInto, GivesWhatRunGives) {
   }
 }
 
-TEST(RunInto, ReplaysForAddressesThatComeAgain) {
-  const Graph graph = Parse("graph(x: f32[1]) { return mul(x, 2.0) }");
+TEST(RunInto, OnlyLaunchesOnACallersStream) {
   std::vector<std::string> calls;
-  const std::unique_ptr<Engine> engine = Emulated(graph, {.calls = &calls}).engine;
-  std::vector<Tensor> inputs = {OnDevice(Tensor({DType::kF32, {1}}))};
-  std::vector<Tensor> results(40);
-  for (Tensor& result : results) result = OnDevice(inputs[0]);
-  const auto run = [&](size_t result) {
+  const Emulated emulated(Parse("graph(x: f32[1]) { return mul(x, 2.0) }"), {.calls = &calls});
+  const TensorMap inputs = {{"x", OnDevice(Tensor({DType::kF32, {1}}, {3}), 16)}};
+  TensorMap results = {{"output_0", OnDevice(Tensor({DType::kF32, {1}}))}};
+  for (int run = 0; run < 3; ++run) {
     calls.clear();
-    inputs[0].SetFloat(0, inputs[0].GetFloat(0) + 1);
-    Must(engine->RunInto(inputs, {&results[result], 1}, CudaStream{}));
-    EXPECT_EQ(results[result].GetFloat(0), 2 * inputs[0].GetFloat(0));
-    return calls;
-  };
-  for (const size_t i : {0, 1})
-    EXPECT_THAT(run(i), ElementsAre("EnterStream", "Launch", "LeaveStream"));
-  for (const size_t i : {0, 1}) EXPECT_THAT(run(i), Contains("BeginCapture"));
-  for (const size_t i : {0, 1})
-    EXPECT_THAT(run(i), ElementsAre("EnterStream", "Replay", "LeaveStream"));
-
-  for (size_t i = 0; i < 2 * results.size(); ++i) run(i / 2);
-  EXPECT_THAT(run(results.size() - 1), Contains("Launch"));
-  EXPECT_THAT(run(0), Contains("Replay"));
-  EXPECT_THAT(engine->backend()->warnings(), ElementsAre(HasSubstr("addresses keep changing")));
+    Must(emulated.program->RunInto(inputs, results, CudaStream{}));
+    EXPECT_THAT(calls, ElementsAre("Launch"));
+  }
+  EXPECT_EQ(results["output_0"].GetFloat(0), 6);
 }
 
 }  // namespace

@@ -120,8 +120,10 @@ absl::StatusOr<LtProblem> ProblemOf(cublasLtMatmulDesc_t description, cublasLtMa
   GO_ASSIGN_OR_RETURN(problem.d, MatrixOf(d, CUBLAS_OP_N, problem.batch));
   GO_ASSIGN_OR_RETURN(const LtProblem::Matrix addend, MatrixOf(c, CUBLAS_OP_N, problem.batch));
   const bool twice = problem.d.dtype == DType::kF64;
+  const int32_t compute = get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
+  problem.tf32 = problem.a.dtype == DType::kF32 && compute == CUBLAS_COMPUTE_32F_FAST_TF32;
   if (addend != problem.d || get(CUBLASLT_MATMUL_DESC_POINTER_MODE) != CUBLASLT_POINTER_MODE_HOST ||
-      get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) != (twice ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F) ||
+      (!problem.tf32 && compute != (twice ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F)) ||
       get(CUBLASLT_MATMUL_DESC_SCALE_TYPE) != (twice ? CUDA_R_64F : CUDA_R_32F))
     return Internal("expected C like D, alpha on the host, and sums in f32 or f64");
   problem.fast_accum = Get<int8_t>(description, CUBLASLT_MATMUL_DESC_FAST_ACCUM) != 0;

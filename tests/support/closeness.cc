@@ -8,6 +8,7 @@
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/ops/ops.h"
+#include "runtime/internal/interface.h"
 #include "runtime/src/backends/cuda/cuda_backend.h"
 #include "runtime/src/check/tolerance.h"
 #include "tests/support/support.h"

@@ -4,10 +4,9 @@
 #include <array>
 
 #include "graphopt/runtime/verify.h"
-#include "runtime/src/backends/reference/reference.h"
 #include "runtime/src/check/tolerance.h"
 #include "runtime/src/plan/lowering.h"
-#include "runtime/src/run/session.h"
+#include "runtime/src/run/named_program.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {
@@ -49,10 +48,10 @@ TEST(Closeness, AllowsForNarrowFp8Sums) {
     y = _scaled_mm(a, t(b), s, s, out_dtype=f32)
     return y, cast(y, bf16), cast(y, e5m2) })");
   const TensorMap inputs = RandomInputs(graph, 1);
-  const Graph lowered = Must(Lowered(graph, BuiltinRules(), Device::kCuda, 0));
-  Session narrow(lowered);
-  Must(narrow.Start(reference::MakeEngine(lowered, true), {}));
-  const TensorMap got = Must(narrow.Run(inputs, 1, nullptr));
+  const auto narrow = Must(NamedProgram::Make(
+      Must(Lowered(graph, BuiltinRules(), Device::kCuda)), BuiltinRules(),
+      Must(ChooseDevice({.device = Device::kReference}, true)), {.narrow_fp8_sums = true}));
+  const TensorMap got = Must(narrow->Run(inputs));
   const TensorMap expected = RunOn(Device::kReference, graph, inputs);
   EXPECT_GT(RelativeError(got.at("output_0"), expected.at("output_0")), ToleranceOf(DType::kF32));
   ExpectClose(graph, got, expected, Must(TolerancesOfNarrowSums(graph, BuiltinRules(), inputs, 0)));

@@ -51,24 +51,14 @@ TensorMap InF64(TensorMap tensors) {
   return tensors;
 }
 
-Emulated::Emulated(Graph graph, const cuda::EmulatorOptions& options) : lowered(std::move(graph)) {
-  Must(Lower(lowered, BuiltinRules()));
-  std::unique_ptr<Backend> backend = cuda::MakeBackend(cuda::MakeEmulator(options));
-  plan = Must(MakePlan(lowered, *backend));
-  engine = Must(MakeInterpreter(lowered, plan, std::move(backend)));
-}
+Emulated::Emulated(const Graph& graph, const cuda::EmulatorOptions& options)
+    : program(Must(NamedProgram::Make(graph, BuiltinRules(),
+                                      {Device::kCudaEmu,
+                                       cuda::MakeBackend(cuda::MakeEmulator(options),
+                                                         {.sizes_vary = !SymbolsOf(graph).empty()}),
+                                       ""}))),
+      plan(program->plan()) {}
 
-TensorMap Emulated::Run(const TensorMap& inputs) const {
-  std::vector<Tensor> ordered;
-  ordered.reserve(lowered.inputs().size());
-  for (const Input& input : lowered.inputs()) ordered.push_back(inputs.at(input.name));
-  Must(engine->SetInputs(ordered));
-  const Interface interface(lowered);
-  const std::vector<Tensor> results =
-      Must(engine->Run(std::vector<bool>(interface.results.size(), true)));
-  TensorMap named;
-  for (size_t i = 0; i < results.size(); ++i) named[interface.results[i].name] = results[i];
-  return named;
-}
+TensorMap Emulated::Run(const TensorMap& inputs) const { return Must(program->Run(inputs)); }
 
 }  // namespace graphopt::test

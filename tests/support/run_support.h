@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/src/backends/cuda/cuda_backend.h"
+#include "runtime/src/run/named_program.h"
 #include "tests/support/support.h"
 
 namespace graphopt::test {
@@ -36,14 +37,13 @@ TensorMap InF64(TensorMap tensors);
 
 // The graph, lowered and planned, on an emulator that a test can watch.
 struct Emulated {
-  Emulated(Graph graph, const cuda::EmulatorOptions& options);
+  Emulated(const Graph& graph, const cuda::EmulatorOptions& options);
 
   // Gives every result, by its name.
   TensorMap Run(const TensorMap& inputs) const;
 
-  Graph lowered;
-  Plan plan;
-  std::unique_ptr<Engine> engine;
+  std::unique_ptr<NamedProgram> program;
+  const Plan& plan;  // of the example sizes
 };
 
 }  // namespace graphopt::test

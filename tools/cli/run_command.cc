@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "ir/internal/formats/formats.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
 #include "runtime/internal/state_file.h"
 #include "tools/cli/commands.h"
 

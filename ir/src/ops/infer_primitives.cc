@@ -41,10 +41,15 @@ Result Put(Op /*op*/, const Call& call) {
   const TensorType& self = call.type(0);
   const TensorType& index = call.type(1);
   GO_RETURN_IF_ERROR(CheckIndex(index));
-  if (self.rank() != 2 || index.rank() != 1 ||
-      call.type(2) != TensorType{self.dtype, {index.shape[0], self.shape[1]}}) {
-    return Invalid("expected T[R, C], i64[M] and T[M, C], found ", self, ", ", index, " and ",
-                   call.type(2));
+  Ints values = self.shape;
+  const bool ranks_fit = (self.rank() == 2 || self.rank() == 3) && index.rank() == 1;
+  if (ranks_fit) {
+    values.erase(values.end() - 2);
+    values.insert(values.begin(), index.shape[0]);
+  }
+  if (!ranks_fit || call.type(2) != TensorType{self.dtype, values}) {
+    return Invalid("expected T[R, C], i64[M] and T[M, C], or T[B, R, C], i64[M] and T[M, B, C], ",
+                   "found ", self, ", ", index, " and ", call.type(2));
   }
   if (call[3] != "set") {
     GO_RETURN_IF_ERROR(CheckReduce(call[3]));

@@ -15,6 +15,8 @@ struct EmuHost {
   // Checks and counts an access to global memory. It must not happen if this gives false.
   bool (*touch)(EmuHost*, const void* address, unsigned size, unsigned alignment, int site,
                 bool write);
+  // A device assert.
+  void (*abort)(EmuHost*, const char* message);
 };
 
 }  // namespace graphopt

@@ -14,7 +14,7 @@ struct Stage {
   std::string call;  // of a template in device/routines.cuh
   int64_t blocks = 1;
   int shared_bytes = 0;
-  // A put reads less than this if it skips an index.
+  // A put reads less than this if its index repeats or skips rows.
   Traffic traffic;
 };
 
@@ -26,7 +26,7 @@ struct Stages {
 // Their number grows with the logarithm of a row's length, or of a put's index.
 Stages StagesOf(const Routine& routine);
 
-// The kernel of the routine's own stage. It takes its pointers as GenerateKernel()'s do.
-std::string GenerateStage(std::string_view name, const Routine& routine);
+// The kernel of one stage. It takes its pointers as GenerateKernel()'s do.
+std::string GenerateStage(std::string_view name, const Routine& routine, int stage);
 
 }  // namespace graphopt::cuda

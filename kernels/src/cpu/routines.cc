@@ -23,8 +23,9 @@ struct Share {
 };
 
 int64_t NumShares(const Routine& routine, int threads) {
-  const int64_t elements = (routine.rows + routine.updates) * routine.columns;
-  return std::min({int64_t{threads}, routine.rows, CeilDiv(elements, kLeastElementsPerShare)});
+  const int64_t rows = routine.kind == Routine::Kind::kPut ? routine.updates : routine.rows;
+  return std::min({int64_t{threads}, routine.outer * routine.rows,
+                   CeilDiv(routine.outer * rows * routine.columns, kLeastElementsPerShare)});
 }
 
 template <typename T>
@@ -59,16 +60,18 @@ void Scan(const Routine& routine, std::span<void* const> buffers, const Share& s
 template <typename Op, typename T>
 void Put(const Routine& routine, std::span<void* const> buffers, const Share& share) {
   const int64_t columns = routine.columns;
-  const T* self = static_cast<const T*>(buffers[0]);
-  const auto* index = static_cast<const ops::I64*>(buffers[1]);
-  T* result = static_cast<T*>(buffers[3]);
-  std::copy(self + share.first * columns, self + share.end * columns,
-            result + share.first * columns);
-  for (int64_t update = 0; update < routine.updates; ++update) {
-    if (index[update] < share.first || index[update] >= share.end) continue;
-    const T* __restrict values = static_cast<const T*>(buffers[2]) + update * columns;
-    T* __restrict row = result + index[update] * columns;
-    for (int64_t i = 0; i < columns; ++i) row[i] = Op::Apply(row[i], values[i]);
+  const auto* index = static_cast<const ops::I64*>(buffers[0]);
+  for (int64_t outer = share.first / routine.rows; outer * routine.rows < share.end; ++outer) {
+    const int64_t start = outer * routine.rows;
+    const int64_t first = std::max<int64_t>(share.first - start, 0);
+    const int64_t end = std::min(share.end - start, routine.rows);
+    for (int64_t update = 0; update < routine.updates; ++update) {
+      if (index[update] < first || index[update] >= end) continue;
+      const T* __restrict values =
+          static_cast<const T*>(buffers[1]) + (update * routine.outer + outer) * columns;
+      T* __restrict row = static_cast<T*>(buffers[2]) + (start + index[update]) * columns;
+      for (int64_t i = 0; i < columns; ++i) row[i] = Op::Apply(row[i], values[i]);
+    }
   }
 }
 
@@ -108,9 +111,10 @@ int64_t ScratchBytes(const Routine& routine, int threads) {
 void Run(const Routine& routine, std::span<void* const> buffers, int threads) {
   const Loop loop = FindLoop(routine);
   const int64_t shares = NumShares(routine, threads);
+  const int64_t rows = routine.outer * routine.rows;
 #pragma omp parallel for num_threads(threads) if (shares > 1)
   for (int64_t i = 0; i < shares; ++i)
-    loop(routine, buffers, {i, routine.rows * i / shares, routine.rows * (i + 1) / shares});
+    loop(routine, buffers, {i, rows * i / shares, rows * (i + 1) / shares});
 }
 
 }  // namespace graphopt::cpu

@@ -41,7 +41,7 @@ class Stager {
     switch (routine_.kind) {
       case Routine::Kind::kArgsort: Sort(self, Given(1, DType::kI64, rows, columns)); break;
       case Routine::Kind::kScan: Scan(self, Given(1, self.dtype, rows, columns)); break;
-      case Routine::Kind::kPut: Put(self); break;
+      case Routine::Kind::kPut: Put(); break;
     }
     return std::move(stages_);
   }
@@ -115,19 +115,23 @@ class Stager {
            {values.size_bytes() + values.rows * (pieces - 1) * kWideBytes, result.size_bytes()});
   }
 
-  void Put(const Matrix& self) {
-    const Matrix index = Given(1, DType::kI64, 1, routine_.updates);
-    const Matrix order = Scratch(DType::kI64, 1, routine_.updates);
-    Sort(index, order);
-    const int64_t row_threads =
-        std::min(self.columns, RoundUp(CeilDiv(self.columns, kLanes), kLeastRowThreads));
+  void Put() {
+    const int64_t updates = routine_.updates;
+    const int64_t columns = routine_.columns;
+    const Matrix index = Given(0, DType::kI64, 1, updates);
+    const Matrix order = updates > 1 ? Scratch(DType::kI64, 1, updates) : index;
     Traffic traffic = LeastTraffic(routine_);
-    traffic.bytes_read += order.size_bytes();
-    Launch(Cat("PutRows<", Functor(), ", ", self.rows, ", ", self.columns, ", ", routine_.updates,
-               ", ", row_threads),
-           self.rows * row_threads,
-           {self, index, Given(2, self.dtype, routine_.updates, self.columns), order,
-            Given(3, self.dtype, self.rows, self.columns)},
+    if (updates > 1) {
+      Sort(index, order);
+      traffic.bytes_read += order.size_bytes();
+    }
+    const int64_t row_threads =
+        std::min(columns, RoundUp(CeilDiv(columns, kLanes), kLeastRowThreads));
+    Launch(Cat("PutRows<", Functor(), ", ", routine_.outer, ", ", routine_.rows, ", ", columns,
+               ", ", updates, ", ", row_threads),
+           updates * routine_.outer * row_threads,
+           {index, Given(1, routine_.dtype, updates * routine_.outer, columns), order,
+            Given(2, routine_.dtype, routine_.outer * routine_.rows, columns)},
            traffic);
   }
 
@@ -139,9 +143,9 @@ class Stager {
 
 Stages StagesOf(const Routine& routine) { return Stager(routine).Run(); }
 
-std::string GenerateStage(std::string_view name, const Routine& routine) {
+std::string GenerateStage(std::string_view name, const Routine& routine, int stage) {
   return Cat("GO_KERNEL(", name, ", ", routine.num_buffers() + 2, ") {\n  ",
-             StagesOf(routine).list[routine.stage].call, ";\n}\n");
+             StagesOf(routine).list[stage].call, ";\n}\n");
 }
 
 }  // namespace graphopt::cuda

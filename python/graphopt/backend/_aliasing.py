@@ -10,6 +10,7 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from graphopt import _core
 from graphopt._overlaps import overlaps
 
 from ._reports import Fallback, GraphReport, publish
@@ -61,7 +62,12 @@ class Aliasing:
             if len({examples[i].untyped_storage().data_ptr() for i in sharing[:2]}) == 1
         }
 
+        written = [i in self._written for i in range(len(examples))]
+        plain = not (traced or self._merged)
+
         def run(*args: Any) -> Any:
+            if plain and not _core.may_overlap(args, written, torch.Tensor):
+                return compiled(*args)
             if self._sharing(args) == traced:
                 return compiled(*args)
             if not self._told:

@@ -1,18 +1,18 @@
-"""From the graph that Dynamo captured, through AOTAutograd, to segments."""
+"""From the graph that Dynamo captured, through AOTAutograd, to plans."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
-from torch.fx.graph import _BoxedCodeGen
-
-from graphopt import InvalidError
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
 
 from . import _fp8, _gathers, _norms, _training
 from ._aliasing import Aliasing
-from ._fx import outside_tracing
+from ._freezing import Function, with_frozen_weights
+from ._fx import mode_of, outside_tracing
 from ._options import Options, read_options
 from ._reports import GraphReport, publish
 from ._runner import Work, compile_module
@@ -29,6 +29,7 @@ class _Compilation:
         self._options = options
         self._arguments = describe_arguments(captured, options.layers) if options.fp8 else []
         self._conversion = _fp8.Conversion()
+        self._freezes = options.freeze and not torch.is_grad_enabled()
         self._moved = 0
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
@@ -81,18 +82,22 @@ class _Compilation:
     def _compile(self, module: GraphModule, kind: str) -> Callable[..., Any]:
         if kind != "backward":
             self.aliasing.note_writes()
-        with outside_tracing():
-            linked, work = compile_module(module, self._options)
-        self._report(kind, work)
+        mode = mode_of(module)
 
-        # With its arguments in a list that it empties, a backward pass frees what was saved.
-        linked.graph.set_codegen(_BoxedCodeGen())
-        linked.recompile()
-        forward = linked.forward
+        def compile_with(frozen: Mapping[Node, torch.Tensor]) -> Function:
+            with outside_tracing():
+                function, work = compile_module(module, mode, self._options, frozen)
+            self._report(kind, work)
+            return function
 
-        def run(args: list[Any]) -> Any:
-            return forward(args)
-
+        if kind == "inference" and self._freezes and (context := TracingContext.try_get()):
+            traced = context.fw_metadata
+            static = [
+                i for i in traced.static_input_indices if not traced.input_info[i].mutates_data
+            ]
+            run = with_frozen_weights(module, static, compile_with)
+        else:
+            run = compile_with({})
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
@@ -124,9 +129,7 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The back end itself, which torch.compile also takes in place of its name."""
-    if mode is not None:
-        raise InvalidError(f"graphopt has no modes, found '{mode}'; it takes `options`")
-    compilation = _Compilation(module, example_inputs, read_options(options or {}))
+    compilation = _Compilation(module, example_inputs, read_options(options or {}, mode))
     compiled = aot_autograd(
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,

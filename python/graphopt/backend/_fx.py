@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
@@ -24,6 +24,8 @@ def value(node: Node) -> Any:
 
 
 def tensors(node: Node) -> list[torch.Tensor]:
+    if isinstance(value(node), torch.Tensor):
+        return [value(node)]
     return [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
 
 
@@ -86,6 +88,12 @@ def add_call(
 
 def fake_mode() -> Any:
     return torch._guards.TracingContext.get().fake_mode
+
+
+def mode_of(module: torch.fx.GraphModule) -> Any:
+    """The fake mode of a graph's values, or None if it has no tensors."""
+    found = (tensor for node in module.graph.nodes for tensor in tensors(node))
+    return next((tensor.fake_mode for tensor in found if isinstance(tensor, FakeTensor)), None)
 
 
 @contextlib.contextmanager

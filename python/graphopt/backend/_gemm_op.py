@@ -1,4 +1,4 @@
-"""graphopt.gemm as an op of PyTorch, so that a product stays whole until a segment takes it."""
+"""graphopt.gemm as an op of PyTorch, so that a product stays whole until a plan takes it."""
 
 import torch
 

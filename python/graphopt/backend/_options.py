@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch.distributed as dist
+from torch._inductor import config, list_mode_options
 
 import graphopt
 from graphopt import InvalidError
@@ -27,7 +28,7 @@ _FP8 = {
     "fp8_reduce_amax": "delayed",
     "fp8_mx_rounding": "mxfp8",
 }
-_NAMES = ("fp8", *_FP8, *_REWRITING, "device", "fallback_random")
+_NAMES = ("fp8", *_FP8, *_REWRITING, "device", "fallback_random", "freeze")
 _DEVICES = ("cpu", "cuda", "cuda-emu", "reference")
 _DEFAULT_HISTORY = 1024
 
@@ -41,6 +42,8 @@ class Options:
     moves_quantize: bool
     device: str | None
     fallback_random: bool
+    freeze: bool
+    cuda_graphs: bool
 
 
 def _globs(given: Mapping[str, Any], name: str) -> tuple[str, ...]:
@@ -73,12 +76,16 @@ def _check_names(given: Mapping[str, Any]) -> None:
             raise InvalidError(f"the option '{name}' needs 'fp8' to be {recipe}")
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
+def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
+    modes = list_mode_options()
+    if mode not in (None, *modes):
+        raise InvalidError(f"expected a mode of {', '.join(modes)}, found {mode!r}")
     _check_names(given)
     if given.get("device") not in (None, *_DEVICES):
         raise InvalidError(f"expected a device of {', '.join(_DEVICES)}, found {given['device']!r}")
-    if not isinstance(given.get("fallback_random", False), bool):
-        raise InvalidError("expected a bool for the option 'fallback_random'")
+    for name in ("fallback_random", "freeze"):
+        if not isinstance(given.get(name, False), bool):
+            raise InvalidError(f"expected a bool for the option '{name}'")
 
     rewriting = {name: given[name] for name in _REWRITING if name in given}
     only, disable = _globs(given, "only"), _globs(given, "disable")
@@ -114,4 +121,6 @@ def read_options(given: Mapping[str, Any]) -> Options:
         and not any(fnmatchcase(RULE, glob) for glob in disable),
         device=given.get("device"),
         fallback_random=given.get("fallback_random", False),
+        freeze=given.get("freeze", config.freezing),
+        cuda_graphs=modes[mode or "default"].get("triton.cudagraphs", False),
     )

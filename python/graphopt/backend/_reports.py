@@ -23,7 +23,7 @@ class GraphReport:
     name: str
     kind: str  # "inference", "forward" or "backward", or "eager" for calls that PyTorch runs whole
     nodes: int
-    segments: int
+    segments: int  # the stretches of its plan between host steps
     fallbacks: tuple[Fallback, ...]
     rules: Mapping[str, int]
     fp8_converted: tuple[Fp8Product, ...]
@@ -33,10 +33,7 @@ class GraphReport:
 
     def __str__(self) -> str:
         ran = self.nodes - len(self.fallbacks)
-        lines = [
-            f"{self.name} {self.kind}: graphopt runs {ran} of {self.nodes} nodes, "
-            f"in {self.segments} segment{'s' * (self.segments != 1)}"
-        ]
+        lines = [f"{self.name} {self.kind}: graphopt runs {ran} of {self.nodes} nodes"]
         stayed = Counter((fallback.op, fallback.reason) for fallback in self.fallbacks)
         lines += [f"in PyTorch: {n} x {op}: {reason}" for (op, reason), n in stayed.items()]
         if self.fp8_converted:

@@ -1,7 +1,7 @@
 // Inputs for a graph that is run without any.
 #include "graphopt/runtime/executable.h"
 #include "ir/internal/sizes/size_expr.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
 #include "runtime/src/check/random.h"
 
 namespace graphopt {

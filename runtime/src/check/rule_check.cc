@@ -15,7 +15,7 @@
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "patterns/internal/driver.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
 #include "runtime/src/check/instances.h"
 #include "runtime/src/check/tolerance.h"
 

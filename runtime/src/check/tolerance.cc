@@ -7,9 +7,9 @@
 #include "graphopt/ir/sizes.h"
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/ops/ops.h"
-#include "runtime/src/backends/reference/reference.h"
+#include "runtime/src/plan/draws.h"
 #include "runtime/src/plan/lowering.h"
-#include "runtime/src/run/session.h"
+#include "runtime/src/run/named_program.h"
 
 namespace graphopt {
 namespace {
@@ -62,14 +62,17 @@ absl::StatusOr<std::map<std::string, double>> TolerancesOfNarrowSums(const Graph
                                                                      const TensorMap& inputs,
                                                                      uint64_t seed) {
   GO_ASSIGN_OR_RETURN(const SizeBindings sizes, BindSizes(graph, inputs));
-  GO_ASSIGN_OR_RETURN(const Graph sized, Specialize(graph, sizes));
+  GO_ASSIGN_OR_RETURN(Graph sized, Specialize(graph, sizes));
+  GO_RETURN_IF_ERROR(AddGenerator(sized, seed));
   // Lowering decides which products are in FP8.
-  GO_ASSIGN_OR_RETURN(const Graph lowered, Lowered(sized, registry, Device::kCuda, seed));
+  GO_ASSIGN_OR_RETURN(const Graph lowered, Lowered(std::move(sized), registry, Device::kCuda));
   std::array<TensorMap, 2> results;
   for (const bool narrow : {false, true}) {
-    Session session(lowered);
-    GO_RETURN_IF_ERROR(session.Start(reference::MakeEngine(lowered, narrow), {}));
-    GO_ASSIGN_OR_RETURN(results[narrow], session.Run(inputs, 1, nullptr));
+    GO_ASSIGN_OR_RETURN(ChosenDevice device, ChooseDevice({.device = Device::kReference}, true));
+    GO_ASSIGN_OR_RETURN(
+        const std::unique_ptr<NamedProgram> program,
+        NamedProgram::Make(lowered, registry, std::move(device), {.narrow_fp8_sums = narrow}));
+    GO_ASSIGN_OR_RETURN(results[narrow], program->Run(inputs));
   }
   std::map<std::string, double> tolerances;
   for (const auto& [name, exact] : results[0]) {

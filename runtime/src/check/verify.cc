@@ -7,7 +7,7 @@
 
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/support/out_of_memory.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
 #include "runtime/src/check/random.h"
 #include "runtime/src/check/tolerance.h"
 

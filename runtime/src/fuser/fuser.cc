@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/ops/opaque.h"
 #include "runtime/src/fuser/groups.h"
 #include "runtime/src/fuser/order.h"
-#include "runtime/src/plan/arena.h"
+#include "runtime/src/fuser/writes.h"
 #include "runtime/src/plan/gemms.h"
+#include "runtime/src/plan/memory.h"
 
 namespace graphopt {
 namespace {
@@ -20,11 +22,16 @@ constexpr int64_t kMaxKeptPatternBytes = int64_t{128} * 1024;
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, const Interface& interface, Target& target, const Fallbacks& fallbacks)
-      : graph_(graph), target_(target), fallbacks_(fallbacks), interface_(interface) {}
+  Fuser(const Job& job, Target& target, const Fallbacks& fallbacks)
+      : job_(job),
+        graph_(job.graph),
+        target_(target),
+        fallbacks_(fallbacks),
+        interface_(job.interface) {}
 
   absl::StatusOr<Plan> Run() {
     GO_RETURN_IF_ERROR(MakeBuildableTasks());
+    OrderWrites(job_, list_, reads_);
     FindConstants();
     Grouper grouper(graph_, list_, reads_, constant_);
     for (const int task : OrderTasks(graph_, interface_, list_, reads_)) grouper.Place(task);
@@ -39,15 +46,13 @@ class Fuser {
   absl::Status MakeBuildableTasks() {
     std::vector<bool> forced(graph_.value_id_limit());
     for (bool blocked = true; std::exchange(blocked, false);) {
-      list_ =
-          MakeTasks(graph_, interface_,
-                    ChooseStorage(graph_, interface_, forced, target_.ReusesLongRows()), target_);
+      list_ = MakeTasks(job_, ChooseStorage(job_, forced, target_.ReusesLongRows()), target_);
       const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
       for (int i = 0; i < std::ssize(list_.tasks); ++i) {
         if (list_.tasks[i].work) {
           reads_[i] = list_.tasks[i].work_buffers;
-          std::erase(reads_[i], list_.tasks[i].buffers[0]);
+          for (const int buffer : list_.tasks[i].buffers) std::erase(reads_[i], buffer);
           continue;
         }
         const auto [built, obstacle] = BuildKernel(graph_, list_, std::array{i});
@@ -68,15 +73,17 @@ class Fuser {
     constant_.assign(list_.buffers.size(), false);
     for (size_t i = 0; i < constant_.size(); ++i) {
       const Buffer::Kind kind = list_.buffers[i].kind;
-      constant_[i] = kind == Buffer::Kind::kWeight || kind == Buffer::Kind::kTemporary;
+      constant_[i] = kind == Buffer::Kind::kWeight ||
+                     (kind == Buffer::Kind::kTemporary && !list_.buffers[i].handed);
     }
     for (const int buffer : list_.results)
       constant_[buffer] = list_.buffers[buffer].kind == Buffer::Kind::kWeight;
     const auto is_constant = [&](int buffer) { return constant_[buffer]; };
     for (size_t i = 0; i < list_.tasks.size(); ++i) {
       const std::vector<int>& written = list_.tasks[i].buffers;
-      const bool remade = list_.tasks[i].base && reads_[i].empty() &&
-                          list_.buffers[written[0]].size_bytes > kMaxKeptPatternBytes;
+      const bool large =
+          list_.tasks[i].base && list_.buffers[written[0]].size_bytes > kMaxKeptPatternBytes;
+      const bool remade = reads_[i].empty() && (large || !job_.options.keeps_patterns);
       if (!remade && std::ranges::all_of(reads_[i], is_constant) &&
           std::ranges::all_of(written, is_constant)) {
         continue;
@@ -87,6 +94,7 @@ class Fuser {
 
   // A new state goes straight over the old one if nothing reads that any more, or if each element
   // replaces the one that it is made of. Otherwise it is copied there when all else is done.
+  // The verdict and the host steps may fail, so it is written only after them.
   void CarryState(Grouper& grouper) {
     std::vector<int> last_read(list_.buffers.size(), -1);
     for (int task = 0; task < std::ssize(reads_); ++task) {
@@ -94,15 +102,20 @@ class Fuser {
         last_read[buffer] = std::max(last_read[buffer], grouper.GroupOf(task));
     }
     const auto end = static_cast<int>(grouper.groups().size());
+    int last_to_fail = -1;
+    for (const int task : {list_.verdict, list_.last_host_call})
+      last_to_fail = std::max(last_to_fail, task < 0 ? -1 : grouper.GroupOf(task));
     std::vector<int> copies;
     for (size_t i = 0; i < interface_.results.size(); ++i) {
-      const auto& [name, value, carried_to] = interface_.results[i];
-      const int state = carried_to;
+      const auto& [name, value, written_to] = interface_.results[i];
+      const int state = written_to;
       if (state < 0) continue;
       const int source = std::exchange(list_.results[i], state);
       Buffer& buffer = list_.buffers[source];
+      if (buffer.input == state) continue;
       const auto is_late = [&](int writer) {
         const int group = grouper.GroupOf(writer);
+        if (group < last_to_fail) return false;
         if (group != last_read[state]) return group > last_read[state];
         if (const Task& task = list_.tasks[writer]; task.work) {
           const auto* gemm = std::get_if<Gemm>(&*task.work);
@@ -129,6 +142,9 @@ class Fuser {
   }
 
   std::string Describe(const Group& group, const Step& step) const {
+    if (std::holds_alternative<Verdict>(step.work)) return "verdict";
+    if (std::holds_alternative<HostCall>(step.work))
+      return TargetOf(graph_, list_.tasks[group.tasks[0]].node);
     std::vector<std::string> labels;
     for (const int index : group.tasks) {
       const Task& task = list_.tasks[index];
@@ -165,8 +181,8 @@ class Fuser {
       const Task& first = list_.tasks[group.tasks[0]];
       Step step;
       if (first.work) {
-        step = {*first.work, first.work_buffers,
-                live[first.buffers[0]] ? first.buffers : std::vector<int>{}, ""};
+        const bool needed = std::ranges::any_of(first.buffers, [&](int one) { return live[one]; });
+        step = {*first.work, first.work_buffers, needed ? first.buffers : std::vector<int>{}, ""};
         if (auto* convolution = std::get_if<Convolution>(&step.work))
           convolution->constant_weight =
               !group.constant && constant_[step.buffers[Convolution::kWeight]];
@@ -175,7 +191,13 @@ class Fuser {
         if (!built) return Internal("no kernel for ", names_[first.label.index]);
         step = {std::move(built->kernel), built->buffers, built->written, ""};
       }
-      if (step.written.empty()) continue;
+      const bool has_effect =
+          std::holds_alternative<HostCall>(step.work) || std::holds_alternative<Verdict>(step.work);
+      if (step.written.empty() && !has_effect) continue;
+      // The host need not deliver a result that nothing reads.
+      for (const int buffer : has_effect ? first.buffers : std::vector<int>{}) {
+        if (!live[buffer]) list_.buffers[buffer].kind = Buffer::Kind::kUnused;
+      }
       for (const int buffer : step.buffers) live[buffer] = true;
       step.description = Describe(group, step);
       for (const int task : group.tasks) {
@@ -190,12 +212,14 @@ class Fuser {
     plan.buffers = std::move(list_.buffers);
     for (size_t i = 0; i < live.size(); ++i) {
       if (plan.buffers[i].kind != Buffer::Kind::kTemporary) continue;
+      if (plan.buffers[i].handed) plan.buffers[i].kind = Buffer::Kind::kResult;
       if (constant_[i]) plan.buffers[i].kind = Buffer::Kind::kConstant;
       if (!live[i]) plan.buffers[i].kind = Buffer::Kind::kUnused;
     }
     return plan;
   }
 
+  const Job& job_;
   const Graph& graph_;
   Target& target_;
   const Fallbacks& fallbacks_;
@@ -209,9 +233,8 @@ class Fuser {
 
 }  // namespace
 
-absl::StatusOr<Plan> Fuse(const Graph& graph, const Interface& interface, Target& target,
-                          const Fallbacks& fallbacks) {
-  return Fuser(graph, interface, target, fallbacks).Run();
+absl::StatusOr<Plan> Fuse(const Job& job, Target& target, const Fallbacks& fallbacks) {
+  return Fuser(job, target, fallbacks).Run();
 }
 
 }  // namespace graphopt

@@ -117,14 +117,14 @@ void Grouper::Add(int task, int group) {
 
 void Grouper::Place(int task, int first) {
   const Task& own = list_.tasks[task];
-  const bool may_delay = first == 0 && own.after < 0;
+  const bool may_delay = first == 0 && own.after.empty();
   std::vector<int> needs;
   for (const int buffer : reads_[task])
     needs.insert(needs.end(), list_.writers[buffer].begin(), list_.writers[buffer].end());
   for (const int before : needs) first = std::max(first, group_of_[before]);
-  if (own.after >= 0) {
-    needs.push_back(own.after);
-    first = std::max(first, group_of_[own.after] + 1);
+  for (const int before : own.after) {
+    needs.push_back(before);
+    first = std::max(first, group_of_[before] + 1);
   }
 
   const int64_t alone = own.work ? 0 : BytesRead({task}).value_or(0);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -17,7 +18,7 @@ class Orderer {
       nodes_[i].reads = {reads[i].begin(), reads[i].end()};
       for (const int buffer : nodes_[i].reads)
         nodes_[i].needs.insert(list.writers[buffer].begin(), list.writers[buffer].end());
-      if (list.tasks[i].after >= 0) nodes_[i].needs.insert(list.tasks[i].after);
+      nodes_[i].needs.insert(list.tasks[i].after.begin(), list.tasks[i].after.end());
     }
   }
 
@@ -55,6 +56,7 @@ class Orderer {
     int64_t level = 0;
     bool done = false;
     bool emitted = false;
+    int rank = -1;  // in an order in which each follows its needs
   };
   struct Use {
     std::set<int> readers;  // that are not done
@@ -63,12 +65,36 @@ class Orderer {
 
   int64_t Numel(int task) const { return Product(list_.tasks[task].shape); }
 
+  // The tasks' own order, but that what one needs from later on comes just before it.
+  std::vector<int> Rank() {
+    std::vector<int> ranked;
+    std::vector<std::pair<int, bool>> stack;  // and whether its needs are above it
+    for (int task = static_cast<int>(nodes_.size()); task-- > 0;) stack.emplace_back(task, false);
+    while (!stack.empty()) {
+      const auto [task, expanded] = stack.back();
+      stack.pop_back();
+      if (nodes_[task].rank >= 0) continue;
+      if (expanded) {
+        nodes_[task].rank = static_cast<int>(ranked.size());
+        ranked.push_back(task);
+        continue;
+      }
+      stack.emplace_back(task, true);
+      for (const int before : std::views::reverse(nodes_[task].needs))
+        stack.emplace_back(before, false);
+    }
+    return ranked;
+  }
+
   void Classify() {
+    for (const int task : {list_.verdict, list_.last_host_call}) {
+      if (task >= 0) nodes_[task].needed = true;
+    }
     for (const int buffer : list_.results) {
       for (const int writer : list_.writers[buffer]) nodes_[writer].needed = true;
     }
     const auto small = [&](int buffer) { return IsSmall(list_.buffers[buffer]); };
-    for (int task = static_cast<int>(nodes_.size()); task-- > 0;) {
+    for (const std::vector<int> ranked = Rank(); const int task : std::views::reverse(ranked)) {
       Node& node = nodes_[task];
       const Task& own = list_.tasks[task];
       if (!node.needed) continue;
@@ -76,8 +102,13 @@ class Orderer {
       const auto negligible = [&](int buffer) {
         return small(buffer) || (own.work && TemporaryBytes(buffer) == 0);
       };
-      if (Numel(task) <= kSmallElements && std::ranges::all_of(node.reads, negligible) &&
-          std::ranges::all_of(own.buffers, small)) {
+      if (task == list_.verdict) {
+        node.urgency = Urgency::kScalar;
+      } else if (own.work && std::holds_alternative<HostCall>(*own.work)) {
+        // A collective and its wait stay where the program has them, with other work between.
+        node.urgency = Urgency::kLarge;
+      } else if (Numel(task) <= kSmallElements && std::ranges::all_of(node.reads, negligible) &&
+                 std::ranges::all_of(own.buffers, small)) {
         node.urgency = Numel(task) == 1 && !own.reduction && !own.work ? Urgency::kScalar
                        : node.leads                                    ? Urgency::kLeading
                                                                        : Urgency::kTrailing;
@@ -95,7 +126,7 @@ class Orderer {
   void DelayNewStates(const Interface& interface) {
     std::map<int, int> states;  // by task
     for (size_t i = 0; i < interface.results.size(); ++i) {
-      const int state = interface.results[i].carried_to;
+      const int state = interface.results[i].written_to;
       for (const int writer : list_.writers[list_.results[i]]) {
         if (state >= 0 && nodes_[writer].needed_by.empty() &&
             (nodes_[writer].urgency == Urgency::kLarge || list_.tasks[writer].work))
@@ -172,7 +203,7 @@ class Orderer {
     add(task);
     for (size_t seen = 0; seen < waiting.size(); ++seen)
       std::ranges::for_each(nodes_[waiting[seen]].needs, add);
-    std::ranges::sort(waiting);
+    std::ranges::sort(waiting, {}, [&](int one) { return nodes_[one].rank; });
     order_.insert(order_.end(), waiting.begin(), waiting.end());
   }
 

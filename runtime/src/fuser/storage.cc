@@ -37,7 +37,8 @@ class Chooser {
         funnels_(forced.size()),
         recipes_(graph.value_id_limit()) {}
 
-  Storage Run(const Interface& interface) {
+  Storage Run(const Interface& interface, ValueId first_failed) {
+    if (first_failed) stored_[first_failed.index] = true;
     for (const Input& input : graph_.inputs()) {
       if (input.value) stored_[input.value.index] = true;
     }
@@ -86,7 +87,9 @@ class Chooser {
     }
     for (int i = 0; i < graph_.num_results(node); ++i) stored_[graph_.result(node, i).index] = true;
     const Op op = OpOf(graph_, node);
-    for (int i = 0; HasOwnStep(op) && i < graph_.num_operands(node); ++i) {
+    // A put's first operand is computed straight into its result.
+    for (int i = op == Op::kPut ? 1 : 0;
+         (HasOwnStep(op) || op == Op::kOpaque) && i < graph_.num_operands(node); ++i) {
       // A library reads a product's matrices and block scales through their views. All else is read
       // densely.
       ValueId base = graph_.operand(node, i);
@@ -218,9 +221,8 @@ class Chooser {
 
 }  // namespace
 
-Storage ChooseStorage(const Graph& graph, const Interface& interface,
-                      const std::vector<bool>& forced, bool long_rows) {
-  return Chooser(graph, forced, long_rows).Run(interface);
+Storage ChooseStorage(const Job& job, const std::vector<bool>& forced, bool long_rows) {
+  return Chooser(job.graph, forced, long_rows).Run(job.interface, job.checks.first_failed);
 }
 
 }  // namespace graphopt

@@ -19,32 +19,38 @@ constexpr int kMaxRepeatedJoins = 4;
 
 class TaskMaker {
  public:
-  TaskMaker(const Graph& graph, const Storage& storage, Target& target)
-      : graph_(graph), stored_(storage.stored), forced_(storage.forced), target_(target) {
+  TaskMaker(const Job& job, const Storage& storage, Target& target)
+      : job_(job),
+        graph_(job.graph),
+        stored_(storage.stored),
+        forced_(storage.forced),
+        target_(target) {
     list_.recomputed = storage.recomputed;
-    list_.buffer_of.assign(graph.value_id_limit(), -1);
-    list_.views.resize(graph.value_id_limit());
+    list_.buffer_of.assign(graph_.value_id_limit(), -1);
+    list_.views.resize(graph_.value_id_limit());
   }
 
-  TaskList Run(const Interface& interface) {
-    AddInputs(interface);
+  TaskList Run() {
+    AddInputs(job_.interface);
     for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
       node_ = node;
       AddNode();
     }
     node_ = {};
-    for (const Interface::Result& result : interface.results) {
-      int buffer = list_.buffer_of[result.value.index];
-      // An input's buffer is the caller's, or outlives the run, or is about to be overwritten.
-      if (const Buffer::Kind kind = list_.buffers[buffer].kind;
-          list_.buffers[buffer].input >= 0 && kind != Buffer::Kind::kWeight) {
-        const int source = std::exchange(buffer, NewBuffer(result.value));
-        Push(CopyTask(graph_, result.value, source, buffer));
+    for (const auto& [name, value, written_to] : job_.interface.results) {
+      int buffer = list_.buffer_of[value.index];
+      const Buffer::Kind kind = list_.buffers[buffer].kind;
+      if (written_to >= 0) {
+        // An input's buffer may be overwritten before it is copied.
+        if (kind == Buffer::Kind::kSupplied || kind == Buffer::Kind::kState) buffer = Copied(value);
+      } else if (job_.options.borrows ||
+                 (kind != Buffer::Kind::kWeight && kind != Buffer::Kind::kResult)) {
+        buffer = OwnTensor(value);
       }
-      if (result.carried_to < 0 && list_.buffers[buffer].input < 0)
-        list_.buffers[buffer].kind = Buffer::Kind::kResult;
       list_.results.push_back(buffer);
     }
+    if (const ValueId first_failed = job_.checks.first_failed)
+      list_.verdict = AddEffect(job_.checks.verdict, {list_.buffer_of[first_failed.index]}, {});
     return std::move(list_);
   }
 
@@ -61,7 +67,7 @@ class TaskMaker {
       list_.writers.emplace_back();
     }
     for (const Interface::Result& result : interface.results) {
-      if (result.carried_to >= 0) list_.buffers[result.carried_to].kind = Buffer::Kind::kState;
+      if (result.written_to >= 0) list_.buffers[result.written_to].kind = Buffer::Kind::kState;
     }
     // Tied weights are in memory once.
     std::map<std::pair<const std::byte*, int64_t>, int> first_with;
@@ -82,6 +88,52 @@ class TaskMaker {
   }
 
   int Define(ValueId value) { return list_.buffer_of[value.index] = NewBuffer(value); }
+
+  int Copied(ValueId value) {
+    const int buffer = NewBuffer(value);
+    Write(value, graph_.type(value).dtype, StridedView::Dense(graph_.type(value).shape), buffer);
+    return buffer;
+  }
+
+  // A result that holds the value, and shares its memory with no other tensor of the host's.
+  int OwnTensor(ValueId value) {
+    int buffer = list_.buffer_of[value.index];
+    if (list_.buffers[buffer].kind != Buffer::Kind::kTemporary) buffer = Copied(value);
+    list_.buffers[buffer].kind = Buffer::Kind::kResult;
+    return buffer;
+  }
+
+  // A task needs a buffer to write, so it gets an empty one besides its results.
+  int AddEffect(Work work, std::vector<int> operands, std::vector<int> results) {
+    operands.insert(operands.end(), results.begin(), results.end());
+    results.push_back(static_cast<int>(list_.buffers.size()));
+    list_.buffers.push_back({Buffer::Kind::kUnused});
+    list_.writers.emplace_back();
+    return Push({.base = {},
+                 .buffers = std::move(results),
+                 .work = std::move(work),
+                 .work_buffers = std::move(operands)});
+  }
+
+  void AddHostCall() {
+    const HostCall call{num_host_calls_++, graph_.num_operands(node_)};
+    const std::vector<bool>& keeping = job_.options.keeping_calls;
+    const bool keeps = call.number >= std::ssize(keeping) || keeping[call.number];
+    std::vector<int> operands = OperandBuffers();
+    for (int i = 0; i < call.num_operands; ++i) {
+      if (keeps || list_.buffers[operands[i]].kind == Buffer::Kind::kWeight)
+        operands[i] = OwnTensor(graph_.operand(node_, i));
+      list_.buffers[operands[i]].handed = true;
+    }
+    std::vector<int> results(graph_.num_results(node_) - call.num_operands);
+    for (int i = 0; i < std::ssize(results); ++i) {
+      results[i] = Define(graph_.result(node_, i));
+      list_.buffers[results[i]].kind = Buffer::Kind::kGiven;
+    }
+    const int task = AddEffect(call, std::move(operands), std::move(results));
+    if (list_.last_host_call >= 0) list_.tasks[task].after = {list_.last_host_call};
+    list_.last_host_call = task;
+  }
 
   // Gives the task's number, or -1 if there is nothing to do.
   int Push(Task task) {
@@ -181,6 +233,7 @@ class TaskMaker {
       for (auto views = ViewsOf(op, call); StridedView & view : *views)
         list_.views[value++] = std::move(view);
     }
+    if (op == Op::kOpaque) return AddHostCall();
     if (op == Op::kGemm) return AddGemm();
     if (IsConvolution(op)) return AddConvolution();
     if (HasOwnStep(op)) return AddRoutine(op, call);
@@ -200,8 +253,8 @@ class TaskMaker {
 
   void AddValue(ValueId value) {
     Task task = Route(value, {}, true);
-    if (!task.defines_base && task.route.empty() && stored_[task.base.index]) {
-      list_.buffer_of[value.index] = list_.buffer_of[task.base.index];
+    if (const int same = list_.views[value.index] ? WholeBufferOf(value, true) : -1; same >= 0) {
+      list_.buffer_of[value.index] = same;
       return;
     }
     if (std::optional<std::vector<Piece>> pieces = PiecesAlong(task))
@@ -210,17 +263,22 @@ class TaskMaker {
     Push(std::move(task));
   }
 
-  void AddScatter(Op op, const Call& call) {
+  // Stores the node's first operand as its result, and then lets `update` write over a part.
+  void AddUpdate(Task update) {
+    const ValueId old = graph_.operand(node_, 0);
+    const TensorType& type = graph_.type(old);
     const int buffer = Define(graph_.result(node_));
-    const auto write = [&](ValueId value, const StridedView& layout, int after) {
-      Task task = Route(value, {{layout, value}});
-      task.dtype = call.type(0).dtype;
-      task.buffers = {buffer};
-      task.after = after;
-      return Push(std::move(task));
-    };
-    const int whole = write(call[0].value(), StridedView::Dense(call.type(0).shape), -1);
-    write(call[1].value(), *ScatterTarget(op, call), whole);
+    Task whole = Route(old, {{StridedView::Dense(type.shape), old}});
+    whole.buffers = update.buffers = {buffer};
+    whole.carries = WholeBufferOf(old);
+    update.dtype = type.dtype;
+    if (update.work) update.work_buffers.push_back(buffer);
+    update.after = {Push(std::move(whole))};
+    if (type.numel() > 0) Push(std::move(update));
+  }
+
+  void AddScatter(Op op, const Call& call) {
+    AddUpdate(Route(call[1].value(), {{*ScatterTarget(op, call), call[1].value()}}));
   }
 
   // Takes each element of a reduction's operand to the number of its result.
@@ -274,15 +332,25 @@ class TaskMaker {
   }
 
   // Where a value lies if it is a strided view of a stored one.
-  std::optional<std::pair<int, StridedView>> FindInMemory(ValueId value) const {
+  std::optional<std::pair<int, StridedView>> FindInMemory(ValueId value,
+                                                          bool defining = false) const {
     StridedView layout = StridedView::Dense(graph_.type(value).shape);
-    for (; !stored_[value.index]; value = graph_.operand(graph_.producer(value), 0)) {
+    for (; std::exchange(defining, false) || !stored_[value.index];
+         value = graph_.operand(graph_.producer(value), 0)) {
       const std::optional<StridedView>& view = list_.views[value.index];
       const std::optional<StridedView> composed = view ? Compose(layout, *view).view : std::nullopt;
       if (!composed) return std::nullopt;
       layout = *composed;
     }
     return std::pair(list_.buffer_of[value.index], layout);
+  }
+
+  // The buffer that holds just the value's elements, in their order, or -1.
+  int WholeBufferOf(ValueId value, bool defining = false) const {
+    const auto found = FindInMemory(value, defining);
+    const bool whole = found && found->first >= 0 && found->second.IsDense() &&
+                       list_.buffers[found->first].size_bytes == graph_.type(value).size_bytes();
+    return whole ? found->first : -1;
   }
 
   // What only one copy reads is computed by that copy, and so never stored in its own order.
@@ -365,13 +433,16 @@ class TaskMaker {
       routine.merge =
           static_cast<Routine::Merge>(std::ranges::find(kNames, option.text()) - kNames.begin());
     }
-    if (op == Op::kPut) routine.updates = call.type(1).numel();
-    if (op == Op::kPut && routine.updates == 0) {
-      Write(call[0].value(), type.dtype, StridedView::Dense(type.shape),
-            Define(graph_.result(node_)));
-    } else {
-      AddWork(routine, OperandBuffers(), graph_.num_operands(node_));
-    }
+    std::vector<int> operands = OperandBuffers();
+    if (op != Op::kPut) return AddWork(routine, std::move(operands), 1);
+    routine.rows = type.shape[type.rank() - 2];
+    routine.outer = type.rank() == 3 ? type.shape[0] : 1;
+    routine.updates = call.type(1).numel();
+    AddUpdate({.base = {},
+               .shape = call.type(2).shape,
+               .work = routine,
+               .work_buffers = {operands[1], operands[2]},
+               .label = graph_.result(node_)});
   }
 
   void AddGemm() {
@@ -383,20 +454,21 @@ class TaskMaker {
     AddWork(gemm, std::move(operands), Gemm::kResult);
   }
 
+  const Job& job_;
   const Graph& graph_;
   const std::vector<bool>& stored_;
   const std::vector<bool>& forced_;
   Target& target_;
   TaskList list_;
   NodeId node_;
+  int num_host_calls_ = 0;
   std::map<std::vector<Ints>, int> copies_;
 };
 
 }  // namespace
 
-TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
-                   Target& target) {
-  TaskList list = TaskMaker(graph, storage, target).Run(interface);
+TaskList MakeTasks(const Job& job, const Storage& storage, Target& target) {
+  TaskList list = TaskMaker(job, storage, target).Run();
   list.long_rows = storage.long_rows;
   return list;
 }

@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "ir/internal/core/views.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
+#include "runtime/src/plan/checks.h"
 #include "runtime/src/plan/plan.h"
 
 namespace graphopt {
@@ -18,6 +19,14 @@ inline constexpr int64_t kMaxReusedRow = 16 * int64_t{1024};
 inline bool IsReusableLongRow(int64_t rows, int64_t columns, int64_t run) {
   return rows >= 16 && columns > kMaxReusedRow && columns <= 256 * int64_t{1024} && run >= 512;
 }
+
+// What is to be fused.
+struct Job {
+  const Graph& graph;
+  const Interface& interface;
+  const Checks& checks;
+  const PlanOptions& options;
+};
 
 // Computes a value, from whatever is in memory, and stores it or reduces it. Or it is `work`.
 struct Task {
@@ -39,8 +48,10 @@ struct Task {
   std::vector<int> buffers = {};
   // Whether this gives `base` its own buffer, and so must compute it and not load it.
   bool defines_base = false;
-  // A task that must have finished first, because this one writes over a part of its result.
-  int after = -1;
+  // Tasks whose steps must come before this one's, though it reads nothing of theirs.
+  std::vector<int> after = {};
+  // If it only copies a buffer, so that the next task can write over a part of the copy: that one.
+  int carries = -1;
 
   std::optional<Reduction::Kind> reduction = {};
   double correction = 0;
@@ -55,7 +66,10 @@ struct Task {
 };
 
 struct TaskList {
-  std::vector<Task> tasks;  // each after those that it needs
+  std::vector<Task> tasks;  // each after the writers of what it reads
+  // These run though no result needs them, as do the host steps before the last. Each may be -1.
+  int verdict = -1;
+  int last_host_call = -1;
   std::vector<Buffer> buffers;
   std::vector<int> buffer_of;    // by value: where it lies in row-major order, or -1
   std::vector<bool> recomputed;  // as in Storage, or only a copy reads it
@@ -75,8 +89,7 @@ struct Storage {
   bool long_rows = false;    // Target::ReusesLongRows()
 };
 
-TaskList MakeTasks(const Graph& graph, const Interface& interface, const Storage& storage,
-                   Target& target);
+TaskList MakeTasks(const Job& job, const Storage& storage, Target& target);
 
 // A task that copies a value between two buffers.
 Task CopyTask(const Graph& graph, ValueId value, int from, int to);
@@ -84,7 +97,6 @@ Task CopyTask(const Graph& graph, ValueId value, int from, int to);
 // storage.cc
 
 // The `forced` values are stored, and loaded, in any case.
-Storage ChooseStorage(const Graph& graph, const Interface& interface,
-                      const std::vector<bool>& forced, bool long_rows);
+Storage ChooseStorage(const Job& job, const std::vector<bool>& forced, bool long_rows);
 
 }  // namespace graphopt

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <map>
-#include <numeric>
 #include <vector>
 
 namespace graphopt {
 namespace {
 
 // A smaller result has too little room to be worth a search.
-constexpr int64_t kLeastHostBytes = int64_t{1} << 20;
+constexpr int64_t kLeastLenderBytes = int64_t{1} << 20;
 
 // Ranges of bytes, merged wherever they touch.
 class Ranges {
@@ -78,119 +77,44 @@ class Timeline {
   std::vector<Span> spans_;
 };
 
-struct Life {
-  size_t first = SIZE_MAX;
-  size_t last = 0;
-};
-
-// Gives each buffer the first of those that it goes over in turn, and that one the life of all.
-std::vector<int> ChainOverwrites(const std::vector<const Step*>& steps,
-                                 const std::vector<Buffer>& buffers, std::vector<Life>& lives) {
-  std::vector<int> owners(buffers.size());
-  std::iota(owners.begin(), owners.end(), 0);
-  const auto is_temporary = [&](int index) {
-    return buffers[index].kind == Buffer::Kind::kTemporary;
-  };
-  for (size_t now = 0; now < steps.size(); ++now) {
-    const Step& step = *steps[now];
-    const auto* kernel = std::get_if<Kernel>(&step.work);
-    if (kernel == nullptr) continue;
-    for (const int fresh : step.written) {
-      if (!is_temporary(fresh) || lives[fresh].first != now) continue;
-      const auto old = std::ranges::find_if(step.buffers, [&](int one) {
-        return is_temporary(one) && lives[one].first < now && lives[owners[one]].last == now &&
-               buffers[one].size_bytes == buffers[fresh].size_bytes &&
-               MayOverwrite(*kernel, step.buffers, one, fresh);
-      });
-      if (old == step.buffers.end() || lives[fresh].last == now) continue;
-      owners[fresh] = owners[*old];
-      lives[owners[fresh]].last = lives[fresh].last;
-    }
-  }
-  return owners;
-}
-
 }  // namespace
 
-bool MayOverwrite(const Kernel& kernel, const std::vector<int>& buffers, int old, int fresh) {
-  const auto is = [&](const Access& access, int buffer) {
-    return access.buffer >= 0 && buffers[access.buffer] == buffer;
-  };
-  const auto writes_fresh = [&](const Store& one) { return is(one.access, fresh); };
-  if (kernel.num_passes > 1 || std::ranges::count_if(kernel.stores, writes_fresh) != 1)
-    return false;
-  const Store& store = *std::ranges::find_if(kernel.stores, writes_fresh);
-  if (kernel.Footprint(store.access, DType::kU8) != Product(kernel.dims)) return false;
-  // Old values, and what is made of them other than through the new one.
-  std::vector<bool> stale(kernel.instrs.size());
-  bool reads_old = false;
-  for (int i = 0; i < std::ssize(stale); ++i) {
-    const Instr& instr = kernel.instrs[i];
-    stale[i] = is(instr.access, old);
-    reads_old = reads_old || stale[i];
-    if (stale[i] &&
-        (instr.primitive != Primitive::kLoad || instr.access.offset != store.access.offset ||
-         instr.access.strides != store.access.strides ||
-         SizeBytes(instr.dtype) != SizeBytes(kernel.instrs[store.value].dtype))) {
-      return false;
-    }
-    for (const int operand : instr.operands)
-      stale[i] = stale[i] || (operand >= 0 && stale[operand]);
-    if (i == store.value) stale[i] = false;
-  }
-  const auto is_stale = [&](const auto& write) -> bool { return stale[write.value]; };
-  return reads_old && std::ranges::none_of(kernel.stores, is_stale) &&
-         std::ranges::none_of(kernel.reductions, is_stale);
-}
-
-void PlaceInArena(Plan& plan) {
+void PlaceInArena(Plan& plan, const std::vector<Life>& lives, std::vector<int> temporaries,
+                  bool results_lend) {
+  if (temporaries.empty()) return;
   std::vector<Buffer>& buffers = plan.buffers;
-  std::vector<const Step*> steps;
-  std::vector<Life> lives(buffers.size());
-  for (const std::vector<Step>* list : {&plan.setup, &plan.steps}) {
-    for (const Step& step : *list) {
-      for (const int buffer : step.buffers)
-        lives[buffer] = {std::min(lives[buffer].first, steps.size()), steps.size()};
-      steps.push_back(&step);
-    }
-  }
-  const std::vector<int> owners = ChainOverwrites(steps, buffers, lives);
+  const size_t last_step = plan.steps.size() - 1;
 
-  // The hosts come before the arena, each followed by a wall that nothing crosses.
-  Timeline timeline(steps.size());
-  std::map<int64_t, int> hosts;  // by start
+  // The lenders come before the arena, each followed by a wall that nothing crosses.
+  Timeline timeline(plan.steps.size());
+  std::map<int64_t, int> blocks;  // by start
   int64_t arena_start = 0;
-  std::vector<int> temporaries;
-  for (int i = 0; i < std::ssize(buffers); ++i) {
-    if (lives[i].first == SIZE_MAX) continue;
-    if (buffers[i].kind == Buffer::Kind::kTemporary && owners[i] == i) temporaries.push_back(i);
-    if (buffers[i].kind != Buffer::Kind::kResult || buffers[i].size_bytes < kLeastHostBytes)
+  for (int i = 0; results_lend && i < std::ssize(buffers); ++i) {
+    if (buffers[i].kind != Buffer::Kind::kResult || buffers[i].size_bytes < kLeastLenderBytes ||
+        lives[i].empty())
       continue;
     const int64_t room = buffers[i].size_bytes / kBufferAlignment * kBufferAlignment;
-    hosts[arena_start] = i;
-    timeline.Take(lives[i].first, steps.size() - 1, room, arena_start);
+    blocks[arena_start] = i;
+    timeline.Take(lives[i].first, last_step, room, arena_start);
     arena_start =
-        timeline.Take(0, steps.size() - 1, kBufferAlignment, arena_start + room) + kBufferAlignment;
+        timeline.Take(0, last_step, kBufferAlignment, arena_start + room) + kBufferAlignment;
   }
-  hosts[arena_start] = -1;
+  blocks[arena_start] = static_cast<int>(buffers.size());
 
   std::ranges::stable_sort(temporaries, std::greater(),
                            [&](int buffer) { return buffers[buffer].size_bytes; });
+  int64_t arena_bytes = 0;
   for (const int index : temporaries) {
     Buffer& buffer = buffers[index];
-    const auto [first, last] = lives[index];
     const int64_t size = RoundUp(std::max<int64_t>(buffer.size_bytes, 1), kBufferAlignment);
-    // During setup the results have no memory yet.
-    const int64_t start =
-        timeline.Take(first, last, size, first < plan.setup.size() ? arena_start : 0);
-    const auto host = std::prev(hosts.upper_bound(start));
-    buffer.host = host->second;
-    buffer.offset = start - host->first;
-    plan.arena_bytes = std::max(plan.arena_bytes, start + size - arena_start);
+    const int64_t start = timeline.Take(lives[index].first, lives[index].last, size,
+                                        buffer.kind == Buffer::Kind::kScratch ? arena_start : 0);
+    const auto block = std::prev(blocks.upper_bound(start));
+    buffer.block = block->second;
+    buffer.offset = start - block->first;
+    arena_bytes = std::max(arena_bytes, start + size - arena_start);
   }
-  for (int i = 0; i < std::ssize(buffers); ++i) {
-    if (owners[i] != i) buffers[i] = buffers[owners[i]];
-  }
+  if (arena_bytes > 0) buffers.push_back({Buffer::Kind::kScratch, arena_bytes});
 }
 
 }  // namespace graphopt

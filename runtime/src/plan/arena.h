@@ -1,21 +1,26 @@
-// Lets temporary buffers whose lives do not overlap share memory.
+// Packs temporary buffers into one block.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "runtime/src/plan/plan.h"
 
 namespace graphopt {
 
-// Whether the kernel can write the buffer `fresh` over `old`: each point reads that only where it
-// stores, and only to compute what it stores there. `buffers` are the plan's, by the kernel's
-// numbers.
-bool MayOverwrite(const Kernel& kernel, const std::vector<int>& buffers, int old, int fresh);
+// The first and the last step that use a buffer.
+struct Life {
+  size_t first = SIZE_MAX;
+  size_t last = 0;
 
-// Places each temporary, and sets arena_bytes. The largest choose first, each the lowest place that
-// is free from its first step to its last, so that small ones fill the gaps and do not make them.
-// A kernel's result may go over an operand that is done with, and a large result of the run lends
-// its memory until it is written.
-void PlaceInArena(Plan& plan);
+  bool empty() const { return first == SIZE_MAX; }
+};
+
+// Adds the arena to the plan's buffers, if any of `temporaries` needs it. The largest choose first,
+// each the lowest place that is free during its life, so that small ones fill the gaps and do not
+// make them. With `results_lend`, a large result lends its memory until it is written.
+void PlaceInArena(Plan& plan, const std::vector<Life>& lives, std::vector<int> temporaries,
+                  bool results_lend);
 
 }  // namespace graphopt

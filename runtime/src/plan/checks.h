@@ -1,20 +1,17 @@
 // Turns graphopt.check nodes into plain arithmetic, so that no kernel has to stop a run.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "runtime/internal/engine.h"
+#include "runtime/src/plan/plan.h"
 
 namespace graphopt {
 
-struct CheckedInterface {
-  Interface interface;
-  std::vector<std::string> messages;  // of the checks, in order
+struct Checks {
+  Verdict verdict;
+  // An i64: the position of the first check that fails, or else their count. Absent without checks.
+  ValueId first_failed;
 };
 
-// Removes the graph's checks. If there were any, the interface has the extra result that
-// Plan::checks describes, and each new state in it is the old one when a check fails.
-absl::StatusOr<CheckedInterface> GatherChecks(Graph& graph);
+// Removes the graph's checks.
+absl::StatusOr<Checks> GatherChecks(Graph& graph);
 
 }  // namespace graphopt

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <numbers>
 #include <utility>
@@ -9,7 +10,7 @@
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/node_writer.h"
 #include "ir/internal/ops/draws.h"
-#include "runtime/internal/engine.h"
+#include "runtime/internal/interface.h"
 #include "runtime/src/backends/reference/threefry.h"
 
 namespace graphopt {
@@ -257,27 +258,34 @@ class Draw {
 
 }  // namespace
 
-absl::Status DefineDraws(Graph& graph, uint64_t seed) {
-  std::vector<NodeId> nodes = graph.nodes();
-  std::erase_if(nodes, [&](NodeId node) { return !DrawsRandomNumbers(graph, node); });
-  if (nodes.empty()) return absl::OkStatus();
-  if (std::ssize(nodes) > kMaxStreams) return Unimplemented("there are too many random ops");
+absl::Status AddGenerator(Graph& graph, std::optional<uint64_t> seed) {
+  if (std::ranges::none_of(graph.nodes(), std::bind_front(DrawsRandomNumbers, std::cref(graph))))
+    return absl::OkStatus();
+  const TensorType type{DType::kI64, {}};
+  Input input{.name = std::string(kGenerator)};
+  if (!seed) return graph.AddInput(std::move(input), type).status();
 
   // Hashed, or else one seed's second step would be the next seed's first.
-  Tensor first_key({DType::kI64, {}});
-  first_key.SetInt(0, static_cast<int64_t>(reference::Threefry(0, seed)));
+  input.kind = Input::Kind::kBuffer;
+  input.data = Tensor(type);
+  input.data.SetInt(0, static_cast<int64_t>(reference::Threefry(0, *seed)));
   const auto position = static_cast<int>(graph.inputs().size());
-  GO_ASSIGN_OR_RETURN(const ValueId key, graph.AddInput({.name = std::string(kGenerator),
-                                                         .kind = Input::Kind::kBuffer,
-                                                         .data = first_key},
-                                                        first_key.type()));
-  for (int64_t stream = 0; stream < std::ssize(nodes); ++stream) {
-    const std::string& name = graph.op_def(nodes[stream]).name;
-    GO_RETURN_IF_ERROR(At(Draw(graph, nodes[stream], key, stream).Replace(), name));
-  }
+  GO_ASSIGN_OR_RETURN(const ValueId key, graph.AddInput(std::move(input), type));
   GO_ASSIGN_OR_RETURN(const NodeId next, graph.AddNode(IdOf(Op::kAdd), {key, 1}));
   graph.SetName(graph.result(next), "generator");
   return graph.AddWriteBack({position, graph.result(next)});
+}
+
+absl::Status DefineDraws(Graph& graph) {
+  std::vector<NodeId> nodes = graph.nodes();
+  std::erase_if(nodes, [&](NodeId node) { return !DrawsRandomNumbers(graph, node); });
+  if (std::ssize(nodes) > kMaxStreams) return Unimplemented("there are too many random ops");
+  for (int64_t stream = 0; stream < std::ssize(nodes); ++stream) {
+    const std::string& name = graph.op_def(nodes[stream]).name;
+    const ValueId key = graph.inputs().back().value;
+    GO_RETURN_IF_ERROR(At(Draw(graph, nodes[stream], key, stream).Replace(), name));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace graphopt

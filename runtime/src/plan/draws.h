@@ -6,12 +6,16 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "graphopt/ir/graph.h"
 
 namespace graphopt {
 
-// `graph` has no symbolic sizes. If it draws, it gains the written input kGenerator.
-absl::Status DefineDraws(Graph& graph, uint64_t seed);
+// If the graph draws, it gains the input kGenerator, as its last. With a seed that is state, and
+// without one each run must be given a key.
+absl::Status AddGenerator(Graph& graph, std::optional<uint64_t> seed);
+// `graph` has no symbolic sizes, and has been given its generator.
+absl::Status DefineDraws(Graph& graph);
 
 }  // namespace graphopt

@@ -109,10 +109,13 @@ bool FeedsAKernel(const Graph& graph, ValueId value) {
 // Whether the library takes a pass of its own for the bias and the addend, where a kernel that
 // follows in any case could add them for free.
 bool AddsInVain(const Graph& graph, NodeId node, const Gemm& whole, const Gemm& part,
-                const Target& target) {
-  return (part.bias || part.addend) && part.activation == Activation::kNone &&
-         part.result == ComputeDType(part.result) &&
-         target.CostOf(part).traffic.bytes_written > LeastTraffic(part).bytes_written &&
+                Target& target) {
+  if ((!part.bias && !part.addend) || part.activation != Activation::kNone ||
+      part.result != ComputeDType(part.result))
+    return false;
+  const absl::StatusOr<Selection> selection = target.Select(part);
+  return selection.ok() && selection->refusal.empty() &&
+         selection->launches[0].traffic.bytes_written > LeastTraffic(part).bytes_written &&
          (!Remainder(whole, part).empty() || FeedsAKernel(graph, graph.result(node)));
 }
 
@@ -327,7 +330,9 @@ absl::Status LegalizeGemms(Graph& graph, Target& target, Fallbacks& fallbacks,
   // The views that were taken again, over wider operands.
   for (const std::vector<NodeId> nodes = graph.nodes();
        const NodeId node : std::views::reverse(nodes)) {
-    if (graph.num_results(node) == 1 && graph.num_uses(graph.result(node)) == 0) graph.Erase(node);
+    if (graph.op_def(node).pure && graph.num_results(node) == 1 &&
+        graph.num_uses(graph.result(node)) == 0)
+      graph.Erase(node);
   }
   return absl::OkStatus();
 }

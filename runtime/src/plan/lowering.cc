@@ -15,12 +15,13 @@
 namespace graphopt {
 namespace {
 
-// Names every op that `can_run` refuses, before any work starts.
-absl::Status CheckOps(const Graph& graph, Device device, bool (*can_run)(const Graph&, NodeId),
+// Names every op that the device cannot run, before any work starts.
+absl::Status CheckOps(const Graph& graph, Device device, bool has_host,
                       const Report& lowering = {}) {
+  const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
   std::set<std::string> refused;
   for (const NodeId node : graph.nodes()) {
-    if (can_run(graph, node)) continue;
+    if (can_run(graph, node) || (has_host && OpOf(graph, node) == Op::kOpaque)) continue;
     const std::string& target = TargetOf(graph, node);
     const auto reason = graph.metadata().find(ReasonKey(target));
     refused.insert(reason == graph.metadata().end() ? target
@@ -50,25 +51,25 @@ std::vector<const Rule*> DefiningRules(const Registry& registry) {
 
 }  // namespace
 
-absl::StatusOr<Graph> Lowered(const Graph& graph, const Registry& registry, Device device,
-                              uint64_t seed) {
-  GO_RETURN_IF_ERROR(Verify(graph));
+absl::StatusOr<Graph> Sized(const Graph& graph, const SizeBindings& sizes) {
   const auto is_guard = [&](NodeId node) { return OpOf(graph, node) == Op::kAssertScalar; };
-  const bool sized = !HasSymbolicSizes(graph) && std::ranges::none_of(graph.nodes(), is_guard);
-  GO_ASSIGN_OR_RETURN(Graph lowered, sized ? graph : Specialize(graph));
-  GO_RETURN_IF_ERROR(CheckGraphBytes(lowered));
-  GO_RETURN_IF_ERROR(DefineDraws(lowered, seed));
-  const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
+  if (!HasSymbolicSizes(graph) && std::ranges::none_of(graph.nodes(), is_guard)) return graph;
+  return Specialize(graph, sizes);
+}
+
+absl::StatusOr<Graph> Lowered(Graph graph, const Registry& registry, Device device, bool has_host) {
+  GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
+  GO_RETURN_IF_ERROR(DefineDraws(graph));
   // The reference device lowers only what it must, so that it is no party to what it checks.
   if (device == Device::kReference) {
-    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+    if (CheckOps(graph, device, has_host).ok()) return graph;
     if (graph.shared_ops() == registry.ops())
-      GO_RETURN_IF_ERROR(RunRules(lowered, DefiningRules(registry), {}).status());
-    if (CheckOps(lowered, device, can_run).ok()) return lowered;
+      GO_RETURN_IF_ERROR(RunRules(graph, DefiningRules(registry), {}).status());
+    if (CheckOps(graph, device, has_host).ok()) return graph;
   }
-  GO_ASSIGN_OR_RETURN(const Report report, Lower(lowered, registry));
-  GO_RETURN_IF_ERROR(CheckOps(lowered, device, can_run, report));
-  return lowered;
+  GO_ASSIGN_OR_RETURN(const Report report, Lower(graph, registry));
+  GO_RETURN_IF_ERROR(CheckOps(graph, device, has_host, report));
+  return graph;
 }
 
 }  // namespace graphopt

@@ -1,4 +1,4 @@
-// From a lowered graph to a plan: fusing, costs, and each buffer's place in the arena.
+// From a lowered graph to a plan: the passes before the fuser, the back end's choices, and memory.
 #include <algorithm>
 #include <utility>
 
@@ -6,58 +6,95 @@
 #include "runtime/src/fuser/fuser.h"
 #include "runtime/src/fuser/joins.h"
 #include "runtime/src/fuser/row_blocks.h"
-#include "runtime/src/fuser/tasks.h"
-#include "runtime/src/plan/arena.h"
 #include "runtime/src/plan/checks.h"
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
+#include "runtime/src/plan/memory.h"
 #include "runtime/src/plan/plan.h"
+#include "runtime/src/plan/updates.h"
 
 namespace graphopt {
 namespace {
 
-absl::StatusOr<std::vector<Cost>> CostsOf(const Work& work, Target& target) {
-  if (const auto* gemm = std::get_if<Gemm>(&work)) return std::vector{target.CostOf(*gemm)};
-  if (const auto* kernel = std::get_if<Kernel>(&work)) return std::vector{target.CostOf(*kernel)};
-  if (const auto* routine = std::get_if<Routine>(&work)) return target.CostOf(*routine);
-  GO_ASSIGN_OR_RETURN(const Cost cost, target.CostOf(std::get<Convolution>(work)));
-  return std::vector{cost};
-}
-
-// Also gives each stage of a routine a step of its own.
-absl::Status AddCosts(std::vector<Step>& steps, std::vector<Buffer>& buffers, Target& target) {
-  for (Step& step : std::exchange(steps, {})) {
-    GO_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(step.work, target));
-    if (costs[0].scratch_bytes > 0) {
-      step.buffers.push_back(static_cast<int>(buffers.size()));
-      buffers.push_back({Buffer::Kind::kTemporary, costs[0].scratch_bytes});
-    }
-    for (int i = 0; i < std::ssize(costs); ++i) {
-      Step& stage = steps.emplace_back(step);
-      stage.traffic = costs[i].traffic;
-      if (costs.size() == 1) break;
-      std::get<Routine>(stage.work).stage = i;
-      Append(stage.description, " (", i + 1, " of ", costs.size(), ")");
-    }
-  }
-  return absl::OkStatus();
-}
-
 std::string KindOf(const Work& work) {
+  if (const auto* kernel = std::get_if<Kernel>(&work)) return kernel->IsCopy() ? "copy" : "kernel";
   if (std::holds_alternative<Gemm>(work)) return "gemm";
   if (std::holds_alternative<Convolution>(work)) return "library";
-  const auto* kernel = std::get_if<Kernel>(&work);
-  return kernel != nullptr && kernel->IsCopy() ? "copy" : "kernel";
+  if (std::holds_alternative<HostCall>(work)) return "host";
+  if (std::holds_alternative<Verdict>(work)) return "";
+  return std::holds_alternative<Clearing>(work) ? "copy" : "kernel";
+}
+
+int AddBuffer(Plan& plan, Buffer::Kind kind, int64_t size_bytes) {
+  plan.buffers.push_back({kind, size_bytes});
+  return static_cast<int>(plan.buffers.size()) - 1;
+}
+
+// Gives each launch a step of its own. Runs on several streams may overlap, so a plan that borrows
+// its memory clears its zeroed memory anew in each.
+absl::Status SelectLaunches(std::vector<Step>& steps, bool clears, Plan& plan, Target& target) {
+  int zeroed = -1;
+  for (Step& step : std::exchange(steps, {})) {
+    step.kind = KindOf(step.work);
+    if (std::holds_alternative<HostCall>(step.work)) {
+      steps.push_back(std::move(step));
+      continue;
+    }
+    GO_ASSIGN_OR_RETURN(Selection selection, target.Select(step.work));
+    if (!selection.refusal.empty())
+      return Internal(step.description, " is refused: ", selection.refusal.reason);
+    if (selection.scratch_bytes > 0)
+      step.buffers.push_back(AddBuffer(plan, Buffer::Kind::kScratch, selection.scratch_bytes));
+    if (selection.zeroed_bytes > 0) {
+      if (zeroed < 0)
+        zeroed = AddBuffer(plan, clears ? Buffer::Kind::kScratch : Buffer::Kind::kZeroed, 0);
+      int64_t& size_bytes = plan.buffers[zeroed].size_bytes;
+      size_bytes = std::max(size_bytes, selection.zeroed_bytes);
+      step.buffers.push_back(zeroed);
+    }
+    const size_t count = selection.launches.size();
+    steps.insert(steps.end(), count - 1, step);
+    steps.push_back(std::move(step));
+    for (size_t i = 0; i < count; ++i) {
+      Step& stage = steps[steps.size() - count + i];
+      stage.traffic = selection.launches[i].traffic;
+      stage.start = std::move(selection.launches[i].start);
+      if (count > 1) Append(stage.description, " (", i + 1, " of ", count, ")");
+    }
+  }
+  if (zeroed < 0 || !clears) return absl::OkStatus();
+  std::vector<Step> clearing = {
+      {Clearing{plan.buffers[zeroed].size_bytes}, {zeroed}, {zeroed}, "zeros -> counters"}};
+  GO_RETURN_IF_ERROR(SelectLaunches(clearing, false, plan, target));
+  steps.insert(steps.begin(), std::move(clearing[0]));
+  return absl::OkStatus();
 }
 
 std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
   std::vector<PlanSummary::Step> summary;
   summary.reserve(steps.size());
   for (const Step& step : steps) {
-    summary.push_back({KindOf(step.work), step.description, step.traffic.bytes_read,
+    if (step.kind.empty()) continue;
+    summary.push_back({step.kind, step.description, step.traffic.bytes_read,
                        step.traffic.bytes_written, step.fallback});
   }
   return summary;
+}
+
+absl::StatusOr<Plan> LegalizeAndFuse(Graph& graph, Target& target, const PlanOptions& options) {
+  GO_RETURN_IF_ERROR(FlattenUpdates(graph));
+  GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
+  Fallbacks fallbacks;
+  std::vector<std::string> refused;
+  GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks, refused));
+  GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks, refused));
+  GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));
+  GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
+  GO_ASSIGN_OR_RETURN(const Checks checks, GatherChecks(graph));
+  const Interface interface(graph, !options.borrows);
+  GO_ASSIGN_OR_RETURN(Plan plan, Fuse({graph, interface, checks, options}, target, fallbacks));
+  plan.refused = std::move(refused);
+  return plan;
 }
 
 }  // namespace
@@ -69,27 +106,17 @@ bool IsCoreOp(const Graph& graph, NodeId node) {
   return IsFused(op) || HasOwnStep(op);
 }
 
-absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target) {
-  GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
-  Fallbacks fallbacks;
-  std::vector<std::string> refused;
-  GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks, refused));
-  GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks, refused));
-  GO_RETURN_IF_ERROR(target.failure());
-  GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));
-  GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
-  GO_ASSIGN_OR_RETURN(CheckedInterface checked, GatherChecks(graph));
-  GO_ASSIGN_OR_RETURN(Plan plan, Fuse(graph, checked.interface, target, fallbacks));
-  GO_RETURN_IF_ERROR(target.failure());
-  plan.refused = std::move(refused);
+absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target, const PlanOptions& options) {
+  absl::StatusOr<Plan> fused = LegalizeAndFuse(graph, target, options);
+  GO_RETURN_IF_ERROR(target.TakeFailure());
+  GO_ASSIGN_OR_RETURN(Plan plan, std::move(fused));
   for (const Buffer& buffer : plan.buffers) {
     if (buffer.kind != Buffer::Kind::kUnused)
       GO_RETURN_IF_ERROR(CheckStoredBytes(buffer.size_bytes));
   }
-  plan.checks = std::move(checked.messages);
-  GO_RETURN_IF_ERROR(AddCosts(plan.setup, plan.buffers, target));
-  GO_RETURN_IF_ERROR(AddCosts(plan.steps, plan.buffers, target));
-  PlaceInArena(plan);
+  GO_RETURN_IF_ERROR(SelectLaunches(plan.setup, false, plan, target));
+  GO_RETURN_IF_ERROR(SelectLaunches(plan.steps, options.borrows, plan, target));
+  PlanMemory(plan, options.borrows);
   return plan;
 }
 
@@ -98,12 +125,7 @@ PlanSummary Summarize(const Plan& plan) {
   summary.setup = Summarize(plan.setup);
   summary.steps = Summarize(plan.steps);
   summary.refused = plan.refused;
-  summary.peak_bytes = plan.arena_bytes;
-  for (const Buffer& buffer : plan.buffers) {
-    using enum Buffer::Kind;
-    if (buffer.kind != kTemporary && buffer.kind != kInPlace && buffer.kind != kUnused)
-      summary.peak_bytes += buffer.size_bytes;
-  }
+  summary.peak_bytes = plan.peak_bytes;
   return summary;
 }
 

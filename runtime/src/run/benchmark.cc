@@ -5,12 +5,12 @@
 #include <functional>
 
 #include "ir/internal/support/out_of_memory.h"
-#include "runtime/src/backends/backend.h"
+#include "runtime/src/run/named_program.h"
 
 namespace graphopt {
 namespace {
 
-using Action = std::function<absl::Status()>;
+using Action = Backend::Action;
 
 // Enough for clocks to rise, pages to be mapped and threads to wake.
 constexpr double kWarmUpMs = 100;
@@ -54,14 +54,21 @@ absl::StatusOr<double> WarmUp(Backend& device, const Action& action) {
   return timing.median_ms;
 }
 
-absl::StatusOr<std::vector<Timing>> TimeSteps(Backend& device, const BoundEngine& bound,
-                                              size_t num_steps, int runs) {
+absl::StatusOr<std::vector<Timing>> TimeSteps(NamedProgram& program, int runs) {
+  Backend& device = program.program().backend();
+  const std::vector<Step>& steps = program.plan().steps;
+  const size_t num_steps = program.summary().steps.size();
   std::vector<std::vector<double>> times_ms(num_steps);
   for (int run = 0; run < runs; ++run) {
     // On a GPU, this keeps the device busy while the host queues the steps.
-    if (!device.sees_host_memory()) GO_RETURN_IF_ERROR(bound.engine->Repeat({}));
+    if (!device.sees_host_memory())
+      GO_RETURN_IF_ERROR(program.memory().TakeAll(std::nullopt, false));
     GO_RETURN_IF_ERROR(device.Mark());
-    GO_RETURN_IF_ERROR(bound.engine->Repeat([&] { return device.Mark(); }));
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (std::holds_alternative<Verdict>(steps[i].work)) continue;
+      GO_RETURN_IF_ERROR(program.memory().Take(i, i + 1));
+      if (!steps[i].kind.empty()) GO_RETURN_IF_ERROR(device.Mark());
+    }
     GO_ASSIGN_OR_RETURN(const std::vector<double> intervals, device.TakeIntervalsMs());
     GO_CHECK(intervals.size() == num_steps);
     for (size_t i = 0; i < num_steps; ++i) times_ms[i].push_back(intervals[i]);
@@ -80,7 +87,8 @@ int64_t CopyBytes(const PlanSummary& plan) {
 }
 
 absl::StatusOr<Timing> TimeCopy(Backend& device, int64_t size_bytes) {
-  GO_ASSIGN_OR_RETURN(std::byte* const from, device.Allocate(2 * size_bytes));
+  GO_ASSIGN_OR_RETURN(const Memory memory, device.Allocate(2 * size_bytes));
+  std::byte* const from = memory.get();
   std::byte* const to = from + size_bytes;
   // Pages that were never written are all one page of zeros, which stays in the cache.
   if (device.sees_host_memory()) std::memset(from, 1, size_bytes);
@@ -96,20 +104,18 @@ absl::StatusOr<BenchmarkResult> Benchmark(Executable& executable, const TensorMa
   if (options.runs < 0) return Invalid("expected a number of runs, found ", options.runs);
   // This gives the results their memory, and reports a failed check of the graph's.
   GO_RETURN_IF_ERROR(executable.Run(inputs).status());
-  GO_ASSIGN_OR_RETURN(const BoundEngine bound, BoundEngine::Of(executable, inputs));
-  // The reference device is one thread of the host.
-  const std::unique_ptr<Backend> host = MakeCpuBackend(1);
-  Backend& device = bound.engine->backend() != nullptr ? *bound.engine->backend() : *host;
+  NamedProgram& program = ExecutableInternals::Of(executable);
+  Backend& device = program.program().backend();
 
   BenchmarkResult result;
-  const Action run = [&] { return bound.engine->Repeat({}); };
+  const Action run = [&] { return program.memory().TakeAll(std::nullopt, false); };
   GO_ASSIGN_OR_RETURN(const double each_ms, WarmUp(device, run));
   result.runs = options.runs > 0 ? options.runs : CountThatFits(kMeasuredMs, each_ms, kLeastRuns);
   GO_ASSIGN_OR_RETURN(result.whole, Time(device, result.runs, run));
   if (!options.per_step) return result;
 
   const PlanSummary& plan = executable.plan();
-  GO_ASSIGN_OR_RETURN(result.steps, TimeSteps(device, bound, plan.steps.size(), result.runs));
+  GO_ASSIGN_OR_RETURN(result.steps, TimeSteps(program, result.runs));
   result.copy_bytes = CopyBytes(plan);
   GO_ASSIGN_OR_RETURN(result.copy, TimeCopy(device, result.copy_bytes / 2));
   return result;

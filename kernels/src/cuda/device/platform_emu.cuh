@@ -74,6 +74,7 @@ void WriteGlobal(T* to, const T& value, int site) {
 
 inline unsigned ReadCoherent(const unsigned* from, int site) { return ReadGlobal(from, site); }
 inline void Fence() {}
+inline void Abort(const char* message) { graphopt_emu_host->abort(graphopt_emu_host, message); }
 
 inline unsigned CountArrival(unsigned* counter, unsigned last, int site) {
   const unsigned old = ReadGlobal(counter, site);

@@ -33,6 +33,8 @@ GO_INLINE void WriteGlobal(T* to, const T& value, int /*site*/) {
 // For what another block of this launch wrote: the L1 cache may be out of date.
 GO_INLINE unsigned ReadCoherent(const unsigned* from, int /*site*/) { return __ldcg(from); }
 GO_INLINE void Fence() { __threadfence(); }
+// Prints the message, and fails every later call of CUDA, as PyTorch's device asserts do.
+GO_INLINE void Abort(const char* message) { __assertfail(message, "graphopt", 0, "check", 1); }
 // Gives the old count, and wraps to 0 after `last`.
 GO_INLINE unsigned CountArrival(unsigned* counter, unsigned last, int /*site*/) {
   return atomicInc(counter, last);

@@ -76,24 +76,29 @@ GO_INLINE void MergeRuns(const T* values, const I64* order, I64* merged) {
   });
 }
 
-// `order` is the stable argsort of `index`, so a row's updates are neighbours in it, in turn.
-// `RowThreads` threads share a row.
-template <typename Op, I64 Rows, I64 Columns, I64 Updates, I64 RowThreads, int Blocks, typename T>
-GO_INLINE void PutRows(const T* self, const I64* index, const T* values, const I64* order,
-                       T* result) {
-  ForEachItem<Rows * RowThreads, Blocks>([&](I64 item) {
-    const I64 row = item / RowThreads;
-    if (row >= Rows) return;
-    const auto target = [&](I64 i) { return ReadGlobal(index + ReadGlobal(order + i, 0), 1); };
-    const I64 first = CountBefore(Updates, [&](I64 i) { return target(i) < row; });
-    I64 end = first;
+// `order` is the stable argsort of `index`, so a row's updates are neighbours in it, in turn, and
+// the `RowThreads` threads of the first of them apply all. One update needs no order.
+template <typename Op, I64 Outer, I64 Rows, I64 Columns, I64 Updates, I64 RowThreads, int Blocks,
+          typename T>
+GO_INLINE void PutRows(const I64* index, const T* values, const I64* order, T* result) {
+  ForEachItem<Updates * Outer * RowThreads, Blocks>([&](I64 item) {
+    const I64 first = item / RowThreads / Outer;
+    const I64 outer = item / RowThreads % Outer;
+    if (first >= Updates) return;
+    const auto update = [&](I64 i) { return Updates == 1 ? 0 : ReadGlobal(order + i, 0); };
+    const auto target = [&](I64 i) { return ReadGlobal(index + update(i), 1); };
+    const I64 row = target(first);
+    if (row < 0 || row >= Rows || (first > 0 && target(first - 1) == row)) return;
+    I64 end = first + 1;
     while (end < Updates && target(end) == row) ++end;
     for (I64 column = item % RowThreads; column < Columns; column += RowThreads) {
-      T total = ReadGlobal(self + row * Columns + column, 2);
-      for (I64 i = first; i < end; ++i)
-        total =
-            Op::Apply(total, ReadGlobal(values + ReadGlobal(order + i, 0) * Columns + column, 3));
-      WriteGlobal(result + row * Columns + column, total, 4);
+      T* const place = result + (outer * Rows + row) * Columns + column;
+      T total = kSame<Op, Second> ? T{} : ReadGlobal(place, 2);
+      for (I64 i = first; i < end; ++i) {
+        total = Op::Apply(total,
+                          ReadGlobal(values + (update(i) * Outer + outer) * Columns + column, 3));
+      }
+      WriteGlobal(place, total, 4);
     }
   });
 }

@@ -28,7 +28,7 @@ struct BenchmarkResult {
   // The rest is for `per_step`. One for each step of the executable's plan().
   std::vector<Timing> steps;
   // A plain copy on the device. It reads and writes `copy_bytes` in all, as many as the largest
-  // step does, but at least 2 MiB and at most 1 GiB. The executable keeps that memory.
+  // step does, but at least 2 MiB and at most 1 GiB.
   Timing copy;
   int64_t copy_bytes = 0;
 };

@@ -29,6 +29,9 @@ struct RunOptions {
   int compute_capability = 90;
   // Of random ops, such as dropout. A seed gives the same draws on every device.
   uint64_t seed = 0;
+  // Whether a GPU may round the f32 operands of these to TF32, which keeps 10 bits of the fraction.
+  bool tf32_products = false;
+  bool tf32_convolutions = false;
 };
 
 struct PlanSummary {
@@ -59,6 +62,8 @@ struct PlanSummary {
 // for kCuda.
 absl::StatusOr<PlanSummary> DescribePlan(const Graph& graph, const Registry& registry,
                                          const RunOptions& options = {});
+
+class NamedProgram;
 
 // A graph made ready to run, with its own copy of the buffers that it writes. One thread may use
 // it at a time; compile one for each thread.
@@ -102,11 +107,10 @@ class Executable {
   const PlanSummary& plan() const;
 
  private:
-  friend struct BoundEngine;
-  struct State;
-  explicit Executable(std::unique_ptr<State> state);
+  friend struct ExecutableInternals;
+  explicit Executable(std::unique_ptr<NamedProgram> program);
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<NamedProgram> program_;
 };
 
 // For OptimizeOptions::evaluate_constants. It borrows the registry.

@@ -17,8 +17,10 @@ struct CudaStream {
 // wanted. None may overlap another, or an input. After an error their contents are undefined.
 //
 // Without a stream the tensors are on the host, where kCpu uses them without a copy. With one, for
-// kCuda and kCudaEmu, they borrow device memory that is aligned to 256 bytes. The run then takes
-// its place in the stream's order, and the call waits for it only if the graph has checks.
+// kCuda and kCudaEmu, they borrow device memory that is aligned to 16 bytes. The run is then
+// queued on the stream, and the call waits only for the graph's checks, if it has any. After one
+// run with these shapes, the caller may capture another in a CUDA graph, which is valid while the
+// executable is. There a failed check is a device assert.
 absl::Status RunInto(Executable& executable, const TensorMap& inputs, TensorMap& results,
                      std::optional<CudaStream> stream = std::nullopt);
 

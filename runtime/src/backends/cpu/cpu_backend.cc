@@ -3,8 +3,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <deque>
+#include <utility>
 
 #include "kernels/internal/cpu/block_program.h"
 #include "kernels/internal/cpu/routines.h"
@@ -15,6 +14,9 @@
 
 namespace graphopt {
 namespace {
+
+// A smaller copy is over before another thread would wake.
+constexpr int64_t kLeastSharedCopyBytes = int64_t{256} * 1024;
 
 class CpuBackend final : public Backend {
  public:
@@ -28,104 +30,97 @@ class CpuBackend final : public Backend {
                kNames[static_cast<size_t>(cpu::BestIsa())]);
   }
 
-  Refusal Ask(const Gemm& gemm) override { return {CpuRefusal(gemm)}; }
-
-  Refusal Ask(const Convolution& convolution) override {
-    const absl::Status chosen = CpuConvolution::Choose(convolution, threads_).status();
-    if (!absl::IsUnimplemented(chosen)) Fail(chosen);
-    return {Cat(chosen.message())};
+  absl::StatusOr<Selection> Select(const Work& work) override {
+    return std::visit([this](const auto& one) -> absl::StatusOr<Selection> { return For(one); },
+                      work);
   }
 
-  Cost CostOf(const Gemm& gemm) const override { return CpuCost(gemm, threads_); }
-
-  // Its scratch memory is small, stays in the cache, and is not part of the plan.
-  Cost CostOf(const Kernel& kernel) const override { return {LeastTraffic(kernel)}; }
-
-  std::vector<Cost> CostOf(const Routine& routine) const override {
-    return {{LeastTraffic(routine), cpu::ScratchBytes(routine, threads_)}};
-  }
-
-  absl::StatusOr<Cost> CostOf(const Convolution& convolution) override {
-    GO_ASSIGN_OR_RETURN(const auto chosen, CpuConvolution::Choose(convolution, threads_));
-    return chosen->cost();
+  absl::Status Prepare() override {
+    for (const std::weak_ptr<CpuConvolution>& chosen : std::exchange(uncompiled_, {})) {
+      if (const auto convolution = chosen.lock()) GO_RETURN_IF_ERROR(convolution->Compile());
+    }
+    return absl::OkStatus();
   }
 
   bool sees_host_memory() const override { return true; }
 
-  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
-    GO_ASSIGN_OR_RETURN(blocks_.emplace_back(), AllocateOnHost(size_bytes));
-    return blocks_.back().get();
+  absl::StatusOr<Memory> Allocate(int64_t size_bytes) override {
+    return AllocateOnHost(size_bytes);
   }
-
-  absl::Status Upload(void* to, const Tensor& from) override {
-    std::memcpy(to, from.data(), from.bytes().size());
-    return absl::OkStatus();
+  absl::Status Upload(void* to, const void* from, int64_t size_bytes) override {
+    return Copy(to, from, size_bytes);
   }
-
-  absl::Status Download(Tensor& to, const void* from) override {
-    std::memcpy(to.data(), from, to.bytes().size());
-    return absl::OkStatus();
+  absl::Status Download(void* to, const void* from, int64_t size_bytes) override {
+    return Copy(to, from, size_bytes);
   }
 
   absl::Status Copy(void* to, const void* from, int64_t size_bytes) override {
-#pragma omp parallel for num_threads(threads_)
-    for (int part = 0; part < threads_; ++part) {
-      const int64_t start = size_bytes * part / threads_;
-      std::memcpy(static_cast<std::byte*>(to) + start, static_cast<const std::byte*>(from) + start,
-                  size_bytes * (part + 1) / threads_ - start);
+    const int parts = size_bytes < kLeastSharedCopyBytes || new_threads_ > 0 ? 1 : threads_;
+#pragma omp parallel for num_threads(threads_) if (parts > 1)
+    for (int part = 0; part < parts; ++part) {
+      const int64_t start = size_bytes * part / parts;
+      std::copy_n(static_cast<const std::byte*>(from) + start,
+                  size_bytes * (part + 1) / parts - start, static_cast<std::byte*>(to) + start);
     }
     return absl::OkStatus();
   }
 
   absl::Status Finish() override { return absl::OkStatus(); }
 
-  absl::StatusOr<std::vector<Launcher>> Prepare(std::span<const Step* const> steps) override {
-    std::vector<Launcher> launchers;
-    int64_t scratch_bytes = 0;
-    for (const Step* step : steps) {
-      if (const auto* gemm = std::get_if<Gemm>(&step->work)) {
-        launchers.emplace_back([this, gemm](std::span<void* const> buffers) {
-          return RunOnCpu(*gemm, buffers, threads_);
-        });
-        continue;
-      }
-      if (const auto* routine = std::get_if<Routine>(&step->work)) {
-        launchers.emplace_back([this, routine](std::span<void* const> buffers) {
-          cpu::Run(*routine, buffers, threads_);
-          return absl::OkStatus();
-        });
-        continue;
-      }
-      if (const auto* convolution = std::get_if<Convolution>(&step->work)) {
-        GO_ASSIGN_OR_RETURN(const auto chosen, CpuConvolution::Choose(*convolution, threads_));
-        GO_RETURN_IF_ERROR(chosen->Compile());
-        launchers.emplace_back(
-            [chosen](std::span<void* const> buffers) { return chosen->Run(buffers); });
-        continue;
-      }
-      const cpu::BlockProgram& program =
-          programs_.emplace_back(std::get<Kernel>(step->work), cpu::BestIsa());
-      scratch_bytes = std::max(scratch_bytes, program.ScratchBytes(threads_));
-      launchers.emplace_back([this, &program](std::span<void* const> buffers) {
-        program.Run(buffers, scratch_, threads_);
-        return absl::OkStatus();
-      });
-    }
-    for (size_t i = 0; i < steps.size(); ++i)
-      launchers[i] = CheckingRoom(*steps[i], std::move(launchers[i]));
-    GO_ASSIGN_OR_RETURN(scratch_, Allocate(scratch_bytes));
-    // Loops run past the end of a short block, into whatever is there.
-    std::memset(scratch_, 0, scratch_bytes);
-    return launchers;
+ private:
+  Selection For(const Kernel& kernel) {
+    auto program = std::make_shared<const cpu::BlockProgram>(kernel, cpu::BestIsa());
+    const int64_t scratch_bytes = program->ScratchBytes(threads_);
+    return OneLaunch({LeastTraffic(kernel), scratch_bytes}, false,
+                     [this, program = std::move(program)](std::span<void* const> buffers) {
+                       program->Run(buffers, static_cast<std::byte*>(buffers.back()), threads_);
+                       return absl::OkStatus();
+                     });
   }
 
- private:
+  Selection For(const Routine& routine) {
+    return OneLaunch({LeastTraffic(routine), cpu::ScratchBytes(routine, threads_)}, false,
+                     [this, routine](std::span<void* const> buffers) {
+                       cpu::Run(routine, buffers, threads_);
+                       return absl::OkStatus();
+                     });
+  }
+
+  Selection For(const Gemm& gemm) {
+    if (std::string reason = CpuRefusal(gemm); !reason.empty())
+      return {.refusal = {std::move(reason)}};
+    return OneLaunch(CpuCost(gemm, threads_), true, [this, gemm](std::span<void* const> buffers) {
+      return RunOnCpu(gemm, buffers, threads_);
+    });
+  }
+
+  absl::StatusOr<Selection> For(const Convolution& convolution) {
+    auto chosen = CpuConvolution::Choose(convolution, threads_);
+    if (absl::IsUnimplemented(chosen.status()))
+      return Selection{.refusal = {Cat(chosen.status().message())}};
+    GO_RETURN_IF_ERROR(chosen.status());
+    uncompiled_.push_back(*chosen);
+    return OneLaunch((*chosen)->cost(), true, [chosen = *chosen](std::span<void* const> buffers) {
+      return chosen->Run(buffers);
+    });
+  }
+
+  static Selection For(const Verdict& verdict) {
+    return {{{{}, [verdict](std::span<void* const> buffers) {
+                return Judge(verdict, *static_cast<const int64_t*>(buffers[0]));
+              }}}};
+  }
+
+  template <typename Other>
+  static Selection For(const Other& /*work*/) {
+    return {.refusal = {"the CPU has no such step"}};
+  }
+
   // A step's first launch is when all the buffers have their memory.
-  Launcher CheckingRoom(const Step& step, Launcher launch) {
-    const bool in_library =
-        std::holds_alternative<Gemm>(step.work) || std::holds_alternative<Convolution>(step.work);
-    return [this, in_library, launch = std::move(launch),
-            checked = false](std::span<void* const> buffers) mutable {
+  template <typename F>
+  Selection OneLaunch(const Cost& cost, bool in_library, F launch) {
+    Launcher checking = [this, in_library, launch = std::move(launch),
+                         checked = false](std::span<void* const> buffers) mutable {
       if (!checked) {
         GO_RETURN_IF_ERROR(in_library ? CheckRoomForOneDnn(new_threads_)
                                       : CheckRoomForThreads(new_threads_));
@@ -134,13 +129,12 @@ class CpuBackend final : public Backend {
       }
       return launch(buffers);
     };
+    return {{{cost.traffic, std::move(checking)}}, cost.scratch_bytes};
   }
 
   const int threads_;
   int new_threads_ = threads_ - 1;  // that no check has counted
-  std::vector<HostMemory> blocks_;
-  std::deque<cpu::BlockProgram> programs_;
-  std::byte* scratch_ = nullptr;
+  std::vector<std::weak_ptr<CpuConvolution>> uncompiled_;
 };
 
 }  // namespace

@@ -8,19 +8,23 @@
 #include <vector>
 
 #include "runtime/src/backends/backend.h"
+#include "runtime/src/backends/cuda/kernel_library.h"
 #include "runtime/src/backends/cuda/seam.h"
 
 namespace graphopt::cuda {
 
-std::unique_ptr<Backend> MakeBackend(std::unique_ptr<Seam> seam);
-
-// The kernels of some steps, without a platform's text. Equal kernels are there once.
-struct Source {
-  std::string text;
-  std::vector<std::string> names;
-  std::vector<int> kernel_of;  // by step: a position in `names`, or -1
+struct BackendOptions {
+  // Whether f32 operands may be rounded to TF32.
+  bool tf32_products = false;
+  bool tf32_convolutions = false;
+  // Whether a failed check is always a device assert. Otherwise the host waits for the verdict,
+  // unless its stream is being captured.
+  bool asserts = false;
+  // Whether it is to serve the plans of many shapes.
+  bool sizes_vary = false;
 };
-Source GenerateSource(std::span<const Step* const> steps);
+std::unique_ptr<Backend> MakeBackend(std::unique_ptr<Seam> seam,
+                                     const BackendOptions& options = {});
 
 // lt_problem.cc
 

@@ -23,7 +23,7 @@ LtProblem::Matrix Swapped(const Gemm::Operand& operand, int64_t rows, int64_t co
     matrix.transposed = true;
   }
   const uint64_t steps =
-      (operand.offset | matrix.batch_stride) * SizeBytes(operand.dtype) | kBufferAlignment;
+      (operand.offset | matrix.batch_stride) * SizeBytes(operand.dtype) | kLentAlignment;
   matrix.alignment = 1U << std::countr_zero(steps);
   return matrix;
 }
@@ -164,7 +164,7 @@ std::string ProblemText(const LtProblem& problem) {
   };
   return Cat("cuBLASLt A ", matrix(problem.a), ", B ", matrix(problem.b), ", D ", matrix(problem.d),
              problem.batch > 1 ? Cat(", batch ", problem.batch) : "",
-             kScales[static_cast<size_t>(problem.scale_mode)],
+             kScales[static_cast<size_t>(problem.scale_mode)], problem.tf32 ? ", TF32" : "",
              problem.fast_accum ? ", fast accumulation" : "",
              problem.bias ? Cat(", bias ", *problem.bias) : "",
              kActivations[static_cast<size_t>(problem.activation)]);

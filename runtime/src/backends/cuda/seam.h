@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,7 +33,7 @@ struct LtProblem {
     int64_t batch_stride = 0;
     bool transposed = false;
     // Of its address, in bytes: a power of two up to 256.
-    uint32_t alignment = 256;
+    uint32_t alignment = 16;
 
     bool operator==(const Matrix&) const = default;
   };
@@ -48,6 +49,8 @@ struct LtProblem {
   // Otherwise beta is 0. C has the layout of D, and may be the same memory.
   std::optional<DType> c = {};
   Activation activation = Activation::kNone;
+  // Whether f32 operands may be rounded to TF32.
+  bool tf32 = false;
 
   bool operator==(const LtProblem&) const = default;
 };
@@ -60,21 +63,31 @@ struct LtOperands {
   const void* scale_b = nullptr;
   const void* bias = nullptr;
   const void* c = nullptr;
+  void* workspace = nullptr;
 };
 
 inline constexpr std::string_view kReluDropsNan = "cuBLASLt's relu drops NaN";
 
-struct PreparedConvolution {
-  int number = 0;  // for Convolve()
+// A problem for which a library has chosen its kernel.
+template <typename Operands>
+struct LibraryCall {
   int64_t workspace_bytes = 0;
+  std::function<absl::Status(Operands)> launch;
 };
+using MatmulCall = LibraryCall<const LtOperands&>;
+// It takes the step's buffers, and then the workspace if it needs any.
+using DnnCall = LibraryCall<std::span<void* const>>;
 
 struct LaunchShape {
   int64_t blocks = 1;
   int shared_bytes = 0;
 };
 
-// Work is queued in order. Memory, kernels, matmuls and convolutions live as long as the seam.
+// The kernel gets the words by value, as one array.
+using KernelCall = std::function<absl::Status(LaunchShape, std::span<void* const> words)>;
+
+// Work is queued in order, on the stream that is in use. The functions that it gives out are valid
+// while it is.
 class Seam {
  public:
   virtual ~Seam() = default;
@@ -84,21 +97,25 @@ class Seam {
   virtual int compute_capability() const = 0;
   // Decides which platform text a module's source starts with.
   virtual bool is_gpu() const = 0;
-  // The cudaStream_t that it queues on.
-  virtual void* stream() const = 0;
 
-  virtual absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) = 0;
+  // Freeing it waits for the work that is queued.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int64_t size_bytes) = 0;
   virtual absl::Status Upload(void* to, const void* from, size_t size_bytes) = 0;
   virtual absl::Status Download(void* to, const void* from, size_t size_bytes) = 0;
   virtual absl::Status Copy(void* to, const void* from, size_t size_bytes) = 0;
+  virtual absl::Status Clear(void* to, size_t size_bytes) = 0;
   virtual absl::Status Synchronize() = 0;
 
-  // What is queued between these two comes after the work that the caller's cudaStream_t has now,
-  // and before any that it gets later. The host does not wait. That work may also use `memory`.
-  // A stream that is being captured is refused, and its capture left whole.
-  virtual absl::Status EnterStream(void* stream,
-                                   std::span<const std::span<const std::byte>> memory) = 0;
-  virtual absl::Status LeaveStream(void* stream) = 0;
+  // The caller's cudaStream_t, or else one of the seam's own, which is made when first needed.
+  virtual void UseStream(std::optional<void*> stream) = 0;
+  virtual absl::StatusOr<void*> Stream() = 0;
+  virtual absl::StatusOr<bool> IsCapturing() = 0;
+  // What is queued after AwaitSignal() comes after what was queued before the latest Signal(), on
+  // whichever streams. The host does not wait.
+  virtual absl::Status Signal() = 0;
+  virtual absl::Status AwaitSignal() = 0;
+  // Tells the emulator which of the host's memory counts as the device's, in place of any before.
+  virtual void Lend(std::span<const std::span<const std::byte>> /*memory*/) {}
 
   // Queues a note of the device's time.
   virtual absl::Status Mark() = 0;
@@ -106,31 +123,24 @@ class Seam {
   virtual absl::StatusOr<std::vector<double>> TakeIntervalsMs() = 0;
 
   // Between these two, launches and library calls are recorded with their arguments, and not run.
-  // No other call is allowed. A capture must be ended even if it failed. Gives a number for
-  // Replay(), which queues all that work with one call.
+  // No other call is allowed. A capture must be ended even if it failed. Gives what queues all that
+  // work with one call.
   virtual absl::Status BeginCapture() = 0;
-  virtual absl::StatusOr<int> EndCapture() = 0;
-  virtual absl::Status Replay(int graph) = 0;
+  virtual absl::StatusOr<std::function<absl::Status()>> EndCapture() = 0;
 
   // All but the source that Compile()'s result depends on: the compiler, its options and the GPU.
   virtual std::string toolchain() const = 0;
   virtual absl::StatusOr<std::string> Compile(const std::string& source) = 0;
-  // Loads the one module, in place of any earlier attempt. Its kernels are then launched by their
-  // position in `names`.
-  virtual absl::Status Load(const std::string& binary, const std::vector<std::string>& names) = 0;
-  virtual absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) = 0;
+  // Gives the kernels of these names. On a GPU the module stays loaded for good.
+  virtual absl::StatusOr<std::vector<KernelCall>> Load(const std::string& binary,
+                                                       const std::vector<std::string>& names) = 0;
 
-  // Gives a number for Matmul(). Unimplemented means that the library has no kernel for the
-  // problem, and FailedPrecondition that it cannot be used, for a known reason such as its age. Any
-  // other error is a failure.
-  virtual absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) = 0;
-  virtual absl::Status Matmul(int matmul, const LtOperands& operands) = 0;
-
+  // Unimplemented means that the library has no kernel for the problem, and FailedPrecondition that
+  // it cannot be used, for a known reason such as its age. Any other error is a failure.
+  virtual absl::StatusOr<MatmulCall> PrepareMatmul(const LtProblem& problem) = 0;
   // The problem is in cuDNN's terms, as DescribeForDnn() gives it. Errors are as for a matmul,
   // and only deterministic algorithms count.
-  virtual absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) = 0;
-  // `buffers` has the three tensors, and then the workspace if it needs any.
-  virtual absl::Status Convolve(int convolution, std::span<void* const> buffers) = 0;
+  virtual absl::StatusOr<DnnCall> PrepareConvolution(const Convolution& problem) = 0;
 };
 
 // What libgraphopt_cuda.so offers. It is loaded on demand, because merely linking NVIDIA's
@@ -154,6 +164,6 @@ class Module {
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
 // whenever this file or convolution.h does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_6
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_7
 
 }  // namespace graphopt::cuda

@@ -53,6 +53,9 @@ EmuDevice::EmuDevice(EmulatorOptions options) : EmuHost{}, options_(std::move(op
   };
   touch = [](EmuHost* host, const void* address, unsigned size, unsigned alignment, int site,
              bool write) { return Self(host).Touch(address, size, alignment, site, write); };
+  abort = [](EmuHost* host, const char* message) {
+    Self(host).fault_.Update(Internal("device-side assert: ", message));
+  };
 }
 
 absl::StatusOr<std::byte*> EmuDevice::Allocate(int64_t size_bytes) {

@@ -13,18 +13,20 @@ namespace {
 // Its one stream does work at once, so that a fault is reported by the step that has it.
 class Emulator final : public Seam {
  public:
-  explicit Emulator(const EmulatorOptions& options) : device_(options) {}
+  explicit Emulator(const EmulatorOptions& options)
+      : owned_(std::make_shared<EmuDevice>(options)) {}
 
   std::string name() const override {
     return Cat("sm_", compute_capability(), " emulated on the host");
   }
   int compute_capability() const override { return device_.options().compute_capability; }
   bool is_gpu() const override { return false; }
-  void* stream() const override { return nullptr; }
 
-  absl::StatusOr<std::byte*> Allocate(int64_t size_bytes) override {
+  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int64_t size_bytes) override {
     GO_RETURN_IF_ERROR(Outside("Allocate"));
-    return device_.Allocate(size_bytes);
+    GO_ASSIGN_OR_RETURN(std::byte* const start, device_.Allocate(size_bytes));
+    return std::shared_ptr<std::byte>(
+        start, [device = owned_](std::byte* memory) { device->Free(memory).IgnoreError(); });
   }
 
   absl::Status Upload(void* to, const void* from, size_t size_bytes) override {
@@ -38,17 +40,17 @@ class Emulator final : public Seam {
   absl::Status Copy(void* to, const void* from, size_t size_bytes) override {
     return Submit("Copy", [=, this] { return device_.Copy(to, true, from, true, size_bytes); });
   }
+  absl::Status Clear(void* to, size_t size_bytes) override {
+    return Submit("Clear", [=, this] { return device_.Fill(to, 0, size_bytes); });
+  }
   absl::Status Synchronize() override { return Outside("Synchronize"); }
 
-  absl::Status EnterStream(void* /*stream*/,
-                           std::span<const std::span<const std::byte>> memory) override {
-    device_.Lend(memory);
-    return Outside("EnterStream");
-  }
-  absl::Status LeaveStream(void* /*stream*/) override {
-    device_.Lend({});
-    return Outside("LeaveStream");
-  }
+  void UseStream(std::optional<void*> /*stream*/) override {}
+  absl::StatusOr<void*> Stream() override { return nullptr; }
+  absl::StatusOr<bool> IsCapturing() override { return EmuStreams::IsCapturing(*stream_); }
+  absl::Status Signal() override { return absl::OkStatus(); }
+  absl::Status AwaitSignal() override { return absl::OkStatus(); }
+  void Lend(std::span<const std::span<const std::byte>> memory) override { device_.Lend(memory); }
 
   absl::Status Mark() override {
     timer_.Mark();
@@ -63,14 +65,13 @@ class Emulator final : public Seam {
     Note("BeginCapture");
     return streams_.BeginCapture(*stream_, EmuStreams::CaptureMode::kThreadLocal);
   }
-  absl::StatusOr<int> EndCapture() override {
+  absl::StatusOr<std::function<absl::Status()>> EndCapture() override {
     Note("EndCapture");
-    GO_ASSIGN_OR_RETURN(graphs_.emplace_back(), streams_.EndCapture(*stream_));
-    return static_cast<int>(graphs_.size()) - 1;
-  }
-  absl::Status Replay(int graph) override {
-    Note("Replay");
-    return streams_.Replay(*stream_, graphs_[graph]);
+    GO_ASSIGN_OR_RETURN(EmuStreams::Graph graph, streams_.EndCapture(*stream_));
+    return [this, graph = std::move(graph)] {
+      Note("Replay");
+      return streams_.Replay(*stream_, graph);
+    };
   }
 
   // Every GPU is emulated with the same code.
@@ -80,44 +81,40 @@ class Emulator final : public Seam {
     return CompileForHost(source);
   }
 
-  absl::Status Load(const std::string& binary, const std::vector<std::string>& names) override {
+  absl::StatusOr<std::vector<KernelCall>> Load(const std::string& binary,
+                                               const std::vector<std::string>& names) override {
     GO_RETURN_IF_ERROR(Outside("Load"));
-    kernels_.clear();
     GO_ASSIGN_OR_RETURN(const std::shared_ptr<void> library, LoadOnHost(binary));
+    std::vector<KernelCall> calls;
     for (const std::string& name : names) {
-      GO_ASSIGN_OR_RETURN(kernels_.emplace_back(), EmuKernel::Find(library, name));
+      GO_ASSIGN_OR_RETURN(const EmuKernel kernel, EmuKernel::Find(library, name));
+      calls.emplace_back([this, kernel](LaunchShape shape, std::span<void* const> words) {
+        return Submit("Launch", [=, this, frozen = std::vector(words.begin(), words.end())] {
+          return device_.Launch(kernel, shape, frozen);
+        });
+      });
     }
-    return absl::OkStatus();
+    return calls;
   }
 
-  absl::Status Launch(int kernel, LaunchShape shape, std::span<void* const> pointers) override {
-    return Submit("Launch", [=, this, frozen = std::vector(pointers.begin(), pointers.end())] {
-      return device_.Launch(kernels_[kernel], shape, frozen);
-    });
-  }
-
-  absl::StatusOr<int> PrepareMatmul(const LtProblem& problem) override {
+  absl::StatusOr<MatmulCall> PrepareMatmul(const LtProblem& problem) override {
     GO_RETURN_IF_ERROR(Outside("PrepareMatmul"));
     GO_RETURN_IF_ERROR(device_.Accepts(problem));
-    matmuls_.push_back(problem);
-    return static_cast<int>(matmuls_.size()) - 1;
+    return MatmulCall{0, [this, problem](const LtOperands& operands) {
+                        return Submit("Matmul",
+                                      [=, this] { return device_.Multiply(problem, operands); });
+                      }};
   }
 
-  absl::Status Matmul(int matmul, const LtOperands& operands) override {
-    return Submit("Matmul", [=, this] { return device_.Multiply(matmuls_[matmul], operands); });
-  }
-
-  absl::StatusOr<PreparedConvolution> PrepareConvolution(const Convolution& problem) override {
+  absl::StatusOr<DnnCall> PrepareConvolution(const Convolution& problem) override {
     GO_RETURN_IF_ERROR(Outside("PrepareConvolution"));
     GO_RETURN_IF_ERROR(device_.Accepts(problem));
-    convolutions_.push_back(problem);
-    return PreparedConvolution{static_cast<int>(convolutions_.size()) - 1};
-  }
-
-  absl::Status Convolve(int convolution, std::span<void* const> buffers) override {
-    return Submit("Convolve", [=, this, frozen = std::vector(buffers.begin(), buffers.end())] {
-      return device_.Convolve(convolutions_[convolution], frozen);
-    });
+    return DnnCall{0, [this, problem](std::span<void* const> buffers) {
+                     return Submit("Convolve",
+                                   [=, this, frozen = std::vector(buffers.begin(), buffers.end())] {
+                                     return device_.Convolve(problem, frozen);
+                                   });
+                   }};
   }
 
  private:
@@ -134,14 +131,11 @@ class Emulator final : public Seam {
     return streams_.Synchronize(*stream_, call);
   }
 
-  EmuDevice device_;
+  const std::shared_ptr<EmuDevice> owned_;  // also by its memory
+  EmuDevice& device_ = *owned_;
   EmuStreams streams_;
   const std::shared_ptr<EmuStreams::Stream> stream_ = streams_.Create(false);
   HostTimer timer_;
-  std::vector<EmuKernel> kernels_;
-  std::vector<EmuStreams::Graph> graphs_;
-  std::vector<LtProblem> matmuls_;
-  std::vector<Convolution> convolutions_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Walks a graph node by node, and hands each to the file for its family of ops.
+// Hands each node to the file for its family of ops.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -44,99 +44,6 @@ void EvaluateBuiltin(const Frame& frame) {
   EvaluateMovement(frame);
 }
 
-class Evaluator final : public Engine {
- public:
-  Evaluator(Graph graph, bool narrow_fp8_sums)
-      : graph_(std::move(graph)), interface_(graph_), narrow_fp8_sums_(narrow_fp8_sums) {
-    for (const Input& input : graph_.inputs()) kept_.push_back(input.data);
-  }
-
-  absl::Status SetInputs(std::span<const Tensor> inputs) override {
-    inputs_ = inputs;
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::vector<Tensor>> Run(const std::vector<bool>& wanted) override {
-    return RunWith(wanted, {});
-  }
-
-  absl::Status Repeat(const StepHook& after_step) override {
-    return RunWith(std::vector<bool>(interface_.results.size()), after_step).status();
-  }
-
-  absl::StatusOr<std::vector<Tensor>> RunWith(const std::vector<bool>& wanted,
-                                              const StepHook& after_step) {
-    std::vector<Tensor> values(graph_.value_id_limit());
-    std::vector<int> uses_left(values.size());
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const Input& input = graph_.inputs()[i];
-      if (input.value) values[input.value.index] = kept_[i] ? kept_[i] : inputs_[i];
-    }
-    for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
-      GO_RETURN_IF_ERROR(Evaluate(node, values));
-      if (after_step) GO_RETURN_IF_ERROR(after_step());
-      for (int i = 0; i < graph_.num_results(node); ++i) {
-        uses_left[graph_.result(node, i).index] = graph_.num_uses(graph_.result(node, i));
-      }
-      for (int i = 0; i < graph_.num_operands(node); ++i) {
-        const ValueId operand = graph_.operand(node, i);
-        if (graph_.producer(operand) && --uses_left[operand.index] == 0) values[operand.index] = {};
-      }
-    }
-    std::vector<Tensor> results;
-    for (const Interface::Result& result : interface_.results) {
-      results.push_back(wanted[results.size()] ? values[result.value.index].Clone() : Tensor());
-      if (result.carried_to >= 0) kept_[result.carried_to] = values[result.value.index].Clone();
-    }
-    return results;
-  }
-
-  absl::StatusOr<Tensor> ReadState(size_t result) override {
-    return kept_[interface_.results[result].carried_to].Clone();
-  }
-
-  absl::Status WriteState(size_t result, const Tensor& state) override {
-    kept_[interface_.results[result].carried_to] = state.Clone();
-    return absl::OkStatus();
-  }
-
- private:
-  absl::Status Evaluate(NodeId node, std::span<Tensor> values) const {
-    const int count = graph_.num_results(node);
-    const std::span<Tensor> results = values.subspan(graph_.result(node).index, count);
-    for (int i = 0; i < count; ++i) results[i] = Tensor(graph_.type(graph_.result(node, i)));
-    const Args args = graph_.args(node);
-    const Call call(graph_, args);
-    if (OpOf(graph_, node) == Op::kCheck) {
-      results[0] = values[args[0].value().index];
-      const bool fails =
-          std::ranges::count(values[args[1].value().index].bytes(), std::byte{0}) > 0;
-      return fails ? Invalid(args[2].text()) : absl::OkStatus();
-    }
-    if (OpOf(graph_, node) != Op::kCustom) {
-      EvaluateBuiltin({OpOf(graph_, node), call, values, results, narrow_fp8_sums_});
-      return absl::OkStatus();
-    }
-    std::vector<Tensor> operands(graph_.num_operands(node));
-    for (int i = 0; i < std::ssize(operands); ++i)
-      operands[i] = values[graph_.operand(node, i).index];
-    const OpDef& def = graph_.op_def(node);
-    GO_RETURN_IF_ERROR(At(def.evaluate(call, operands, results), def.name));
-    for (int i = 0; i < count; ++i) {
-      if (!results[i] || results[i].type() != graph_.type(graph_.result(node, i))) {
-        return Invalid(def.name, ": 'evaluate' changed the type of result ", i);
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  Graph graph_;
-  Interface interface_;
-  bool narrow_fp8_sums_;
-  std::span<const Tensor> inputs_;
-  std::vector<Tensor> kept_;  // by input: its weight or its state, if any
-};
-
 }  // namespace
 
 bool CanEvaluate(const Graph& graph, NodeId node) {
@@ -144,8 +51,33 @@ bool CanEvaluate(const Graph& graph, NodeId node) {
   return (IsPrimaryOp(OpOf(graph, node)) && def.pure) || def.evaluate;
 }
 
-std::unique_ptr<Engine> MakeEngine(Graph graph, bool narrow_fp8_sums) {
-  return std::make_unique<Evaluator>(std::move(graph), narrow_fp8_sums);
+absl::Status EvaluateNode(const Graph& graph, NodeId node, std::span<Tensor> values,
+                          bool narrow_fp8_sums) {
+  const int count = graph.num_results(node);
+  const std::span<Tensor> results = values.subspan(graph.result(node).index, count);
+  for (int i = 0; i < count; ++i) results[i] = Tensor(graph.type(graph.result(node, i)));
+  const Args args = graph.args(node);
+  const Call call(graph, args);
+  if (OpOf(graph, node) == Op::kCheck) {
+    results[0] = values[args[0].value().index];
+    const bool fails = std::ranges::count(values[args[1].value().index].bytes(), std::byte{0}) > 0;
+    return fails ? Invalid(args[2].text()) : absl::OkStatus();
+  }
+  if (OpOf(graph, node) != Op::kCustom) {
+    EvaluateBuiltin({OpOf(graph, node), call, values, results, narrow_fp8_sums});
+    return absl::OkStatus();
+  }
+  // A user's function may keep what it gets.
+  std::vector<Tensor> operands(graph.num_operands(node));
+  for (int i = 0; i < std::ssize(operands); ++i)
+    operands[i] = values[graph.operand(node, i).index].Clone();
+  const OpDef& def = graph.op_def(node);
+  GO_RETURN_IF_ERROR(At(def.evaluate(call, operands, results), def.name));
+  for (int i = 0; i < count; ++i) {
+    if (!results[i] || results[i].type() != graph.type(graph.result(node, i)))
+      return Invalid(def.name, ": 'evaluate' changed the type of result ", i);
+  }
+  return absl::OkStatus();
 }
 
 void CastElement(const Tensor& from, int64_t from_index, Tensor& to, int64_t to_index) {

@@ -30,11 +30,13 @@ void Put(const Frame& frame) {
   Tensor& result = frame.results[0] = frame.tensor(0).Clone();
   const Tensor& values = frame.tensor(2);
   const Arg& reduce = frame.call[3];
-  const int64_t columns = result.shape()[1];
+  const int64_t columns = result.shape().back();
+  const int64_t rows = result.shape()[result.shape().size() - 2];
+  const int64_t outer = result.shape().size() == 3 ? result.shape()[0] : 1;
   for (int64_t i = 0, count = values.numel(); i < count; ++i) {
-    const int64_t row = frame.tensor(1).GetInt(i / columns);
-    if (row < 0 || row >= result.shape()[0]) continue;
-    const int64_t at = row * columns + i % columns;
+    const int64_t row = frame.tensor(1).GetInt(i / columns / outer);
+    if (row < 0 || row >= rows) continue;
+    const int64_t at = (i / columns % outer * rows + row) * columns + i % columns;
     if (reduce == "set") {
       CastElement(values, i, result, at);
     } else if (IsFloat(result.dtype())) {

@@ -6,15 +6,19 @@
 #include <span>
 
 #include "ir/internal/ops/ops.h"
-#include "runtime/internal/engine.h"
+#include "runtime/src/plan/plan.h"
 
 namespace graphopt::reference {
 
 // The ops of ops.def are evaluated directly. A library op must be lowered, and a custom op needs an
 // `evaluate` function.
 bool CanEvaluate(const Graph& graph, NodeId node);
-// With `narrow_fp8_sums`, a graphopt.gemm of FP8 without block scales sums by NarrowFp8Sum().
-std::unique_ptr<Engine> MakeEngine(Graph graph, bool narrow_fp8_sums = false);
+// Sets the node's results among `values`, which are by ValueId. With `narrow_fp8_sums`, a
+// graphopt.gemm of FP8 without block scales sums by NarrowFp8Sum().
+absl::Status EvaluateNode(const Graph& graph, NodeId node, std::span<Tensor> values,
+                          bool narrow_fp8_sums);
+// A step for each node, in the host's memory. `borrows` is as in PlanOptions.
+absl::StatusOr<Plan> PlanNodes(Graph graph, bool borrows, bool narrow_fp8_sums);
 
 // One node's arguments and results, for the files that evaluate each family of ops.
 struct Frame {
