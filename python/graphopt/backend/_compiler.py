@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from . import _fp8, _gathers, _norms, _training
 from ._aliasing import Aliasing
+from ._cuda_graphs import CudaGraphs
 from ._freezing import Function, with_frozen_weights
 from ._fx import mode_of, outside_tracing
 from ._options import Options, read_options
@@ -30,6 +31,7 @@ class _Compilation:
         self._arguments = describe_arguments(captured, options.layers) if options.fp8 else []
         self._conversion = _fp8.Conversion()
         self._freezes = options.freeze and not torch.is_grad_enabled()
+        self._cuda_graphs = CudaGraphs(options)
         self._moved = 0
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
@@ -82,11 +84,13 @@ class _Compilation:
     def _compile(self, module: GraphModule, kind: str) -> Callable[..., Any]:
         if kind != "backward":
             self.aliasing.note_writes()
+            self._cuda_graphs.note_static_inputs()
         mode = mode_of(module)
 
         def compile_with(frozen: Mapping[Node, torch.Tensor]) -> Function:
             with outside_tracing():
                 function, work = compile_module(module, mode, self._options, frozen)
+            function = self._cuda_graphs.around(function, module, kind, work)
             self._report(kind, work)
             return function
 

@@ -28,7 +28,8 @@ _FP8 = {
     "fp8_reduce_amax": "delayed",
     "fp8_mx_rounding": "mxfp8",
 }
-_NAMES = ("fp8", *_FP8, *_REWRITING, "device", "fallback_random", "freeze")
+_SWITCHES = ("fallback_random", "freeze", "cuda_graphs")
+_NAMES = ("fp8", *_FP8, *_REWRITING, "device", *_SWITCHES)
 _DEVICES = ("cpu", "cuda", "cuda-emu", "reference")
 _DEFAULT_HISTORY = 1024
 
@@ -83,7 +84,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     _check_names(given)
     if given.get("device") not in (None, *_DEVICES):
         raise InvalidError(f"expected a device of {', '.join(_DEVICES)}, found {given['device']!r}")
-    for name in ("fallback_random", "freeze"):
+    for name in _SWITCHES:
         if not isinstance(given.get(name, False), bool):
             raise InvalidError(f"expected a bool for the option '{name}'")
 
@@ -112,6 +113,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
             hybrid=fp8.get("fp8_format") != "e4m3",
             group=_amax_group(given.get("fp8_reduce_amax", True)),
         )
+    replays = modes[mode or "default"].get("triton.cudagraphs")
     return Options(
         rewriting=rewriting,
         fp8=fp8,
@@ -122,5 +124,6 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
         device=given.get("device"),
         fallback_random=given.get("fallback_random", False),
         freeze=given.get("freeze", config.freezing),
-        cuda_graphs=modes[mode or "default"].get("triton.cudagraphs", False),
+        # torch.compile takes a mode or options, and not both.
+        cuda_graphs=given.get("cuda_graphs", bool(replays)),
     )
