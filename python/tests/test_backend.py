@@ -275,3 +275,13 @@ def test_a_rule_may_put_in_a_custom_op(dynamic, request):
 def test_bad_options_are_errors(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         compiled(nn.Sequential(nn.Linear(4, 4)), **options)(torch.randn(2, 4))
+
+
+def test_the_backward_pass_sees_what_a_written_input_held_before():
+    def function(x, count):
+        count += 1
+        return x.tanh() * count
+
+    assert_like_eager(
+        function, compiled(function), torch.randn(8, requires_grad=True), torch.ones(())
+    )

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import _delayed
 from ._fp8 import Conversion, add_primal
-from ._fx import add_call, aten, value
+from ._fx import add_call, aten, base_of, value
 from ._weights import Argument
 
 
@@ -139,6 +139,32 @@ def _add_own_call(
     return node
 
 
+def _writes(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="call_function", target=aten.copy_.default))
+
+
+def _save_before_writing(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
+    """The partitioner may save an input to recompute from, although the forward pass writes it."""
+    # The backward pass needs the very input that it writes too.
+    shared = {write.args[0].name for write in _writes(backward)}
+    writes = [write for write in _writes(forward) if write.args[0].name not in shared]
+    written = {write.args[0] for write in writes}
+    output = forward.graph.output_node()
+    outputs = list(output.args[0])
+    stale = [i for i in range(first_saved, len(outputs)) if base_of(outputs[i]) in written]
+    if not stale:
+        return
+    for i in stale:
+        with forward.graph.inserting_before(output):
+            copy = forward.graph.call_function(aten.clone.default, (outputs[i],))
+        copy.meta["val"] = value(outputs[i]).detach().clone()
+        outputs[i] = copy
+    for write in writes:
+        output.prepend(write)
+    output.args = (tuple(outputs),)
+    forward.recompile()
+
+
 def partition(
     joint: GraphModule, inputs: Any, link: DelayedLink | None, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
@@ -148,4 +174,5 @@ def partition(
     )
     if link:
         link.connect(forward, backward)
+    _save_before_writing(forward, backward, num_fwd_outputs)
     return forward, backward
