@@ -1,5 +1,6 @@
 """How tensors get into a run and out of it."""
 
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -181,3 +182,32 @@ def test_a_wrong_state_changes_nothing():
     with pytest.raises(graphopt.InvalidError, match="lacks 'state.count'"):
         run.state = {}
     assert run(torch.ones(4096))[0] == 7
+
+
+def test_a_signal_stops_a_call_before_its_first_write():
+    steps = "".join(f"y{i + 1} = tanh(mm(y{i}, y0))\n" for i in range(200))
+    run = compiled(
+        f"graph(y0: f32[512, 512], total: f32[]) {{ {steps} write total = sum(y200)\n return }}"
+    )
+    x, total = torch.ones(512, 512), torch.zeros(())
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        # This timer counts the process's own work, and so fires during the call.
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            run(x, total)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert total == 0
+
+
+def test_a_written_input_counts_the_write():
+    x = torch.ones(4)
+    compiled("graph(x: f32[4]) { write x = neg(x)\n return }")(x)
+    assert x.tolist() == [-1] * 4 and x._version == 1
+
+
+def test_thousands_of_arguments_go_by_position():
+    inputs = ", ".join(f"x{i}: i64[]" for i in range(2000))
+    run = compiled(f"graph({inputs}) {{ return {', '.join(f'neg(x{i})' for i in range(2000))} }}")
+    assert [y.item() for y in run(*map(np.array, range(2000)))] == list(range(0, -2000, -1))
