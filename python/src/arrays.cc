@@ -50,6 +50,12 @@ std::optional<CudaStream> Library::CurrentStream() const {
   return CudaStream{std::bit_cast<void*>(nb::cast<uintptr_t>(stream_()))};
 }
 
+// PyTorch's tensors of zeros have no memory.
+bool Library::CanUse(const void* address, DType dtype) const {
+  const auto bits = reinterpret_cast<uintptr_t>(address);
+  return bits != 0 && bits % (on_gpu() ? kGpuAlignment : SizeBytes(dtype)) == 0;
+}
+
 void* Library::AddressOf(nb::handle array) const {
   if (is_torch_) return std::bit_cast<void*>(nb::cast<uintptr_t>(array.attr(data_ptr_)()));
   std::vector<int64_t> sizes;
@@ -88,12 +94,8 @@ std::optional<void*> Library::Read(nb::handle array, DType dtype, bool written,
   const std::optional<void*> address =
       is_torch_ ? ReadTensor(array, sizes) : ReadBuffer(array, written, sizes);
   if (address) {
-    const auto bits = reinterpret_cast<uintptr_t>(*address);
     const auto shape = std::span(sizes).subspan(start + 1, sizes[start]);
-    // PyTorch's tensors of zeros have no memory.
-    if (std::ranges::count(shape, 0) > 0 ||
-        (bits != 0 && bits % (on_gpu() ? kGpuAlignment : SizeBytes(dtype)) == 0))
-      return address;
+    if (std::ranges::count(shape, 0) > 0 || CanUse(*address, dtype)) return address;
   }
   sizes.resize(start);
   return std::nullopt;

@@ -25,7 +25,8 @@ class Library {
   // the object is not a plain array of that dtype that a plan can use where it lies.
   std::optional<void*> Read(nb::handle array, DType dtype, bool written,
                             std::vector<int64_t>& sizes);
-  // Of an array that this made.
+  bool CanUse(const void* address, DType dtype) const;
+  // Of an array that this made, or that is like one that it has read.
   void* AddressOf(nb::handle array) const;
 
   // Each calls the method of `arrays` with its name.

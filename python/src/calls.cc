@@ -9,7 +9,6 @@
 namespace graphopt::python {
 namespace {
 
-constexpr int64_t kScratchAlignment = 256;
 // A step that moves less is over before another thread could make use of the GIL.
 constexpr int64_t kLeastBytesWithoutGil = int64_t{32} * 1024;
 // Taking the GIL from a busy thread can cost 5 ms.
@@ -58,27 +57,52 @@ void* Invocation::ReadArgument(size_t position, nb::object& array,
                         ", found ", found));
 }
 
+bool Invocation::ReadAsBefore(std::span<Given> given, const nb::list& arguments,
+                              const std::vector<int64_t>& sizes) {
+  binding_ = function_.latest();
+  const nb::object& recognizes = binding_->recognizes;
+  if (!recognizes || recognizes.is_none() || sizes != binding_->sizes) return false;
+  const nb::object same =
+      nb::steal(PyObject_CallObject(recognizes.ptr(), nb::tuple(arguments).ptr()));
+  if (!same) throw nb::python_error();
+  for (size_t i = 0; same.is(Py_True) && i < given.size(); ++i) {
+    given[i].address = library_.AddressOf(given[i].array);
+    if (!library_.CanUse(given[i].address, function_.arguments()[i].dtype)) return false;
+  }
+  return same.is(Py_True);
+}
+
+void Invocation::ReadAnew(std::span<Given> given, const nb::list& arguments,
+                          const std::vector<int64_t>& sizes) {
+  std::vector<int64_t> signature = {reinterpret_cast<intptr_t>(&library_), std::ssize(sizes)};
+  signature.reserve(2 + sizes.size() + 8 * given.size());
+  signature.insert(signature.end(), sizes.begin(), sizes.end());
+  bool are_plain = true;
+  for (size_t i = 0; i < given.size(); ++i) {
+    given[i].address = ReadArgument(i, given[i].array, signature);
+    are_plain = are_plain && given[i].array.is(nb::object(arguments[i]));
+  }
+  binding_ = function_.BindingFor(signature);
+  if (binding_->recognizes || !are_plain) return;
+  binding_->sizes = sizes;
+  binding_->recognizes = function_.hooks().attr("recognizer")(arguments);
+}
+
 Invocation::Invocation(Function& function, Library& library, nb::list arguments,
                        const std::vector<int64_t>& sizes)
     : function_(function), library_(library) {
   const size_t count = function.arguments().size();
   if (arguments.size() != count)
     throw Failure(Invalid("expected ", count, " arrays, found ", arguments.size()));
-  std::vector<int64_t> signature = {reinterpret_cast<intptr_t>(&library), std::ssize(sizes)};
-  signature.reserve(2 + sizes.size() + 8 * count);
-  signature.insert(signature.end(), sizes.begin(), sizes.end());
-  std::vector<std::pair<nb::object, void*>> given(count);
-  for (size_t i = 0; i < count; ++i) {
-    given[i].first = arguments[i];
-    given[i].second = ReadArgument(i, given[i].first, signature);
-  }
-  binding_ = function.BindingFor(signature);
+  std::vector<Given> given(count);
+  for (size_t i = 0; i < count; ++i) given[i].array = arguments[i];
+  if (!ReadAsBefore(given, arguments, sizes)) ReadAnew(given, arguments, sizes);
   const Contract& contract = *binding_->contract;
 
   // A plan writes in place as soon as it has read that input, whatever else lies there.
   std::vector<Extent> extents;
   for (size_t i = 0; function.writes() && i < count; ++i) {
-    const auto start = reinterpret_cast<uintptr_t>(given[i].second);
+    const auto start = reinterpret_cast<uintptr_t>(given[i].address);
     extents.push_back({start, start + binding_->spans[i], function.arguments()[i].written});
   }
   const bool overlap = AnyWrittenOverlap(std::move(extents));
@@ -115,12 +139,9 @@ absl::StatusOr<void*> Invocation::Allocate(int block) {
     arrays_[block] = maker();
     address = library_.AddressOf(arrays_[block]);
   } else {
-    // This is where both libraries get the memory of their arrays.
     scratch_.resize(arrays_.size());
-    address = std::aligned_alloc(kScratchAlignment,
-                                 (size_bytes / kScratchAlignment + 1) * kScratchAlignment);
+    address = scratch_[block].Acquire(size_bytes);
     if (address == nullptr) return OutOfMemory();
-    scratch_[block].reset(address);
   }
   if (!library_.on_gpu()) PreferHugePages(address, size_bytes);
   return address;
@@ -131,7 +152,7 @@ void Invocation::Release(int block) {
     HoldGil();
     arrays_[block].reset();
   } else if (block < std::ssize(scratch_)) {
-    scratch_[block].reset();
+    scratch_[block].Release();
   }
 }
 

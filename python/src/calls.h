@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "python/src/functions.h"
+#include "python/src/host_scratch.h"
 
 namespace graphopt::python {
 
@@ -25,15 +26,20 @@ class Invocation final : private Host {
 
  private:
   using Clock = std::chrono::steady_clock;
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-  using Scratch = std::unique_ptr<void, Free>;
 
   absl::StatusOr<void*> Allocate(int block) override;
   void Release(int block) override;
   absl::Status BeforeStep(int64_t bytes, bool may_stop) override;
 
+  struct Given {
+    nb::object array;
+    void* address = nullptr;
+  };
+
+  bool ReadAsBefore(std::span<Given> given, const nb::list& arguments,
+                    const std::vector<int64_t>& sizes);
+  void ReadAnew(std::span<Given> given, const nb::list& arguments,
+                const std::vector<int64_t>& sizes);
   void* ReadArgument(size_t position, nb::object& array, std::vector<int64_t>& signature);
   void TakeResult(const Contract::Handed& result, nb::object array);
   nb::object ArrayOf(const Contract::Handed& handed) const;
@@ -45,7 +51,7 @@ class Invocation final : private Host {
   std::shared_ptr<Binding> binding_;
   // By block.
   std::vector<nb::object> arrays_;
-  std::vector<Scratch> scratch_;
+  std::vector<HostScratch> scratch_;
   // The written arguments that the plan has copies of, with their blocks.
   std::vector<std::pair<nb::object, int>> originals_;
   std::optional<Guest::Run> run_;

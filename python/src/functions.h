@@ -18,6 +18,9 @@ struct Binding {
   std::vector<bool> copied;
   std::vector<nb::object> makers;     // by block, once they are needed
   std::vector<nb::object> constants;  // by output: null for a tensor
+  // What Hooks.recognizer gave, once it is asked, and the symbols' values in that call.
+  nb::object recognizes;
+  std::vector<int64_t> sizes;
 };
 
 // Its arguments are the graph's inputs that have a value and no data. Use it with the GIL held.
@@ -41,6 +44,7 @@ class Function {
   bool writes() const { return writes_; }
   const std::vector<Symbol>& symbols() const { return symbols_; }
   // Of the latest call, or else of the example sizes.
+  const std::shared_ptr<Binding>& latest() const { return latest_; }
   const PlanSummary& plan() const { return latest_->contract->summary; }
 
   // Plans the example sizes, with the strides that the graph records.

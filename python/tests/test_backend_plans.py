@@ -227,3 +227,18 @@ def test_weights_are_otherwise_read_in_every_call(functions, options, gradients)
             model.weight.data.mul_(2), eager.weight.data.mul_(2)
     assert all(map(tanh_is_in_every_run, functions))
     assert len(backend.report().graphs) == 1
+
+
+def test_a_warm_call_notices_a_weight_whose_memory_has_changed():
+    model, x = Scaled().requires_grad_(False), torch.randn(2, 8)
+    optimized, shape = compiled(model), model.weight.shape
+    unaligned = torch.frombuffer(bytearray(4 * shape.numel() + 1), dtype=torch.float32, offset=1)
+    for data in (
+        torch.randn(shape),
+        torch.randn(*shape, 2)[..., 0],
+        torch.randn(shape)._neg_view(),
+        unaligned.view(shape).copy_(torch.randn(shape)),
+    ):
+        model.weight.data = data
+        for _ in range(2):
+            assert_close(optimized(x), model(x))

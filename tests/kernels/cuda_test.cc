@@ -21,13 +21,14 @@ constexpr std::string_view kEverySchedule = R"(
            amax(long), add(t(x), reshape(x, [520, 300])), _scaled_mm(p, t(p), s, s, out_dtype=bf16)
   })";
 
-// Takes, every stage of every routine, and convolutions. Each take reads all of its source.
+// Takes, every stage of every routine, and convolutions. Each take reads all of its source, and
+// the put writes every row.
 constexpr std::string_view kEveryOtherStep = R"(
   graph(x: f32[3, 5000], y: f64[70, 40], image: f16[2, 4, 7], w: f16[6, 2, 3]) {
     flipped = graphopt.take(x, reshape(arange(14999, -1, -1), [3, 5000]))
     out = graphopt.conv(image, w, [2], [1], [1], 2)
     return softmax(flipped, -1), graphopt.argsort(x, descending=True), graphopt.argsort(y), graphopt.scan(x),
-           graphopt.scan(y, 'max'), graphopt.put(y, fmod(arange(0, 375), 9), reshape(cast(x, f64), [375, 40]), 'sum'),
+           graphopt.scan(y, 'max'), graphopt.put(y, fmod(arange(0, 375), 70), reshape(cast(x, f64), [375, 40]), 'sum'),
            graphopt.conv_input_grad(out, w, [2, 4, 7], [2], [1], [1], 2),
            graphopt.conv_weight_grad(out, image, [6, 2, 3], [2], [1], [1], 2)
   })";

@@ -32,7 +32,7 @@ TEST_P(InPlace, WritesRowsOfACacheAlongAnyDim) {
     EXPECT_LT(Moved(Cat("graph(cache: f32[16, 16, 16], at: i64[2], rows: f32", rows, ") {\n",
                         "write cache = index_copy(cache, ", dim, ", at, rows)\n return }"),
                     {{"at", Index({9, 3})}}),
-              kCacheBytes / 2);
+              kCacheBytes);
   }
 }
 

@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.graph import _BoxedCodeGen
+from torch.fx.graph import CodeGen
 
 from graphopt import _core
 from graphopt._arrays import library_at
@@ -22,11 +23,6 @@ from ._sizes import Sizes
 _GENERATOR = "random.generator"
 
 
-def _listed(*items: Any) -> list[Any]:
-    """The plan empties such a list, and by then no variable holds what was in it."""
-    return list(items)
-
-
 def _advance(call: _core.Call, results: list[Any]) -> list[Any]:
     return call.advance(results)
 
@@ -37,6 +33,14 @@ def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 def _expr(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+class _Unpacking(CodeGen):
+    """Writes a function that takes its arguments out of a list."""
+
+    def gen_fn_def(self, free_vars: list[str], *_: Any, **__: Any) -> str:
+        names = ", ".join(var.partition(":")[0] for var in free_vars if var != "self")
+        return f"def forward(self, all_):\n    [{names}] = all_\n    all_.clear()"
 
 
 class HostCode:
@@ -66,11 +70,11 @@ class HostCode:
 
     def function(self) -> Callable[[list[Any]], Any]:
         """It empties the list of its arguments, so that a backward pass frees what was saved."""
-        self._graph.set_codegen(_BoxedCodeGen())
+        self._graph.set_codegen(_Unpacking())
         forward = GraphModule(self._module, self._graph).forward
         on_gpu = self._plans.on_gpu if self._plans else nullcontext
         if on_gpu is nullcontext:
-            return lambda args: forward(args)
+            return partial(forward)  # which, unlike a method, takes attributes
 
         def run(args: list[Any]) -> Any:
             with on_gpu():
@@ -80,6 +84,10 @@ class HostCode:
 
     def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         return self._graph.call_function(target, args, kwargs)
+
+    def _listed(self, items: Sequence[Node]) -> Node:
+        """The plan empties such a list, and by then no variable holds what was in it."""
+        return self._call(list, tuple(items))
 
     def _start(self, stepwise: bool) -> Node | None:
         if (plans := self._plans) is None:
@@ -100,10 +108,10 @@ class HostCode:
             else self._for_plan(self._division.inputs[name])
             for name, _ in plans.latest.arguments()
         ]
-        return self._call(plan, self._call(_listed, *arguments), sizes)
+        return self._call(plan, self._listed(arguments), sizes)
 
     def _advance(self, call: Node | None, results: list[Node]) -> Node | None:
-        return call and self._call(_advance, call, self._call(_listed, *results))
+        return call and self._call(_advance, call, self._listed(results))
 
     def _for_plan(self, node: Node) -> Node:
         """A number, or a scalar from the CPU, is a launch argument of the kernel that stores it."""

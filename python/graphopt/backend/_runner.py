@@ -55,6 +55,12 @@ def _warner() -> Callable[[list[str]], None]:
     return warn
 
 
+def _recognizer(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """It aborts on a nested tensor, which Dynamo does not pass."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def _fallback(node: Node, reason: str) -> Fallback:
     op = str(node.target) if hasattr(node.target, "namespace") else node.target.__name__
     return Fallback(node.name, op, reason, source_line(node))
@@ -81,7 +87,8 @@ def compile_module(
             target not in division.steps or division.steps[target].keeps for target in targets
         ]
         settings = Settings(options.device or device.type)
-        plans = Plans(graph, settings, str(device), Hooks(planned=_warner()), keeping)
+        hooks = Hooks(planned=_warner(), recognizer=_recognizer)
+        plans = Plans(graph, settings, str(device), hooks, keeping)
 
         _, _, _, steps, _, warnings = plans.latest.plan()
         work.notes.update(f"{kind}: {fallback}" for kind, *_, fallback in steps if fallback)
