@@ -109,7 +109,7 @@ def to_torch(graph: Graph) -> ExportedProgram:
     """The graph in ATen's ops, with a copy of its weights. `.module()` of the result runs it."""
     from graphopt._torch.writing import write
 
-    return write(checked(graph)._core.pt2_bytes(graph._rules), graph._signature)
+    return write(checked(graph)._core, graph._rules, graph._signature)
 
 
 def unsupported(program: ExportedProgram | GraphModule) -> dict[str, str]:

@@ -10,44 +10,15 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/patterns/fused_ops.h"
 #include "ir/internal/formats/formats.h"
-#include "ir/internal/formats/pt2_archive.h"
+#include "ir/internal/formats/pt2_convention.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "python/src/bindings.h"
 
 namespace graphopt::python {
 namespace {
 
-// By qualified name: the fields of a StoredWeight.
-using Weights = std::map<std::string, std::tuple<Tensor, std::string, int64_t>>;
 // A dtype and a shape, by name.
 using Types = std::map<std::string, std::pair<std::string, std::vector<int64_t>>>;
-
-// What a .pt2 file would hold, but with the weights where PyTorch has them.
-class LiveArchive final : public Pt2Archive {
- public:
-  LiveArchive(Json program, const Weights& weights) : program_(program), weights_(weights) {}
-
-  Json program() const override { return program_; }
-
-  absl::StatusOr<StoredWeight> ReadWeight(std::string_view target) const override {
-    const auto found = weights_.find(std::string(target));
-    if (found == weights_.end()) return Invalid("the program has no data for it");
-    return std::make_from_tuple<StoredWeight>(found->second);
-  }
-
- private:
-  Json program_;
-  const Weights& weights_;
-};
-
-Graph ReadLiveProgram(const std::string& json, const Weights& weights,
-                      const std::map<std::string, std::string>& metadata) {
-  JsonDocument document;
-  const LiveArchive archive(OrThrow(ParseJson(json, document)), weights);
-  Graph graph = OrThrow(ReadProgram(archive, OpTable::Builtin()));
-  graph.metadata().insert(metadata.begin(), metadata.end());
-  return graph;
-}
 
 Graph InAten(Graph graph, const Registry& registry) {
   OrThrow(LowerFusedOps(graph, registry));
@@ -58,13 +29,21 @@ void Save(const Graph& graph, const Registry& registry, const std::filesystem::p
   OrThrow(SaveGraph(IsPt2Path(path) ? InAten(graph, registry) : graph, path));
 }
 
-nb::bytes Pt2Bytes(const Graph& graph, const Registry& registry) {
-  std::string bytes;
-  {
-    const nb::gil_scoped_release released;
-    for (const Bytes& piece : OrThrow(EncodePt2(InAten(graph, registry)))) bytes += piece.view();
+// Gives the program's JSON, the sizes of its symbols in order, and by qualified name each weight's
+// elements and the first weight that is the same tensor.
+auto Describe(const Graph& original, const Registry& registry) {
+  const Graph graph = InAten(original, registry);
+  std::string json = OrThrow(DescribeForPyTorch(graph));
+  std::vector<int64_t> symbols;
+  for (const Symbol& symbol : SymbolsOf(graph)) symbols.push_back(OrThrow(SizeOf(symbol)));
+  const Convention convention = OrThrow(ConventionOf(graph));
+  std::map<std::string, std::pair<Tensor, std::string>> weights;
+  for (size_t i = 0; i < graph.inputs().size(); ++i) {
+    const Input& input = graph.inputs()[i];
+    if (input.data)
+      weights[input.target] = {input.data, graph.inputs()[convention.inputs[i].tied_to].target};
   }
-  return nb::bytes(bytes.data(), bytes.size());
+  return std::tuple(std::move(json), std::move(symbols), std::move(weights));
 }
 
 // Those that a caller passes.
@@ -113,13 +92,12 @@ void BindGraphs(nb::module_& module) {
       .def("inputs", &Inputs)
       .def("outputs_for", &OutputsFor)
       .def("save", &Save, WithoutGil())
-      .def("pt2_bytes", &Pt2Bytes);
+      .def("describe", &Describe, WithoutGil());
   module.def(
       "load", [](const std::filesystem::path& path) { return OrThrow(LoadGraph(path)); },
       WithoutGil());
   module.def(
       "parse", [](const std::string& text) { return OrThrow(ParseGraph(text)); }, WithoutGil());
-  module.def("read_program", &ReadLiveProgram, WithoutGil());
 }
 
 }  // namespace graphopt::python

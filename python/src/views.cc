@@ -6,6 +6,7 @@
 
 #include "graphopt/patterns/fused_ops.h"
 #include "graphopt/patterns/optimize.h"
+#include "ir/internal/formats/python_sizes.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
@@ -204,6 +205,10 @@ void BindDraft(nb::module_& module) {
 void BindSizes(nb::module_& module) {
   module.def("symbol_size", [](const std::string& name, int64_t min, int64_t max, int64_t example) {
     return OrThrow(SizeOf({name, min, max, example}));
+  });
+  module.def("parse_size", [](const std::string& text, const SymbolScope& symbols) {
+    const absl::StatusOr<int64_t> size = ParsePythonSize(text, symbols);
+    return size.ok() ? std::optional(*size) : std::nullopt;
   });
   module.def("is_symbolic", [](int64_t size) { return IsSymbolic(size); });
   module.def("combine_sizes", [](uint8_t op, int64_t a, int64_t b) {

@@ -45,10 +45,88 @@ def test_exported_program_runs_at_other_sizes_and_goes_back(tmp_path):
         graphopt.run(graph, torch.randn(65, 16))
 
 
+class Blocks(nn.Module):
+    """Has tied weights, state, blocks, a guard, and numbers from sizes and from data."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.total = nn.Buffer(torch.zeros(4, 2).t(), persistent=False)
+
+    def forward(self, x, mode="fast"):
+        with torch.autocast("cpu"):
+            y, rest = self.first(x).chunk(2, 1)
+        with torch.no_grad():
+            self.total[1].add_(x.sum(0))
+        pairs = x.reshape(x.shape[0] // 2, 8)[:, torch.tensor([0, 5])]
+        return self.second(x) * (x.amax().item() / x.shape[0]), y, rest, pairs, x[1:]
+
+
 def test_reads_what_the_file_would_hold(tmp_path):
-    exported = torch.export.export(mlp(), (torch.randn(4, 16),))
-    torch.export.save(exported, tmp_path / "mlp.pt2")
-    assert str(graphopt.from_torch(exported)) == str(graphopt.load(tmp_path / "mlp.pt2"))
+    shapes = ({0: 2 * torch.export.Dim("half", min=2, max=9)}, None)
+    exported = torch.export.export(Blocks(), (torch.randn(6, 4), "fast"), dynamic_shapes=shapes)
+    torch.export.save(exported, tmp_path / "blocks.pt2")
+    live, stored = graphopt.from_torch(exported), graphopt.load(tmp_path / "blocks.pt2")
+    assert str(live) == str(stored)
+    assert live._core.metadata() == stored._core.metadata()
+
+
+def test_a_program_goes_back_with_weights_of_its_own():
+    model, x = Blocks(), torch.randn(6, 4)
+    graph = graphopt.from_torch(torch.export.export(model, (x, "fast")))
+    program = graphopt.to_torch(graph)
+    module = program.module()
+    results = module(x, "fast")
+    assert not model.total.any()
+    assert_close(results, model(x))
+    assert_close(module.total, model.total)
+    assert set(program.state_dict) == set(model.state_dict())
+    nn.init.zeros_(module.first.weight)
+    assert not module.second.weight.any()
+    assert_close(graphopt.run(graph, x), results)
+
+
+@torch.library.custom_op("graphopt_test::bump", mutates_args=("x",))
+def bump(x: torch.Tensor, by: float) -> None:
+    x.add_(by)
+
+
+def loop(x):
+    step = lambda i, x: (i + 1, x.sin() * x.shape[0])  # noqa: E731
+    return torch.while_loop(lambda i, _: i < 3, step, (torch.tensor(0), x))[1]
+
+
+def unknown_branch(x):
+    return torch.cond(x.sum() > 0, lambda x: twice(x.chunk(2, 1)[1]), lambda x: x[:, 1:] + 1, (x,))
+
+
+def written_by_unknown(x):
+    y = x.cos()
+    bump(y[1:], float("-inf"))
+    return y.exp()
+
+
+def sized_by_data(x):
+    return x[x > 0].sum() + x.nonzero().float().mean(0)
+
+
+@pytest.mark.parametrize("function", [loop, unknown_branch, written_by_unknown, sized_by_data])
+def test_unknown_calls_go_back_to_pytorch_and_to_a_file(function, tmp_path):
+    shapes = ({0: torch.export.Dim("rows", min=3)},)
+    module = module_of(lambda _, x: function(x))
+    exported = torch.export.export(module, (torch.ones(4, 2),), dynamic_shapes=shapes)
+    # This makes a write by an unknown op a higher-order op, which has that op for an argument.
+    graph = graphopt.optimize(graphopt.from_torch(exported.run_decompositions({})))
+    assert graphopt.unsupported(exported)
+    graphopt.save(graph, tmp_path / "written.pt2")
+    program, x = graphopt.to_torch(graph), torch.rand(5, 2)
+    for back in (
+        program,
+        program.run_decompositions({}),
+        torch.export.load(tmp_path / "written.pt2"),
+    ):
+        assert_close(back.module()(x), function(x))
 
 
 def test_weights_are_borrowed_and_kept_alive():

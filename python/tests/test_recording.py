@@ -38,7 +38,7 @@ def record(function, *inputs, mode="fake"):
         elif node.op == "output":
             for result in node.all_input_nodes:
                 recording.draft.add_output(recording.value_of(result))
-        elif not recording.add_item(node) and not isinstance(value, torch.SymInt):
+        elif not recording.add_item(node) and not isinstance(value, torch.SymInt | torch.SymFloat):
             recording.add_known(node)
     return recording
 
@@ -71,10 +71,12 @@ def test_a_number_promotes_as_pythons_do():
 
 
 def test_every_size_is_taken():
-    recording = record(lambda x, n: x.new_ones(abs(n - 7)), torch.ones(3), 2, mode="symbolic")
+    recording = record(
+        lambda x: x.new_ones(torch.sym_int(x.shape[0] * 0.7)), torch.ones(3), mode="symbolic"
+    )
     ((name, meaning),) = (s for s in recording.fakes.symbols().items() if not s[1].is_Symbol)
     assert name in recording.draft.symbols()
-    assert meaning.subs(dict.fromkeys(meaning.free_symbols, 12)) == 5
+    assert meaning.subs(dict.fromkeys(meaning.free_symbols, 12)) == 8
 
     recording = record(lambda x, n: torch.arange(n, 8), torch.ones(3), 2, mode="symbolic")
     parts = [meaning for meaning in recording.fakes.symbols().values() if not meaning.is_Symbol]

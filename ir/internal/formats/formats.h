@@ -33,6 +33,9 @@ absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const 
 bool IsPt2Path(const std::filesystem::path& path);
 // Shares the weights' bytes. Fused ops must have been lowered.
 absl::StatusOr<Pieces> EncodePt2(const Graph& graph);
+// The calls, layouts and signature that the file would have, as the JSON of its program. Its
+// "range_constraints" are in the order of SymbolsOf().
+absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph);
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops);
 
 namespace pt2 {

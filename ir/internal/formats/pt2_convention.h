@@ -2,15 +2,12 @@
 // keys that begin with "torch.", from the .pt2 reader through any format to the .pt2 writer.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "graphopt/ir/graph.h"
-#include "ir/internal/support/json.h"
 
 namespace graphopt {
 
@@ -45,12 +42,8 @@ struct Convention {
   std::vector<OutputTraits> outputs;
 };
 
-// Gives, for the name of a recorded tensor, a number that all tensors of its storage have in
-// common.
-using StorageFinder = std::function<uint32_t(std::string_view)>;
-
-// `program` is the root of the JSON that `graph` was read from. Stores only what is no default.
-void KeepCallingConvention(const Json& program, const StorageFinder& storage_of, Graph& graph);
+// Stores what is neither a default nor empty. There are traits for each input and output.
+void KeepConvention(const Convention& convention, Graph& graph);
 
 // A graph that came from elsewhere takes its inputs by position and returns a flat tuple, on the
 // CPU. Fails if the metadata does not fit the graph.

@@ -21,22 +21,24 @@ from graphopt._errors import UnsupportedError
 from graphopt._torch.arrays import dtype_name
 
 Type = tuple[str, tuple[int, ...]]
-_UNBOUNDED = 2**63 - 1
-# In the order of SizeOp, by sympy's name.
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "PythonMod": operator.mod,
-    "Min": torch.sym_min,
-    "Max": torch.sym_max,
-}
+UNBOUNDED = 2**63 - 1
+_ADD, _MUL = 0, 1
+# Both in the order of SizeOp.
+_OPERATIONS = (
+    operator.add,
+    operator.mul,
+    operator.floordiv,
+    operator.mod,
+    torch.sym_min,
+    torch.sym_max,
+)
+_COMPARISONS = (operator.eq, operator.lt)
 
 
 def size_operation(kind: int) -> Callable[[Any, Any], Any]:
     if kind >= len(_OPERATIONS):
         raise UnsupportedError("a size depends on a comparison")
-    return list(_OPERATIONS.values())[kind]
+    return _OPERATIONS[kind]
 
 
 class Layout(NamedTuple):
@@ -50,7 +52,7 @@ class Layout(NamedTuple):
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    times = functools.partial(_core.combine_sizes, list(_OPERATIONS).index("Mul"))
+    times = functools.partial(_core.combine_sizes, _MUL)
     return tuple(functools.reduce(times, shape[dim + 1 :], 1) for dim in range(len(shape)))
 
 
@@ -120,12 +122,19 @@ class Fakes:
         if not _core.is_symbolic(size):
             return size
         if size not in self._ints:
-            parts = _core.size_parts(size)
-            if isinstance(parts[0], str):
-                self._ints[size] = self._new_symbol(size, Symbol(*parts))
+            kind, *parts = _core.size_parts(size)
+            if isinstance(kind, str):
+                self._ints[size] = self._new_symbol(size, Symbol(kind, *parts))
+            elif kind < len(_OPERATIONS):
+                self._ints[size] = size_operation(kind)(*map(self.integer, parts))
             else:
-                self._ints[size] = size_operation(parts[0])(*map(self.integer, parts[1:]))
+                holds = _COMPARISONS[kind - len(_OPERATIONS)](*map(self.integer, parts))
+                self._ints[size] = torch.sym_ite(holds, 1, 0)
         return self._ints[size]
+
+    def bind(self, size: int, integer: torch.SymInt) -> None:
+        """Says what stands for one of graphopt's symbols."""
+        self._ints[size] = integer
 
     def _new_symbol(self, size: int, symbol: Symbol) -> Any:
         least = max(symbol.least, self._least)
@@ -136,7 +145,7 @@ class Fakes:
         made = self._env.create_symbol(
             hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=least < 2
         )
-        most = self._env.var_to_range[made].upper if symbol.most == _UNBOUNDED else symbol.most
+        most = self._env.var_to_range[made].upper if symbol.most == UNBOUNDED else symbol.most
         self._env.constrain_symbol_range(made, least, most)
         self._sizes[made] = size
         return self._env.create_symintnode(made, hint=hint, source=source)
@@ -160,27 +169,23 @@ class Fakes:
         return tuple(usual if size == 1 or 0 in layout.shape else own for size, own, usual in dims)
 
     def size(self, value: Any) -> int:
-        return self._size_of(value.node.expr) if isinstance(value, torch.SymInt) else int(value)
+        """A SymBool is 1 or 0."""
+        symbolic = isinstance(value, torch.SymInt | torch.SymBool)
+        return self._size_of(value.node.expr) if symbolic else int(value)
 
     def _size_of(self, expr: Any) -> int:
         if expr.is_Integer:
             return int(expr)
-        if expr not in self._sizes and expr not in self._converted:
-            if expr.is_Symbol:
-                self._sizes[expr] = self._adopt(str(expr), expr)
-            else:
-                self._converted[expr] = self._convert(expr)
-        return self._sizes[expr] if expr.is_Symbol else self._converted[expr]
+        known = self._sizes if expr.is_Symbol else self._converted
+        if expr not in known:
+            known[expr] = self._adopt(str(expr), expr) if expr.is_Symbol else self._convert(expr)
+        return known[expr]
 
     def _convert(self, expr: Any) -> int:
-        kind, terms = type(expr).__name__, expr.args
-        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
-            kind, terms = "Mul", [expr.base] * int(expr.exp)
-        kind = {"Mod": "PythonMod", "CleanDiv": "FloorDiv"}.get(kind, kind)
-        if kind in _OPERATIONS and all(term.is_integer for term in terms):
-            combine = functools.partial(_core.combine_sizes, list(_OPERATIONS).index(kind))
-            return functools.reduce(combine, map(self._size_of, terms))
-        if not self.every_size:
+        symbols = {str(s): self._size_of(s) for s in sorted(expr.free_symbols, key=str)}
+        if (size := _core.parse_size(sympy.srepr(expr), symbols)) is not None:
+            return size
+        if not self.every_size or not isinstance(expr, sympy.Expr):
             raise UnsupportedError(f"the size {expr} is not supported")
         return self._adopt(f"derived{len(self._meanings)}", expr)
 
@@ -195,15 +200,14 @@ class Fakes:
             raise UnsupportedError(f"{expr} may be negative")
         above = self._add_symbol(f"{name}_above", Max(expr, 0), 0, span.upper, hint)
         below = self._add_symbol(f"{name}_below", Max(-expr, 0), 0, -span.lower, -hint)
-        add, multiply = map(list(_OPERATIONS).index, ("Add", "Mul"))
-        size = _core.combine_sizes(add, above, _core.combine_sizes(multiply, below, -1))
+        size = _core.combine_sizes(_ADD, above, _core.combine_sizes(_MUL, below, -1))
         self._ints[size] = self._env.create_symintnode(expr, hint=hint)
         return size
 
     def _add_symbol(self, name: str, expr: Any, least: Any, most: Any, hint: int) -> int:
-        if max(hint, least) > _UNBOUNDED:
+        if max(hint, least) > UNBOUNDED:
             raise UnsupportedError(f"{expr} is too large")
-        most, hint = int(max(0, min(most, _UNBOUNDED))), max(hint, 0)
+        most, hint = int(max(0, min(most, UNBOUNDED))), max(hint, 0)
         size = _core.symbol_size(name, int(least), most, hint)
         self._ints[size] = self._env.create_symintnode(expr, hint=hint)
         self._meanings[name] = expr

@@ -53,14 +53,14 @@ def _import(call: Call) -> _core.Draft:
         importer.add_input(tensors[i])
         if i in call.numbers:
             tensor = [("self", "value", tensors[i])]
-            tensors[i] = importer.add_scalar("clone", tensor, "", layout.dtype, "")
+            tensors[i] = importer.add_number("_operator.pos", tensor, "", layout.dtype, "")
     args = renumbered(call.args, tensors.__getitem__)
     results = [layout and importer.declare("result", *layout) for layout in call.results]
     if why := importer.try_call(call.target, args, call.positional, results, ""):
         raise UnsupportedError(f"{call.target.removeprefix('torch.ops.')}: {why}")
     for result in results:
         if result is not None:
-            importer.add_output(("", "value", result))
+            importer.add_output("user_output", ("", "value", result))
     return importer.finish()
 
 

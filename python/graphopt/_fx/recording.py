@@ -174,7 +174,7 @@ class Recording:
             return len(values) - 1
 
         args = tuple(calls.encode(named, self.fakes, position_of))
-        target = f"torch.ops.{op}"
+        target = calls.name_of(op)
         return functions.Call(
             target, args, positional, tuple(given), tuple(scalars), layouts
         ), values
@@ -185,7 +185,7 @@ class Recording:
         placed = tuple(calls.renumbered(args, operands.index))
         types = [*map(self.draft.type, operands), result]
         *given, made = (Layout(dtype, shape, row_major(shape)) for dtype, shape in types)
-        call = functions.Call(f"torch.ops.{op}", placed, 0, tuple(given), (), (made,))
+        call = functions.Call(calls.name_of(op), placed, 0, tuple(given), (), (made,))
         return self.draft.add_inlined(functions.function_of(call, None), operands, "", "")[0]
 
     def _statistic(self, value: int | None, layout: Layout | None) -> int | None:
@@ -214,10 +214,11 @@ class Recording:
     def add_unknown(self, node: Node, call: str = "", sizes: Sequence[int] = ()) -> int:
         """Gives the graphopt.opaque node. Nothing uses the new versions of its operands.
 
-        With the text of a `call`, its operands are the tensors, and it has their traced strides.
+        With the text of a `call`, its operands and results are the tensors, with traced strides.
         """
         value = node.meta.get("val")
-        results = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, list | tuple) else [value]
+        results = [item for item in items if item is not None or not call]
         types = [self._type_or_none(item) for item in results]
         inputs = self.tensor_inputs(node) if call else node.all_input_nodes
         operands = [item for operand in inputs for item in self.all_values(operand)]
@@ -229,7 +230,8 @@ class Recording:
         )
         values = self.draft.results(made)[: len(types)]
         self._tokens.update(v for v, type_ in zip(values, types, strict=True) if type_ is None)
-        self._define(node, list(values))
+        own = iter(values)
+        self._define(node, [None if call and item is None else next(own) for item in items])
         return made
 
     @staticmethod

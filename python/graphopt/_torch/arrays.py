@@ -81,7 +81,7 @@ class TorchArrays:
     def note_written(self, arrays: Sequence[torch.Tensor]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
-    def lend(self, array: torch.Tensor, _: None = None) -> _core.Tensor:
+    def lend(self, array: torch.Tensor) -> _core.Tensor:
         dtype = dtype_name(array.dtype)
         array = array.detach()
         if array.data_ptr() % array.itemsize or array.is_neg() or not array.is_contiguous():

@@ -1,7 +1,8 @@
 """From an ExportedProgram or a GraphModule to a graph."""
 
+import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,21 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._borrowed import Borrowed
-from graphopt._errors import InvalidError
-from graphopt._torch.program import SYMBOLIC, Json, Program, flat_signature, to_json, value_of
+from graphopt._errors import InvalidError, UnsupportedError
+from graphopt._fx.calls import value_of
+from graphopt._fx.importing import Importing
+from graphopt._signature import kind_key
+from graphopt._torch.arrays import TorchArrays, check_plain
+from graphopt._torch.saving import add_missing_dtypes
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+# For each input that is no user's: PyTorch's word for its kind, its qualified name, whether it is
+# persistent, and the tensor.
+_Weights = Mapping[Node, tuple[str, str, bool, Any]]
 
 
 def read(program: Any, example_inputs: Sequence[Any] | None) -> tuple[_core.Graph, Borrowed]:
+    add_missing_dtypes()
     if isinstance(program, ExportedProgram):
         if example_inputs is not None:
             raise TypeError("an ExportedProgram takes no example_inputs")
@@ -48,11 +59,7 @@ def _needs_tracing(module: GraphModule) -> Node | None:
         if "val" not in node.meta and node.users and node.target is not operator.getitem:
             return node
         is_op = isinstance(node.target, torch._ops.OperatorBase) or node.target is operator.getitem
-        if (
-            node.op == "call_function"
-            and not is_op
-            and not isinstance(value, (*SYMBOLIC, int, float))
-        ):
+        if node.op == "call_function" and not is_op and not isinstance(value, _NUMBERS):
             return node
     return None
 
@@ -73,33 +80,6 @@ def _was_recorded_for(module: GraphModule, example_inputs: Sequence[Any]) -> boo
     )
 
 
-def _copy(module: GraphModule) -> tuple[Program, dict[str, tuple[str, torch.Tensor]], Any]:
-    """Makes inputs of tensor attributes, and flattens the outputs.
-
-    Also gives each such input's target and tensor, and the outputs' nesting.
-    """
-    program = Program(module, [node.meta.get("val") for node in module.graph.nodes])
-    copies: dict[Node, Node] = {}
-    attributes: dict[str, tuple[str, torch.Tensor]] = {}
-    by_target: dict[str, Node] = {}
-    nesting = None
-    for node in module.graph.nodes:
-        attribute = operator.attrgetter(node.target)(module) if node.op == "get_attr" else None
-        if node.op == "placeholder":
-            copies[node] = program.add_input(node.name, value_of(node))
-        elif isinstance(attribute, torch.Tensor):
-            if node.target not in by_target:
-                by_target[node.target] = program.add_input(node.name, attribute)
-                attributes[by_target[node.target].name] = (node.target, attribute)
-            copies[node] = by_target[node.target]
-        elif node.op == "output":
-            leaves, nesting = pytree.tree_flatten(_mutable(node.args[0]))
-            program.graph.output(torch.fx.map_arg(leaves, copies.__getitem__))
-        else:
-            copies[node] = program.add_copy(node, copies)
-    return program, attributes, nesting
-
-
 def _mutable(value: Any) -> Any:
     """With Python's containers in place of FX's."""
     if isinstance(value, dict):
@@ -109,59 +89,113 @@ def _mutable(value: Any) -> Any:
     return tuple(map(_mutable, value)) if isinstance(value, tuple) else value
 
 
+def _borrowed(name: str, tensor: Any) -> tuple[_core.Tensor, str, int]:
+    if not isinstance(tensor, torch.Tensor):
+        raise UnsupportedError(f"the constant '{name}' is a {type(tensor).__name__}, not a tensor")
+    try:
+        check_plain(tensor)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the weight '{name}': {error}") from None
+    # Under torch.compile, even a view of a real tensor would be a fake one.
+    with torch.utils._python_dispatch._disable_current_modes():
+        elements = TorchArrays("cpu").lend(tensor.detach().cpu())
+    return elements, str(tensor.untyped_storage()._cdata), tensor.storage_offset()
+
+
+def _named_tuples(spec: Any) -> Iterator[tuple[str, Sequence[str]]]:
+    if pytree.is_namedtuple_class(spec.context):
+        name = pytree.SUPPORTED_SERIALIZED_TYPES[spec.context].serialized_type_name
+        yield name, spec.context._fields
+    for child in spec.children():
+        yield from _named_tuples(child)
+
+
+def _convention(module: GraphModule, names: Sequence[str] | None, **specs: Any) -> dict[str, Any]:
+    convention: dict[str, Any] = {key: pytree.treespec_dumps(spec) for key, spec in specs.items()}
+    return convention | {
+        "arg_names": names or [],
+        "named_tuples": dict(found for spec in specs.values() for found in _named_tuples(spec)),
+        "custom": json.dumps(module.meta.get("custom", {}), skipkeys=True, default=str),
+    }
+
+
+def _import(
+    importing: Importing,
+    graph: torch.fx.Graph,
+    weights: _Weights,
+    guards: Sequence[str],
+    outputs: Sequence[tuple[Any, str, str]],
+    convention: Mapping[str, Any],
+) -> tuple[_core.Graph, Borrowed]:
+    """An output is an argument, PyTorch's word for its kind, and what it is written to or for."""
+    numbers: dict[str, str] = {}
+    firsts: dict[str, Node] = {}
+    for node in graph.nodes:
+        if node in weights:
+            kind, target, persistent, tensor = weights[node]
+            if firsts.setdefault(target, node) is node:
+                weight = target, persistent, *_borrowed(target, tensor)
+                importing.add_input(node, value_of(node), kind, weight)
+            else:
+                importing.add_same_input(node, firsts[target])
+        elif node.op == "placeholder" and (stands_for := importing.add_input(node, value_of(node))):
+            numbers[kind_key(node.name)] = stands_for
+    for guard in guards:
+        importing.add_guard(guard)
+    for node in graph.nodes:
+        if node.op == "call_function":
+            importing.add_call(node)
+    for output in outputs:
+        importing.add_output(*output)
+    draft = importing.finish(**convention)
+    for key, stands_for in numbers.items():
+        draft.set_metadata(key, stands_for)
+    return draft.graph(), Borrowed.of({target: x for _, target, _, x in weights.values()})
+
+
 def _read_exported(exported: ExportedProgram) -> tuple[_core.Graph, Borrowed]:
-    program, _, _ = _copy(exported.graph_module)
-    serializer = program.serializer
-    module = {
-        "graph": program.serialize(),
-        "signature": to_json(serializer.serialize_signature(exported.graph_signature)),
-        "module_call_graph": to_json(
-            serializer.serialize_module_call_graph(exported.module_call_graph[:1])
-        ),
-        "treespec_namedtuple_fields": to_json(serializer.treespec_namedtuple_fields),
-    }
+    graph, signature = exported.graph, exported.graph_signature
     known = {**exported.state_dict, **exported.constants}
-    weights = {
-        spec.target: known[spec.target]
-        for spec in exported.graph_signature.input_specs
-        if spec.target in known
-    }
+    weights = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        kind = spec.kind.name.lower().replace("constant_tensor", "tensor_constant")
+        if spec.target in known:
+            weights[node] = kind, spec.target, spec.persistent is not False, known[spec.target]
+        elif kind != "user_input":
+            raise UnsupportedError(f"inputs of the kind '{kind}' are not supported")
+    returned = zip(
+        pytree.tree_leaves(graph.output_node().args), signature.output_specs, strict=True
+    )
+    outputs = [(arg, spec.kind.name.lower(), spec.target or "") for arg, spec in returned]
+    call = exported.module_call_graph[0].signature
+    convention = _convention(
+        exported.graph_module, call.forward_arg_names, in_spec=call.in_spec, out_spec=call.out_spec
+    )
     guards = getattr(exported, "_guards_code", None) or ()
-    return program.read(module, weights, exported.range_constraints, guards), Borrowed.of(weights)
+    importing = Importing(graph.nodes, exported.range_constraints)
+    return _import(importing, graph, weights, guards, outputs, convention)
 
 
 def _read_module(module: GraphModule) -> tuple[_core.Graph, Borrowed]:
-    program, attributes, returned = _copy(module)
-    graph = program.serialize()
+    graph = module.graph
     buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
-    specs: dict[str, Json] = {}
-    for name, (target, tensor) in attributes.items():
-        if isinstance(tensor, torch.nn.Parameter):
-            kind = "parameter"
-        elif target in buffers and not target.startswith("_tensor_constant"):
-            kind = "buffer"
-        else:
-            kind = "tensor_constant"
-        specs[name] = {kind: {f"{kind}_name": target}}
-    names = [node.name for node in program.graph.nodes if node.op == "placeholder"]
-
-    nesting: Json = {"out_spec": pytree.treespec_dumps(returned)}
+    weights = {}
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := value_of(node), torch.nn.Parameter):
+            weights[node] = "parameter", node.target, True, tensor
+        elif isinstance(tensor, torch.Tensor):
+            is_buffer = node.target in buffers and not node.target.startswith("_tensor_constant")
+            weights[node] = "buffer" if is_buffer else "tensor_constant", node.target, True, tensor
+    leaves, returned = pytree.tree_flatten(_mutable(graph.output_node().args[0]))
+    convention = _convention(module, None, out_spec=returned)
     # Such a module flattens its own arguments.
-    if info := getattr(module.graph._codegen, "pytree_info", None):
+    if info := getattr(graph._codegen, "pytree_info", None):
         passed = info.in_spec.unflatten([0] * info.in_spec.num_leaves)
         has_keywords = (
             len(passed) == 2 and isinstance(passed[0], tuple) and isinstance(passed[1], dict)
         )
         spec = pytree.tree_structure(passed if has_keywords else (tuple(passed), {}))
-        nesting = {
-            "in_spec": program.serializer.serialize_treespec(spec),
-            "out_spec": program.serializer.serialize_treespec(info.out_spec or returned),
-            "forward_arg_names": [name for name in info.orig_args if name != "self"],
-        }
-    description = {
-        "graph": graph,
-        "signature": flat_signature(graph, names, specs),
-        "module_call_graph": [{"signature": nesting}],
-    }
-    weights = dict(attributes.values())
-    return program.read(description, weights), Borrowed.of(weights)
+        names = [name for name in info.orig_args if name != "self"]
+        convention = _convention(module, names, in_spec=spec, out_spec=info.out_spec or returned)
+    outputs = [(leaf, "user_output", "") for leaf in leaves]
+    return _import(Importing(graph.nodes), graph, weights, (), outputs, convention)

@@ -1,36 +1,124 @@
 """From a graph to an ExportedProgram."""
 
-import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import (
-    InputKind,
-    SymBoolArgument,
-    SymFloatArgument,
-    SymIntArgument,
-)
-from torch.fx import Node
+import json
+from collections.abc import Mapping
+from typing import Any
 
+import torch
+from torch._export.verifier import load_verifier
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as specs
+from torch.fx import Node
+from torch.utils._pytree import treespec_loads
+
+from graphopt import _core
+from graphopt._fx.building import Building
+from graphopt._fx.stored import Json
 from graphopt._signature import Signature, Slot
-from graphopt._torch.serializer import load_program
+from graphopt._torch.saving import add_missing_dtypes
 
 _aten = torch.ops.aten
+_INPUT_KINDS = {
+    "parameter": specs.InputKind.PARAMETER,
+    "buffer": specs.InputKind.BUFFER,
+    "tensor_constant": specs.InputKind.CONSTANT_TENSOR,
+}
+_NUMBERS = {
+    torch.SymInt: specs.SymIntArgument,
+    torch.SymFloat: specs.SymFloatArgument,
+    torch.SymBool: specs.SymBoolArgument,
+}
 
 
-def write(archive: bytes, signature: Signature) -> ExportedProgram:
-    program = load_program(archive)
-    if not any(slot.is_number for slot in signature.slots):
-        return program
-    graph = program.graph
-    nodes = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
-    for spec, slot in zip(specs, signature.slots, strict=True):
+def write(graph: _core.Graph, rules: _core.Registry, signature: Signature) -> ExportedProgram:
+    add_missing_dtypes()
+    text, symbols, weights = graph.describe(rules)
+    program = json.loads(text)
+    stored = program["graph_module"]
+    inputs, outputs = (
+        [next(iter(spec.items())) for spec in stored["signature"][key]]
+        for key in ("input_specs", "output_specs")
+    )
+    building = Building(dict(zip(program["range_constraints"], symbols, strict=True)))
+    module = building.module(stored["graph"], [spec.get("name", "") for _, spec in inputs])
+    given = list(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    passed = [node for node, (kind, _) in given if kind not in _INPUT_KINDS]
+    for node, slot in zip(passed, signature.slots, strict=True):
         if slot.is_number:
-            node = nodes[spec.arg.name]
             _take_number(node, slot)
-            kinds = {torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}
-            spec.arg = kinds.get(type(node.meta["val"]), SymIntArgument)(node.name)
-    program.graph_module.recompile()
-    return program
+    module.meta = {key: json.loads(held) for key, held in stored["metadata"].items()}
+    module.meta["treespec_namedtuple_fields"] = {
+        name: held["field_names"] for name, held in stored["treespec_namedtuple_fields"].items()
+    }
+
+    input_specs = [
+        specs.InputSpec(
+            _INPUT_KINDS.get(kind, specs.InputKind.USER_INPUT),
+            _argument(node),
+            _target(spec),
+            spec.get("persistent"),
+        )
+        for node, (kind, spec) in given
+    ]
+    output_specs = [
+        specs.OutputSpec(specs.OutputKind[kind.upper()], _argument(arg), _target(spec))
+        for arg, (kind, spec) in zip(module.graph.output_node().args[0], outputs, strict=True)
+    ]
+    state, constants = _weights(input_specs, [node.meta["val"] for node, _ in given], weights)
+    call = stored["module_call_graph"][0]["signature"]
+    nesting = (treespec_loads(call[key]) for key in ("in_spec", "out_spec"))
+    return ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=specs.ExportGraphSignature(input_specs, output_specs),
+        state_dict=state,
+        range_constraints=building.ranges(),
+        module_call_graph=[
+            ModuleCallEntry(
+                "", ModuleCallSignature([], [], *nesting, call["forward_arg_names"] or None)
+            )
+        ],
+        constants=constants,
+        verifiers=[*map(load_verifier, program["verifiers"])],
+    )
+
+
+def _target(spec: Json) -> str | None:
+    return next((name for key, name in spec.items() if key.endswith("_name")), None)
+
+
+def _argument(arg: Any) -> Any:
+    name, value = (arg.name, arg.meta["val"]) if isinstance(arg, Node) else ("", arg)
+    if isinstance(value, torch.Tensor):
+        return specs.TensorArgument(name)
+    if type(value) in _NUMBERS:
+        return _NUMBERS[type(value)](name)
+    return specs.ConstantArgument(name, value)
+
+
+def _weights(
+    inputs: list[Any], values: list[Any], weights: Mapping[str, tuple[_core.Tensor, str]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict and the constants. They are copies, as the program may be trained."""
+    state: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
+    copies: dict[str, torch.Tensor] = {}
+    for spec, like in zip(inputs, values, strict=True):
+        if spec.target is None:
+            continue
+        elements, first = weights[spec.target]
+        if first not in copies:
+            copies[first] = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=like.device
+            )
+            if like.numel() > 0:
+                flat = torch.frombuffer(elements.bytes(), dtype=torch.uint8).view(like.dtype)
+                copies[first].copy_(flat.view(like.shape))
+        if spec.kind == specs.InputKind.PARAMETER:
+            state[spec.target] = torch.nn.Parameter(copies[first], like.requires_grad)
+        else:
+            (state if spec.persistent else constants)[spec.target] = copies[first]
+    return state, constants
 
 
 def _take_number(node: Node, slot: Slot) -> None:

@@ -7,7 +7,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from graphopt.pattern_matcher._emitter import Emitter
+from graphopt._fx.emitter import Emitter
 
 
 def _storages(node: Node) -> Iterator[int]:

@@ -16,13 +16,13 @@ from torch.fx import Node
 
 from graphopt import _core, _registry
 from graphopt._errors import Error, UnsupportedError
+from graphopt._fx.emitter import Emitter
 from graphopt._fx.fakes import Fakes
 from graphopt._fx.recording import Recording, mutates, operands_of
-from graphopt.pattern_matcher._emitter import Emitter
 from graphopt.pattern_matcher._host import Host
 from graphopt.pattern_matcher._layouts import Layouts
 from graphopt.pattern_matcher._rule import Rule, with_rules
-from graphopt.pattern_matcher._tracing import ATEN, EXPORT, INDUCTOR
+from graphopt.pattern_matcher._tracing import ATEN, EXPORT, INDUCTOR, inductor_decompositions
 
 logger = logging.getLogger("graphopt")
 
@@ -144,7 +144,7 @@ class Rewriting(Host):
         """Adds the new nodes and rewires the others. Gives both in the order of the copy."""
         recording, draft = self._recording, self._recording.draft
         by_name = {node.name: node for node in old_nodes}
-        emitter = Emitter(self._graph, recording.fakes)
+        emitter = Emitter(self._graph, recording.fakes, inductor_decompositions())
 
         layouts = Layouts(by_name.values(), self._removable, emitter)
         current = dict(self._of_value)

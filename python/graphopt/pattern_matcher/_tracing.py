@@ -192,9 +192,8 @@ def _record(module: GraphModule, fakes: Fakes) -> Trace:
             except Error as error:
                 if not isinstance(node.target, torch._ops.OpOverload):
                     raise UnsupportedError(f"it computes a number by {node.name}") from error
-                recording.add_unknown(
-                    node, *unknown.write(node, recording.tensor_inputs(node), fakes)
-                )
+                position_of = recording.tensor_inputs(node).index
+                recording.add_unknown(node, *unknown.write(node, position_of, fakes))
                 reasons.append(f"graphopt cannot match {node.target}: {error}")
     canonical = recording.draft.copy()
     canonical.canonicalize()

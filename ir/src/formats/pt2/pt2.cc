@@ -1,9 +1,6 @@
 // The signature of the program that torch.export.save writes: its inputs, guards and outputs.
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "ir/internal/formats/pt2_convention.h"
 #include "ir/src/formats/pt2/pt2_reader.h"
 #include "ir/src/formats/pt2/pt2_values.h"
 
@@ -25,10 +22,26 @@ absl::StatusOr<std::vector<std::pair<Json, Json>>> Paired(const Json& spec_list,
   return pairs;
 }
 
-// PyTorch names an input after its path among the arguments, in lower case and joined by '_'.
-std::string Letters(std::string name) {
-  std::erase_if(name, [](char c) { return !absl::ascii_isalnum(c); });
-  return absl::AsciiStrToLower(name);
+std::vector<Json> ItemsOf(const Json& list) { return list.Items().value_or(std::vector<Json>{}); }
+
+std::vector<std::string> StringsOf(const Json& list) {
+  std::vector<std::string> texts;
+  for (const Json& text : ItemsOf(list)) texts.emplace_back(text.String().value_or(""));
+  return texts;
+}
+
+Convention NestingOf(const Json& module) {
+  Convention nesting;
+  nesting.custom = module["metadata"]["custom"].String().value_or("");
+  const std::vector<Json> modules = ItemsOf(module["module_call_graph"]);
+  if (modules.empty()) return nesting;
+  const Json signature = modules[0]["signature"];
+  nesting.in_spec = signature["in_spec"].String().value_or("");
+  nesting.out_spec = signature["out_spec"].String().value_or("");
+  nesting.forward_arg_names = StringsOf(signature["forward_arg_names"]);
+  for (const Json& type : ItemsOf(module["treespec_namedtuple_fields"]))
+    nesting.named_tuples.emplace_back(type.key(), StringsOf(type["field_names"]));
+  return nesting;
 }
 
 }  // namespace
@@ -42,20 +55,19 @@ absl::StatusOr<Graph> Pt2Reader::Run() {
   GO_ASSIGN_OR_RETURN(const auto inputs,
                       Paired(module["signature"]["input_specs"], module["graph"]["inputs"]));
   for (const auto& [spec, arg] : inputs) GO_RETURN_IF_ERROR(ReadInput(spec, arg));
-  GO_RETURN_IF_ERROR(ReadGuards(program));
+  for (const Json& guard : ItemsOf(program["guards_code"])) {
+    GO_ASSIGN_OR_RETURN(const std::string_view text, guard.String());
+    GO_RETURN_IF_ERROR(importer_.AddInputGuard(text, sizes_.symbols()));
+  }
   GO_RETURN_IF_ERROR(ReadNodes(0));
   GO_ASSIGN_OR_RETURN(const auto outputs,
                       Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
   for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));
-  GO_RETURN_IF_ERROR(importer_.Finish());
+  GO_RETURN_IF_ERROR(importer_.FinishProgram(NestingOf(module)));
   for (const Symbol& symbol : SymbolsOf(graph_)) {
     if (!sized_.contains(symbol))
       return Unimplemented("the size ", symbol.name, " depends on a tensor's values");
   }
-  const auto storage_of = [&](std::string_view name) {
-    return importer_.StorageOf(scope_.names.at(name).value()).index;
-  };
-  KeepCallingConvention(program, storage_of, graph_);
   return std::move(graph_);
 }
 
@@ -65,7 +77,9 @@ absl::Status Pt2Reader::EnterGraph(const Json& graph) {
   for (const Json& meta : metas) {
     GO_ASSIGN_OR_RETURN(RecordedTensor tensor,
                         At(ReadTensorMeta(meta.key(), meta, &sizes_), "'", meta.key(), "'"));
-    scope_.names[meta.key()] = importer_.Declare(std::move(tensor));
+    const ValueId declared = importer_.DeclareTensor(std::move(tensor));
+    scope_.names[meta.key()] = declared;
+    if (meta["requires_grad"].Bool().value_or(false)) requiring_grad_.insert(declared);
   }
   return absl::OkStatus();
 }
@@ -76,26 +90,13 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
     return Unimplemented("an input is a number that may vary; pass it as a tensor, or fix it");
   }
   GO_ASSIGN_OR_RETURN(const Arg arg, At(ReadArg(recorded), "input"));
-  if (!arg.is_value()) {
-    if (arg.kind() == Arg::Kind::kValues) return Invalid("an input is a list of tensors");
-    const std::string name(spec["name"].String().value_or(""));
-    return graph_
-        .AddInput({.name = name.empty() ? Cat("input_", graph_.inputs().size()) : name,
-                   .kind = Input::Kind::kFixed,
-                   .fixed = arg},
-                  {})
-        .status();
-  }
-  Input input{.name = importer_.recorded(arg.value()).name};
-  for (const int64_t size : importer_.recorded(arg.value()).type().shape)
-    CollectSymbols(size, sized_);
+  if (!arg.is_value())
+    return importer_.AddFixedInput(std::string(spec["name"].String().value_or("")), arg);
+  const RecordedTensor& tensor = importer_.recorded(arg.value());
+  for (const int64_t size : tensor.type().shape) CollectSymbols(size, sized_);
+  Input input;
   std::string storage;
-  if (spec.key() != "user_input") {
-    if (spec.key() == "parameter") input.kind = Input::Kind::kParameter;
-    if (spec.key() == "buffer") input.kind = Input::Kind::kBuffer;
-    if (spec.key() == "tensor_constant") input.kind = Input::Kind::kConstant;
-    if (input.kind == Input::Kind::kUser)
-      return Unimplemented("inputs of the kind '", spec.key(), "' are not supported");
+  if (spec.key() == "parameter" || spec.key() == "buffer" || spec.key() == "tensor_constant") {
     const std::string key = Cat(spec.key(), "_name");
     GO_ASSIGN_OR_RETURN(input.target, spec[key].String());
     input.persistent = spec["persistent"].Bool().value_or(true);
@@ -106,62 +107,17 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
     importer_.SetOffset(arg.value(), weight.offset);
   }
   inputs_.insert(arg.value());
-  (input.target.empty() ? user_inputs_[input.name] : weight_inputs_[input.target]) = arg.value();
-  return importer_.AddInput(std::move(input), arg.value(), storage);
-}
-
-// The guards are what the model's Python assumed of the sizes, beyond their ranges.
-absl::Status Pt2Reader::ReadGuards(const Json& program) {
-  const auto shape_named = [&](std::span<const std::string> path) -> const Ints* {
-    const Ints* found = nullptr;
-    int64_t position = 0;
-    for (const Input& input : graph_.inputs()) {
-      if (input.kind != Input::Kind::kUser && input.kind != Input::Kind::kFixed) continue;
-      const std::string name = Letters(Join(path));
-      if (input.value && (name == Letters(input.name) || name == Cat("flatargs", position))) {
-        if (found != nullptr) return nullptr;
-        found = &graph_.type(input.value).shape;
-      }
-      ++position;
-    }
-    return found;
-  };
-  // An input that came through **kwargs is L['kwargs']['x'] in a guard, but only x in the graph.
-  const auto shape_of = [&](std::span<const std::string> path) {
-    const Ints* shape = shape_named(path);
-    return shape != nullptr || path.size() < 2 ? shape : shape_named(path.subspan(1));
-  };
-  for (const Json& guard : program["guards_code"].Items().value_or(std::vector<Json>{})) {
-    GO_ASSIGN_OR_RETURN(const std::string_view text, guard.String());
-    // The others are about fixed inputs and layouts, which a run cannot vary.
-    if (sized_.empty() || text.find(".size()") == std::string_view::npos ||
-        text.find(".stride()") != std::string_view::npos ||
-        text.find(".storage_offset()") != std::string_view::npos)
-      continue;
-    if (const absl::StatusOr<int64_t> holds = sizes_.ReadGuard(text, shape_of); holds.ok()) {
-      GO_RETURN_IF_ERROR(importer_.AddGuard(*holds, Cat("the program was exported for ", text)));
-      continue;
-    }
-    for (const Symbol& symbol : sized_) {
-      GO_RETURN_IF_ERROR(importer_.AddGuard(
-          Combine(SizeOp::kEqual, *SizeOf(symbol), symbol.example),
-          Cat("only the example sizes can be run, since this guard is not understood: ", text)));
-    }
-  }
-  return absl::OkStatus();
+  const bool requires_grad = requiring_grad_.contains(arg.value());
+  return importer_.AddTensorInput(spec.key(), std::move(input), arg.value(), storage,
+                                  requires_grad);
 }
 
 absl::Status Pt2Reader::ReadOutput(const Json& spec, const Json& recorded) {
   GO_ASSIGN_OR_RETURN(const Arg arg, ReadArg(recorded));
-  if (spec.key().starts_with("gradient_to_")) graph_.metadata()["training"] = "true";
-  constexpr std::string_view kMutation = "_mutation";
-  if (!spec.key().ends_with(kMutation)) return importer_.AddOutput(arg);
-  const std::string key = Cat(spec.key().substr(0, spec.key().size() - kMutation.size()), "_name");
-  GO_ASSIGN_OR_RETURN(const std::string_view name, spec[key].String());
-  const auto& inputs = spec.key() == "user_input_mutation" ? user_inputs_ : weight_inputs_;
-  const auto input = inputs.find(std::string(name));
-  if (input == inputs.end() || !arg.is_value()) return Invalid("cannot write to '", name, "'");
-  return importer_.AddMutation(input->second, arg.value());
+  std::string target;
+  for (const std::string_view key : {"buffer_name", "parameter_name", "user_input_name"})
+    target += spec[key].String().value_or("");
+  return importer_.AddResult(spec.key(), target, arg);
 }
 
 absl::StatusOr<Graph> ReadProgram(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops) {

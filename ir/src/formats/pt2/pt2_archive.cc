@@ -1,6 +1,6 @@
 // torch 2.6 and 2.7 put the program and two pickled dicts of tensors at the top of the archive.
 // 2.8 moves them into folders, and from 2.9 each storage is a member that a JSON config describes.
-#include "ir/internal/formats/pt2_archive.h"
+#include "ir/src/formats/pt2/pt2_archive.h"
 
 #include <map>
 #include <optional>

@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "ir/internal/support/json.h"
 
 namespace graphopt {
 namespace {
@@ -28,133 +29,9 @@ bool RequiresGradByDefault(const Graph& graph, const Input& input) {
   return input.kind == Input::Kind::kParameter && IsFloat(graph.type(input.value).dtype);
 }
 
-std::vector<Json> ItemsOf(const Json& json) { return json.Items().value_or(std::vector<Json>{}); }
-
-std::string JoinStrings(const Json& list) {
-  std::vector<std::string_view> texts;
-  for (const Json& text : ItemsOf(list)) texts.push_back(text.String().value_or(""));
-  return Join(texts, ",");
-}
-
 std::vector<std::string> SplitAtCommas(const std::string& text) {
   return absl::StrSplit(text, ',', absl::SkipEmpty());
 }
-
-std::string DeviceOf(const Json& meta) {
-  const absl::StatusOr<int64_t> index = meta["device"]["index"].Int();
-  return Cat(meta["device"]["type"].String().value_or(kCpu), index.ok() ? Cat(":", *index) : "");
-}
-
-class Keeper {
- public:
-  Keeper(const Json& module, const StorageFinder& storage_of, Graph& graph)
-      : module_(module), storage_of_(storage_of), graph_(graph) {}
-
-  void Run() {
-    for (const Json& meta : ItemsOf(module_["graph"]["tensor_values"])) {
-      metas_.emplace(meta.key(), meta);
-      if (device_ == kCpu) device_ = DeviceOf(meta);
-    }
-    Keep("torch.device", device_, kCpu);
-    KeepNesting();
-    for (const Input& input : graph_.inputs()) KeepInput(input);
-    KeepOutputs();
-    KeepRecipe();
-  }
-
- private:
-  void Keep(const std::string& key, std::string_view value, std::string_view usual = "") {
-    if (value != usual) graph_.metadata()[key] = value;
-  }
-
-  // The rest of the custom metadata is the user's, and may be anything.
-  void KeepRecipe() {
-    JsonDocument document;
-    const absl::StatusOr<Json> custom =
-        ParseJson(module_["metadata"]["custom"].String().value_or("{}"), document);
-    if (custom.ok()) Keep(kRecipe, (*custom)[kCustomRecipe].String().value_or(""));
-  }
-
-  void KeepNesting() {
-    const std::vector<Json> modules = ItemsOf(module_["module_call_graph"]);
-    if (modules.empty()) return;
-    const Json signature = modules[0]["signature"];
-    for (const std::string_view key : {"in_spec", "out_spec"})
-      Keep(Cat("torch.", key), signature[key].String().value_or(""));
-    // With gradients among the outputs, PyTorch still records the nesting of the forward pass.
-    if (graph_.metadata().contains("training")) graph_.metadata().erase("torch.out_spec");
-    Keep("torch.forward_arg_names", JoinStrings(signature["forward_arg_names"]));
-    for (const Json& type : ItemsOf(module_["treespec_namedtuple_fields"]))
-      Keep(Cat(kNamedTuple, type.key()), JoinStrings(type["field_names"]));
-  }
-
-  void KeepInput(const Input& input) {
-    const auto meta = metas_.find(input.name);
-    if (!input.value || meta == metas_.end()) return;
-    if (!input.target.empty()) weights_[input.target] = input.name;
-    Keep(InputKey(input, "device"), DeviceOf(meta->second), device_);
-    const bool requires_grad = meta->second["requires_grad"].Bool().value_or(false);
-    if (requires_grad != RequiresGradByDefault(graph_, input))
-      Keep(InputKey(input, "requires_grad"), requires_grad ? "true" : "false");
-    const std::string& first = inputs_.emplace(storage_of_(input.name), input.name).first->second;
-    Keep(InputKey(input, "tied_to"), first, input.name);
-  }
-
-  std::string MutatedInput(const Json& spec) const {
-    for (const std::string_view key : {"buffer_name", "parameter_name"}) {
-      const auto weight = weights_.find(spec[key].String().value_or(""));
-      if (weight != weights_.end()) return weight->second;
-    }
-    return std::string(spec["user_input_name"].String().value_or(""));
-  }
-
-  void KeepOutputs() {
-    const std::vector<Json> specs = ItemsOf(module_["signature"]["output_specs"]);
-    const std::vector<Json> args = ItemsOf(module_["graph"]["outputs"]);
-    std::map<uint32_t, size_t> outputs;
-    // PyTorch returns an input in place of the tensor that is written to it.
-    std::map<std::string_view, std::string> mutated;
-    const std::vector<Output> returned = graph_.outputs();
-    size_t count = 0;
-    for (size_t i = 0; i < std::min(specs.size(), args.size()); ++i) {
-      const absl::StatusOr<Json> spec = specs[i].Choice();
-      if (!spec.ok()) continue;
-      const auto meta = metas_.find(args[i]["as_tensor"]["name"].String().value_or(""));
-      if (spec->key().ends_with("_mutation")) {
-        if (meta != metas_.end()) mutated[meta->first] = MutatedInput(*spec);
-        continue;
-      }
-      const size_t index = count++;
-      if (meta == metas_.end()) {
-        if (index < returned.size() && returned[index].arg.is_value())
-          Keep(OutputKey(index, "is_number"), "true");
-        continue;
-      }
-      Keep(OutputKey(index, "device"), DeviceOf(meta->second), device_);
-      Keep(OutputKey(index, "kind"), spec->key(), kUserOutput);
-      for (const std::string_view key : {"parameter_name", "user_input_name"})
-        Keep(OutputKey(index, "target"), (*spec)[key].String().value_or(""));
-      const uint32_t storage = storage_of_(meta->first);
-      if (mutated.contains(meta->first)) {
-        Keep(OutputKey(index, "shares_input"), mutated[meta->first]);
-      } else if (const auto input = inputs_.find(storage); input != inputs_.end()) {
-        Keep(OutputKey(index, "shares_input"), input->second);
-      } else {
-        Keep(OutputKey(index, "shares_output"), Cat(outputs.emplace(storage, index).first->second),
-             Cat(index));
-      }
-    }
-  }
-
-  Json module_;
-  const StorageFinder& storage_of_;
-  Graph& graph_;
-  std::string device_{kCpu};
-  std::map<std::string_view, Json> metas_;
-  std::map<std::string_view, std::string> weights_;  // the inputs' names, by target
-  // The first input of each storage.
-  std::map<uint32_t, std::string> inputs_;
-};
 
 std::string Lookup(const Graph& graph, const std::string& key, std::string_view usual = "") {
   const auto found = graph.metadata().find(key);
@@ -230,8 +107,41 @@ bool StillTied(const Input& a, const Input& b) {
 
 }  // namespace
 
-void KeepCallingConvention(const Json& program, const StorageFinder& storage_of, Graph& graph) {
-  Keeper(program["graph_module"], storage_of, graph).Run();
+void KeepConvention(const Convention& convention, Graph& graph) {
+  const auto keep = [&](const std::string& key, std::string_view value,
+                        std::string_view usual = "") {
+    if (!value.empty() && value != usual) graph.metadata()[key] = value;
+  };
+  keep("torch.device", convention.device, kCpu);
+  keep("torch.in_spec", convention.in_spec);
+  keep("torch.out_spec", convention.out_spec);
+  keep("torch.forward_arg_names", Join(convention.forward_arg_names, ","));
+  for (const auto& [type, fields] : convention.named_tuples)
+    keep(Cat(kNamedTuple, type), Join(fields, ","));
+  // The rest of the custom metadata is the user's, and may be anything.
+  JsonDocument document;
+  if (const absl::StatusOr<Json> custom = ParseJson(convention.custom, document); custom.ok())
+    keep(kRecipe, (*custom)[kCustomRecipe].String().value_or(""));
+
+  for (size_t i = 0; i < convention.inputs.size(); ++i) {
+    const Input& input = graph.inputs()[i];
+    const Convention::InputTraits& traits = convention.inputs[i];
+    if (!input.value) continue;
+    keep(InputKey(input, "device"), traits.device, convention.device);
+    if (traits.requires_grad != RequiresGradByDefault(graph, input))
+      keep(InputKey(input, "requires_grad"), traits.requires_grad ? "true" : "false");
+    keep(InputKey(input, "tied_to"), graph.inputs()[traits.tied_to].name, input.name);
+  }
+  for (size_t i = 0; i < convention.outputs.size(); ++i) {
+    const Convention::OutputTraits& traits = convention.outputs[i];
+    keep(OutputKey(i, "device"), traits.device, convention.device);
+    keep(OutputKey(i, "kind"), traits.kind, kUserOutput);
+    keep(OutputKey(i, "target"), traits.target);
+    if (traits.is_number) keep(OutputKey(i, "is_number"), "true");
+    if (traits.shared_input)
+      keep(OutputKey(i, "shares_input"), graph.inputs()[*traits.shared_input].name);
+    keep(OutputKey(i, "shares_output"), Cat(traits.shared_output), Cat(i));
+  }
 }
 
 absl::StatusOr<Convention> ConventionOf(const Graph& graph) {

@@ -1,6 +1,5 @@
 // The nodes of a .pt2 file, and their arguments.
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "ir/internal/ops/signature.h"
@@ -23,33 +22,6 @@ std::string SourceLine(std::string_view trace) {
   return Cat(path, ":", number.substr(0, number.find_first_not_of("0123456789")));
 }
 
-// The op that does to 0-D tensors what a function does to Python's scalars.
-std::string_view TensorOpFor(std::string_view function) {
-  using Pair = std::pair<std::string_view, std::string_view>;
-  constexpr auto kOps = std::to_array<Pair>({{"_operator.truediv", "div"},
-                                             {"_operator.floordiv", "floor_divide"},
-                                             {"_operator.mod", "remainder"},
-                                             {"_operator.and_", "bitwise_and"},
-                                             {"_operator.or_", "bitwise_or"},
-                                             {"_operator.pos", "clone"},
-                                             {"torch.sym_not", "logical_not"},
-                                             {"torch.sym_max", "maximum"},
-                                             {"torch.sym_min", "minimum"},
-                                             {"torch.sym_ite", "where"},
-                                             {"torch.sym_sqrt", "sqrt"},
-                                             {"torch._sym_sqrt", "sqrt"},
-                                             {"torch.sym_float", "clone"},
-                                             {"torch.sym_int", "clone"},
-                                             {"math.trunc", "clone"},
-                                             {"torch.ops.aten.item.default", "amax"},
-                                             {"torch.ops.aten._local_scalar_dense.default", "amax"},
-                                             {"torch.ops.aten.is_nonzero.default", "amax"}});
-  if (const auto* found = std::ranges::find(kOps, function, &Pair::first); found != kOps.end())
-    return found->second;
-  constexpr std::string_view kOperator = "_operator.";
-  return function.starts_with(kOperator) ? function.substr(kOperator.size()) : "";
-}
-
 }  // namespace
 
 absl::StatusOr<Arg> Pt2Reader::Lookup(const Json& name) const {
@@ -59,7 +31,7 @@ absl::StatusOr<Arg> Pt2Reader::Lookup(const Json& name) const {
   return found->second;
 }
 
-// The signature finds its tensors by name after the last node, so those names must hold.
+// The signature refers to tensors by name, so those names must hold.
 absl::Status Pt2Reader::Define(std::string_view name, const Arg& result) {
   Arg& meaning = scope_.names[name];
   if (meaning.is_value() && (!result.is_value() || inputs_.contains(meaning.value())))
@@ -165,14 +137,11 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
         sizes_.Read(scope_.graph[Cat(kind, "_values")][name], &sized_);
     if (size.ok()) return Define(name, *size);
   }
-  const std::string_view op = TensorOpFor(call.target);
-  if (!OpTable::Builtin()->Find(op))
-    return Unimplemented("unknown ops that give a number are not supported");
   GO_RETURN_IF_ERROR(ReadArguments(node, call));
   const DType dtype = kind == "sym_int"    ? DType::kI64
                       : kind == "sym_bool" ? DType::kBool
                                            : DType::kF64;
-  GO_ASSIGN_OR_RETURN(const ValueId scalar, importer_.AddScalar(op, call, name, dtype));
+  GO_ASSIGN_OR_RETURN(const ValueId scalar, importer_.AddNumber(call, name, dtype));
   return Define(name, scalar);
 }
 

@@ -1,15 +1,14 @@
 // Reads a .pt2 file's program into a graph. Shared by the files that read its parts.
 #pragma once
 
-#include <map>
 #include <set>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "ir/internal/formats/pt2_archive.h"
-#include "ir/internal/import/importer.h"
+#include "ir/internal/formats/program_importer.h"
+#include "ir/src/formats/pt2/pt2_archive.h"
 #include "ir/src/formats/pt2/pt2_sizes.h"
 
 namespace graphopt {
@@ -32,7 +31,6 @@ class Pt2Reader {
   // pt2.cc
   absl::Status EnterGraph(const Json& graph);
   absl::Status ReadInput(const Json& spec, const Json& recorded);
-  absl::Status ReadGuards(const Json& program);
   absl::Status ReadOutput(const Json& spec, const Json& recorded);
 
   // pt2_nodes.cc
@@ -58,14 +56,13 @@ class Pt2Reader {
 
   const Pt2Archive& archive_;
   Graph graph_;
-  Importer importer_{graph_};
+  ProgramImporter importer_{graph_};
   Pt2Sizes sizes_;
   Scope scope_;
   // The symbols that some tensor has as a size so far. The others are values of tensors.
   std::set<Symbol> sized_;
   std::set<ValueId> inputs_;
-  std::map<std::string, ValueId> user_inputs_;
-  std::map<std::string, ValueId> weight_inputs_;
+  std::set<ValueId> requiring_grad_;
   // The top graph's tensors, until their last uses have been noted.
   std::unordered_map<std::string_view, Arg> top_names_;
 };

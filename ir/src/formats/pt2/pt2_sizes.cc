@@ -1,220 +1,12 @@
 #include "ir/src/formats/pt2/pt2_sizes.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <utility>
 
-#include "absl/strings/numbers.h"
-#include "ir/internal/support/lexer.h"
+#include "ir/internal/formats/python_sizes.h"
 
 namespace graphopt {
 namespace {
-
-int64_t Times(int64_t a, int64_t b) { return Combine(SizeOp::kMul, a, b); }
-int64_t Not(int64_t a) { return Combine(SizeOp::kEqual, a, 0); }
-
-// Sizes pass through floats on their way to floor or ceil, as when an image is scaled by 1.5.
-// `below` is positive.
-struct Ratio {
-  int64_t above = 0;
-  int64_t below = 1;
-};
-using Result = absl::StatusOr<Ratio>;
-
-Ratio Sum(Ratio a, Ratio b) {
-  return {Combine(SizeOp::kAdd, Times(a.above, b.below), Times(b.above, a.below)),
-          Times(a.below, b.below)};
-}
-Ratio Negated(Ratio a) { return {Times(a.above, -1), a.below}; }
-int64_t Floor(Ratio a) { return Combine(SizeOp::kFloorDiv, a.above, a.below); }
-int64_t Ceil(Ratio a) { return Times(Floor(Negated(a)), -1); }
-
-// Only for a number whose products with sizes a double holds exactly, so that we round as Python.
-Result ExactRatio(double number) {
-  constexpr int64_t kScale = 1 << 12;
-  for (int64_t below = 1; below <= kScale && std::fabs(number) < kScale; below *= 2) {
-    const double above = number * static_cast<double>(below);
-    if (above == std::floor(above)) return Ratio{static_cast<int64_t>(above), below};
-  }
-  return Unimplemented("products with ", Arg(number), " are rounded");
-}
-
-Result Binary(std::string_view name, Ratio a, Ratio b) {
-  const auto is = [&](auto... names) { return ((name == names) || ...); };
-  const int64_t left = Times(a.above, b.below);
-  const int64_t right = Times(b.above, a.below);
-  const int64_t common = Times(a.below, b.below);
-  const auto whole = [&](SizeOp op) { return Ratio{Combine(op, left, right)}; };
-  if (is("Add", "+")) return Sum(a, b);
-  if (is("-")) return Sum(a, Negated(b));
-  if (is("Mul", "*", "And", "and")) return Ratio{Times(a.above, b.above), common};
-  if (is("Or", "or")) return Ratio{Not(Times(Not(a.above), Not(b.above)))};
-  if (is("FloorDiv", "CleanDiv", "//")) return whole(SizeOp::kFloorDiv);
-  if (is("CeilDiv")) return Ratio{Ceil({left, right})};
-  if (is("Mod", "PythonMod", "%")) return Ratio{Combine(SizeOp::kMod, left, right), common};
-  if (is("Min", "min", "torch.sym_min")) return Ratio{Combine(SizeOp::kMin, left, right), common};
-  if (is("Max", "max", "torch.sym_max")) return Ratio{Combine(SizeOp::kMax, left, right), common};
-  if (is("Equality", "Eq", "==")) return whole(SizeOp::kEqual);
-  if (is("Unequality", "Ne", "!=")) return Ratio{Not(whole(SizeOp::kEqual).above)};
-  if (is("StrictLessThan", "<")) return whole(SizeOp::kLess);
-  if (is("GreaterThan", ">=")) return Ratio{Not(whole(SizeOp::kLess).above)};
-  if (is("StrictGreaterThan", ">")) return Binary("<", b, a);
-  if (is("LessThan", "<=")) return Binary(">=", b, a);
-  if (is("IntTrueDiv", "FloatTrueDiv", "Rational", "/") && Decide(SizeOp::kLess, right, 0) == false)
-    return Ratio{left, right};
-  constexpr int64_t kHighestPower = 16;
-  if (is("Pow", "PowByNatural", "**") && b.below == 1 && b.above >= 0 && b.above <= kHighestPower)
-    return Ratio{Product(Ints(b.above, a.above)), Product(Ints(b.above, a.below))};
-  return Unimplemented("'", name, "' is not supported here");
-}
-
-Result Apply(std::string_view name, const std::vector<Ratio>& args) {
-  const auto is = [&](auto... names) { return ((name == names) || ...); };
-  if (args.empty()) return Invalid("'", name, "' has no arguments");
-  Ratio a = args[0];
-  if (args.size() == 1) {
-    if (is("Integer", "Float", "ToFloat", "Identity", "float", "torch.sym_float")) return a;
-    if (is("Not", "torch.sym_not")) return Ratio{Not(a.above)};
-    if (is("FloorToInt", "floor", "math.floor")) return Ratio{Floor(a)};
-    if (is("CeilToInt", "ceiling", "math.ceil")) return Ratio{Ceil(a)};
-    if (is("Abs", "abs")) return Binary("Max", a, Negated(a));
-    if (!is("TruncToInt", "TruncToFloat", "math.trunc", "int", "torch.sym_int"))
-      return Unimplemented("'", name, "' is not supported");
-    return Ratio{Combine(SizeOp::kAdd, Combine(SizeOp::kMax, Floor(a), 0),
-                         Combine(SizeOp::kMin, Ceil(a), 0))};
-  }
-  if (is("Where", "torch.sym_ite") && args.size() == 3) {
-    return Sum({Times(a.above, args[1].above), args[1].below},
-               {Times(Not(a.above), args[2].above), args[2].below});
-  }
-  for (size_t i = 1; i < args.size(); ++i) {
-    GO_ASSIGN_OR_RETURN(a, Binary(is("ModularIndexing") ? i == 1 ? "//" : "%" : name, a, args[i]));
-  }
-  return a;
-}
-
-// Both texts are Python expressions.
-class SizeParser {
- public:
-  using SymbolOf = std::function<absl::StatusOr<int64_t>(const std::string&)>;
-
-  SizeParser(std::string_view text, SymbolOf symbol_of, Pt2Sizes::ShapeOf shape_of = nullptr)
-      : lexer_(text, "<size>"), symbol_of_(std::move(symbol_of)), shape_of_(std::move(shape_of)) {}
-
-  absl::StatusOr<int64_t> Run() {
-    GO_ASSIGN_OR_RETURN(const Ratio ratio, ParseLevel(0));
-    if (lexer_.peek().kind != Token::Kind::kEnd) return lexer_.Expected("nothing more");
-    const int64_t size = Floor(ratio);
-    if (size == kBadSize || Times(size, ratio.below) != ratio.above)
-      return Unimplemented("it is not an integer, or is too large");
-    return size;
-  }
-
- private:
-  Result ParseLevel(size_t level) {
-    using Operators = std::array<std::string_view, 6>;
-    constexpr auto kLevels = std::to_array<Operators>(
-        {{"or"}, {"and"}, {"==", "!=", "<", "<=", ">", ">="}, {"+", "-"}, {"*", "/", "//", "%"}});
-    constexpr size_t kComparisons = 2;
-    if (level == kLevels.size()) return ParsePower();
-    const bool negated = level == kComparisons && lexer_.Accept("not");
-    GO_ASSIGN_OR_RETURN(Ratio left, ParseLevel(level + 1));
-    const auto is_next = [&](std::string_view symbol) { return lexer_.Sees(symbol); };
-    // A chain of comparisons means something else, and is left over.
-    for (bool more = true; more && std::ranges::any_of(kLevels[level], is_next);
-         more = level != kComparisons) {
-      const Token symbol = lexer_.Next();
-      GO_ASSIGN_OR_RETURN(const Ratio right, ParseLevel(level + 1));
-      GO_ASSIGN_OR_RETURN(left, Binary(symbol.text, left, right));
-    }
-    return negated ? Ratio{Not(left.above)} : left;
-  }
-
-  Result ParsePower() {
-    const bool negative = lexer_.Accept("-");
-    GO_ASSIGN_OR_RETURN(Ratio base, ParseAtom());
-    if (lexer_.Sees("*") && lexer_.SeesSecond("*")) {
-      lexer_.Next();
-      lexer_.Next();
-      GO_ASSIGN_OR_RETURN(const Ratio exponent, ParseAtom());
-      GO_ASSIGN_OR_RETURN(base, Binary("**", base, exponent));
-    }
-    return negative ? Negated(base) : base;
-  }
-
-  Result ParseAtom() {
-    if (lexer_.Accept("(")) {
-      GO_ASSIGN_OR_RETURN(const Ratio inner, ParseLevel(0));
-      GO_RETURN_IF_ERROR(lexer_.Expect(")"));
-      return inner;
-    }
-    if (lexer_.SeesConstant() && !lexer_.SeesSecond("(")) {
-      GO_ASSIGN_OR_RETURN(const Arg constant, lexer_.ExpectConstant());
-      double number = constant.is_number() ? constant.number() : 0;
-      if (constant.is_number() && constant.kind() != Arg::Kind::kFloat)
-        return Ratio{constant.integer()};
-      if (constant.is_number() ||
-          (constant.kind() == Arg::Kind::kString && absl::SimpleAtod(constant.text(), &number)))
-        return ExactRatio(number);
-      return Invalid("expected a number, found ", constant);
-    }
-    GO_ASSIGN_OR_RETURN(Token name, lexer_.ExpectName("a size"));
-    if (name.text == "true" || name.text == "false") return Ratio{name.text == "true" ? 1 : 0};
-    if (name.text == "L" && shape_of_) return ParseInputSize();
-    std::vector<Ratio> args;
-    const bool symbol = name.text == "Symbol";
-    const bool called = lexer_.Accept("(");
-    if (called) {
-      GO_RETURN_IF_ERROR(lexer_.List(")", [&]() -> absl::Status {
-        if (!lexer_.AcceptKeyword().empty()) return lexer_.ExpectConstant().status();
-        if (symbol) {
-          GO_ASSIGN_OR_RETURN(name.text, lexer_.ExpectString());
-        } else {
-          GO_ASSIGN_OR_RETURN(args.emplace_back(), ParseLevel(0));
-        }
-        return absl::OkStatus();
-      }));
-    }
-    if (called && !symbol) return Apply(name.text, args);
-    GO_ASSIGN_OR_RETURN(const int64_t size, symbol_of_(name.text));
-    return Ratio{size};
-  }
-
-  // What follows the L of L['batch']['ids'][0].size()[1].
-  Result ParseInputSize() {
-    std::vector<std::string> path;
-    while (path.empty() || !lexer_.Sees("(")) {
-      if (lexer_.Accept(".")) {
-        GO_ASSIGN_OR_RETURN(const Token field, lexer_.ExpectName("a field"));
-        path.push_back(field.text);
-        continue;
-      }
-      GO_RETURN_IF_ERROR(lexer_.Expect("["));
-      GO_ASSIGN_OR_RETURN(const Arg key, lexer_.ExpectConstant());
-      GO_RETURN_IF_ERROR(lexer_.Expect("]"));
-      path.push_back(key.kind() == Arg::Kind::kString ? key.text() : ToString(key));
-    }
-    constexpr std::string_view kSize = ".size";
-    if (path.back() == "size") {
-      path.pop_back();
-    } else if (path.back().ends_with(kSize)) {
-      path.back().resize(path.back().size() - kSize.size());
-    } else {
-      return Unimplemented("only sizes are supported");
-    }
-    for (const std::string_view symbol : {"(", ")"}) GO_RETURN_IF_ERROR(lexer_.Expect(symbol));
-    GO_ASSIGN_OR_RETURN(const Ints dim, lexer_.ExpectInts());
-    const Ints* shape = shape_of_(path);
-    if (shape == nullptr || dim.size() != 1 || dim[0] < 0 || dim[0] >= std::ssize(*shape))
-      return Invalid("no such input or dim");
-    return Ratio{(*shape)[dim[0]]};
-  }
-
-  Lexer lexer_;
-  SymbolOf symbol_of_;
-  Pt2Sizes::ShapeOf shape_of_;
-};
 
 Symbol SymbolFrom(const Json& program, const std::string& name) {
   const Json range = program["range_constraints"][name];
@@ -250,7 +42,7 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
   };
   std::vector<std::pair<int64_t, int64_t>> equations;
   for (const auto& [text, hint] : hints) {
-    const absl::StatusOr<int64_t> size = SizeParser(text, provisional).Run();
+    const absl::StatusOr<int64_t> size = ParsePythonSize(text, provisional);
     if (size.ok() && hint >= 0) equations.emplace_back(*size, hint);
   }
   const SizeBindings examples = SolveSizes(equations);
@@ -276,16 +68,8 @@ absl::StatusOr<int64_t> Pt2Sizes::Read(const Json& size, const std::set<Symbol>*
     return Unimplemented(name, " is no size of the program's tensors");
   };
   GO_ASSIGN_OR_RETURN(const int64_t result,
-                      At(SizeParser(text, symbol_of).Run(), "the size ", text));
+                      At(ParsePythonSize(text, symbol_of), "the size ", text));
   return known_[std::string(text)] = result;
-}
-
-absl::StatusOr<int64_t> Pt2Sizes::ReadGuard(std::string_view text, const ShapeOf& shape_of) const {
-  const auto symbol_of = [&](const std::string& name) -> absl::StatusOr<int64_t> {
-    if (symbols_.contains(name)) return symbols_.at(name);
-    return Invalid("unknown name '", name, "'");
-  };
-  return SizeParser(text, symbol_of, shape_of).Run();
 }
 
 }  // namespace graphopt

@@ -1,9 +1,9 @@
-// The symbolic sizes of a .pt2 file: SymPy's srepr of each, and the Python text of the guards.
+// The symbolic sizes of a .pt2 file.
 #pragma once
 
 #include <functional>
 #include <map>
-#include <span>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -21,10 +21,7 @@ class Pt2Sizes {
   // expression that we can compute exactly, or names a symbol outside `only`.
   absl::StatusOr<int64_t> Read(const Json& size, const std::set<Symbol>* only = nullptr) const;
 
-  // A guard such as "L['x'].size()[0] % 2 == 0", as a size that is 1 or 0. `shape_of` gives the
-  // shape of the input at a path, here {"x"}, or null.
-  using ShapeOf = std::function<const Ints*(std::span<const std::string>)>;
-  absl::StatusOr<int64_t> ReadGuard(std::string_view text, const ShapeOf& shape_of) const;
+  const SymbolScope& symbols() const { return symbols_; }
 
  private:
   SymbolScope symbols_;

@@ -46,8 +46,9 @@ absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json&
   }
   if (!tensor.layout.FitsIn(int64_t{1} << 56))
     return Invalid("bad strides ", tensor.layout.strides);
-  tensor.device =
-      Cat(meta["device"]["type"].String().value_or(""), meta["device"]["index"].Int().value_or(0));
+  tensor.device = meta["device"]["type"].String().value_or("cpu");
+  if (const absl::StatusOr<int64_t> index = meta["device"]["index"].Int(); index.ok())
+    Append(tensor.device, ":", *index);
   return tensor;
 }
 

@@ -112,7 +112,8 @@ absl::Status AddWeights(const Program& program, const Graph& graph, const Signat
   return absl::OkStatus();
 }
 
-absl::StatusOr<Pieces> Encode(const Graph& graph) {
+// Gives the program's JSON. With `members`, it adds the weights to those.
+absl::StatusOr<std::string> WriteProgram(const Graph& graph, std::vector<ZipMember>* members) {
   GO_RETURN_IF_ERROR(CheckOps(graph));
   GO_RETURN_IF_ERROR(CheckInputsAndOutputs(graph));
   GO_RETURN_IF_ERROR(CheckThatSharingIsKnown(graph));
@@ -128,17 +129,22 @@ absl::StatusOr<Pieces> Encode(const Graph& graph) {
   const std::string module = signature.Finish(bindings);
   GO_RETURN_IF_ERROR(program.sizes().status());
 
-  std::vector<ZipMember> members;
-  for (const bool in_state_dict : {true, false})
-    GO_RETURN_IF_ERROR(AddWeights(program, graph, signature, in_state_dict, members));
+  for (const bool in_state_dict : {true, false}) {
+    if (members != nullptr)
+      GO_RETURN_IF_ERROR(AddWeights(program, graph, signature, in_state_dict, *members));
+  }
   // The versions are those that torch 2.14 writes. Only its training dialect has in-place ops.
-  members.push_back(
-      {Cat(kRoot, "models/model.json"),
-       Object({{"graph_module", module},
-               {"opset_version", R"({"aten":10})"},
-               {"range_constraints", RangeConstraintsJson(SymbolsOf(graph))},
-               {"schema_version", R"({"major":8,"minor":20})"},
-               {"verifiers", List({Quoted(program.functional() ? "ATEN" : "TRAINING")})}})});
+  return Object({{"graph_module", module},
+                 {"opset_version", R"({"aten":10})"},
+                 {"range_constraints", RangeConstraintsJson(SymbolsOf(graph))},
+                 {"schema_version", R"({"major":8,"minor":20})"},
+                 {"verifiers", List({Quoted(program.functional() ? "ATEN" : "TRAINING")})}});
+}
+
+absl::StatusOr<Pieces> Encode(const Graph& graph) {
+  std::vector<ZipMember> members;
+  GO_ASSIGN_OR_RETURN(std::string program, WriteProgram(graph, &members));
+  members.push_back({Cat(kRoot, "models/model.json"), std::move(program)});
   for (const auto& [name, text] : {std::pair("data/sample_inputs/model.pt", ""),
                                    {"archive_format", "pt2"},
                                    {"archive_version", "0"},
@@ -151,6 +157,10 @@ absl::StatusOr<Pieces> Encode(const Graph& graph) {
 
 }  // namespace
 }  // namespace pt2
+
+absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph) {
+  return pt2::WriteProgram(graph, nullptr);
+}
 
 absl::StatusOr<Pieces> EncodePt2(const Graph& graph) { return pt2::Encode(graph); }
 

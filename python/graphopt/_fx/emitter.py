@@ -1,7 +1,7 @@
-"""Adds graphopt's new nodes to an FX graph, decomposed as Inductor would have them."""
+"""Adds nodes to an FX graph, each with its fake value."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from graphopt import _core
 from graphopt._errors import UnsupportedError
 from graphopt._fx import calls, unknown
 from graphopt._fx.fakes import Fakes, size_operation
-from graphopt.pattern_matcher._tracing import inductor_decompositions
 
 # What says where a node came from, and how Inductor is to treat that region.
 _INHERITED = (
@@ -29,10 +28,27 @@ _INHERITED = (
 
 
 class Emitter:
-    def __init__(self, graph: torch.fx.Graph, fakes: Fakes) -> None:
+    """`emit` and `call` trace what they add, and take it apart by `decompositions`."""
+
+    def __init__(
+        self, graph: torch.fx.Graph, fakes: Fakes, decompositions: Mapping[Any, Any] | None = None
+    ) -> None:
+        self._decompositions = decompositions
         self._graph = graph
         self._fakes = fakes
         self._sizes: dict[int, Node] = {}
+
+    def add(
+        self,
+        target: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        value: Any,
+        name: str | None = None,
+    ) -> Node:
+        node = self._graph.create_node("call_function", target, args, kwargs, name)
+        node.meta["val"] = value
+        return node
 
     def emit(
         self, view: _core.View, node: int, node_of: Callable[[int], Node], source: Node | None
@@ -59,13 +75,16 @@ class Emitter:
                 raise UnsupportedError(f"in PyTorch, {name} does not give {view.type_text(value)}")
         return results
 
-    def item(self, whole: Node, index: int) -> Node:
+    def item(self, whole: Node, index: int, name: str | None = None) -> Node:
         items = whole.meta["val"]
         if not isinstance(items, list | tuple) or items[index] is None:
             raise UnsupportedError(f"{whole.name} has no result {index} in PyTorch")
-        node = self._graph.call_function(operator.getitem, (whole, index))
-        node.meta["val"] = items[index]
-        return node
+        return self.add(operator.getitem, (whole, index), {}, items[index], name)
+
+    def number(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> Node:
+        with self._fakes.mode:
+            value = function(*torch.fx.map_arg(args, calls.value_of))
+        return self.add(function, args, {}, value, name)
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], source: Node | None
@@ -86,12 +105,13 @@ class Emitter:
                 else leaf
                 for leaf in leaves
             ]
-            return pytree.tree_leaves(function(*pytree.tree_unflatten(filled, structure)))
+            results = pytree.tree_leaves(function(*pytree.tree_unflatten(filled, structure)))
+            return [result for result in results if result is not None]
 
         with self._fakes.mode, enable_python_dispatcher(), torch.no_grad():
             # Two nodes may hold one fake tensor, which the tracer would take for one input.
             values = [node.meta["val"].detach() for node in nodes]
-            traced = make_fx(flat, inductor_decompositions())(*values, *sizes).graph
+            traced = make_fx(flat, self._decompositions)(*values, *sizes).graph
         traced.eliminate_dead_code()
         given = [*nodes, *(self._size(self._fakes.size(size)) for size in sizes)]
         copies: dict[Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), given, strict=True))
@@ -119,7 +139,7 @@ class Emitter:
             if isinstance(kind, str):
                 self._sizes[size] = self._symbol(self._fakes.integer(size))
             else:
-                self._sizes[size] = self._number(size_operation(kind), *map(self._size, operands))
+                self._sizes[size] = self.number(size_operation(kind), *map(self._size, operands))
         return self._sizes[size]
 
     def _symbol(self, symbol: torch.SymInt) -> Node:
@@ -131,15 +151,8 @@ class Emitter:
             for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 factor = isinstance(size, torch.SymInt) and size.node.expr / symbol.node.expr
                 if factor and factor.is_Integer:
-                    whole = self._number(torch.ops.aten.sym_size.int, node, dim)
+                    whole = self.number(torch.ops.aten.sym_size.int, node, dim)
                     return (
-                        whole
-                        if factor == 1
-                        else self._number(operator.floordiv, whole, int(factor))
+                        whole if factor == 1 else self.number(operator.floordiv, whole, int(factor))
                     )
         raise UnsupportedError(f"no input has the size {symbol}")
-
-    def _number(self, function: Callable[..., Any], *args: Node | int) -> Node:
-        node = self._graph.call_function(function, args)
-        node.meta["val"] = function(*torch.fx.map_arg(args, lambda arg: arg.meta["val"]))
-        return node
