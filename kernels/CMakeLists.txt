@@ -16,6 +16,7 @@ set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/small_product.c
 # A product's terms are never rounded on their own.
 set_source_files_properties(src/cpu/wide_product.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=fast;-fno-strict-aliasing;-O3")
+set_property(SOURCE src/cpu/attention_loops.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 
 include(CheckLibraryExists)
 check_library_exists(mvec _ZGVdN8v_erff "" GRAPHOPT_HAVE_LIBMVEC)

@@ -1,8 +1,11 @@
 #include "graphopt/patterns/fused_ops.h"
 
+#include <utility>
 #include <vector>
 
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/support/status.h"
+#include "patterns/internal/attention_blocks.h"
 #include "patterns/internal/driver.h"
 
 namespace graphopt {
@@ -18,7 +21,18 @@ absl::StatusOr<Report> LowerFusedOps(Graph& graph, const Registry& registry) {
     });
     if (fused && rule->InPhase(Phase::kLower)) rules.push_back(rule.get());
   }
-  return RunRules(graph, rules, {});
+  GO_ASSIGN_OR_RETURN(Report report, RunRules(graph, rules, {}));
+  std::vector<NodeId> attentions = graph.nodes();
+  std::erase_if(attentions, [&](NodeId node) { return !IsAttention(OpOf(graph, node)); });
+  if (attentions.empty()) return report;
+  for (const NodeId node : attentions)
+    GO_RETURN_IF_ERROR(ReplaceWithProducts(graph, node).status());
+  GO_ASSIGN_OR_RETURN(Report last, RunRules(graph, rules, {}));
+  for (const auto& [rule, count] : last.rules) report.rules[rule] += count;
+  report.refusals.merge(last.refusals);
+  report.nodes_after = last.nodes_after;
+  report.ops = std::move(last.ops);
+  return report;
 }
 
 }  // namespace graphopt

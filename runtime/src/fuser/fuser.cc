@@ -10,6 +10,7 @@
 #include "runtime/src/fuser/groups.h"
 #include "runtime/src/fuser/order.h"
 #include "runtime/src/fuser/writes.h"
+#include "runtime/src/plan/attentions.h"
 #include "runtime/src/plan/gemms.h"
 #include "runtime/src/plan/memory.h"
 
@@ -156,6 +157,8 @@ class Fuser {
     }
     if (const auto* gemm = std::get_if<Gemm>(&step.work))
       return Cat(ToString(*gemm), " -> ", Join(labels));
+    if (const auto* attention = std::get_if<Attention>(&step.work))
+      return Cat(ToString(*attention), " -> ", Join(labels));
     if (const Task& task = list_.tasks[group.tasks[0]]; task.work) {
       const std::string& op = graph_.op_def(task.node).name;
       std::vector<TensorType> operands(graph_.num_operands(task.node));

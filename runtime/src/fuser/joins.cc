@@ -48,6 +48,13 @@ std::optional<std::vector<Piece>> PaddedPieces(ValueId value, const StridedView&
 
 bool IsPointwise(const Graph& graph, NodeId node) { return node && graph.op_def(node).pointwise; }
 
+// A half that is a whole tensor in memory is left to a copy.
+bool IsMadeOnTheSpot(const Graph& graph, ValueId half) {
+  const NodeId node = graph.producer(half);
+  if (!node || !IsView(OpOf(graph, node))) return IsPointwise(graph, node);
+  return graph.type(half).numel() < graph.type(graph.operand(node, 0)).numel();
+}
+
 bool IsComputedWith(const Graph& graph, ValueId value) {
   for (std::vector<ValueId> seen_as = {value}; !seen_as.empty();) {
     const ValueId one = seen_as.back();
@@ -81,6 +88,7 @@ std::optional<std::vector<Piece>> PiecesOf(const Graph& graph, NodeId node) {
 }
 
 absl::Status ChooseBetweenHalves(Graph& graph) {
+  ValueId flags;  // true and false, which all choices share
   for (const NodeId node : graph.nodes()) {
     if (OpOf(graph, node) != Op::kCat || graph.num_operands(node) != 2) continue;
     const ValueId joined = graph.result(node);
@@ -88,8 +96,8 @@ absl::Status ChooseBetweenHalves(Graph& graph) {
     const ValueId first = graph.operand(node, 0);
     const ValueId second = graph.operand(node, 1);
     if (type.numel() == 0 || !IsFloat(type.dtype) || SizeBytes(type.dtype) == 1 ||
-        graph.type(first) != graph.type(second) || !IsPointwise(graph, graph.producer(first)) ||
-        !IsPointwise(graph, graph.producer(second)) || !IsComputedWith(graph, joined)) {
+        graph.type(first) != graph.type(second) || !IsMadeOnTheSpot(graph, first) ||
+        !IsMadeOnTheSpot(graph, second) || !IsComputedWith(graph, joined)) {
       continue;
     }
     const int dim = *WrapDim(graph.arg(node, 1).integer(), type.rank());
@@ -97,10 +105,12 @@ absl::Status ChooseBetweenHalves(Graph& graph) {
     // Both halves are computed at each point, so what the first loaded must still be in the cache.
     if (Product(Ints(half.begin() + dim, half.end())) > kMaxReusedRow) continue;
     half.insert(half.begin() + dim, 1);
-    Ints one(half.size() - dim, 1);
+    Ints pair(half.size() - dim, 1);
+    pair[0] = 2;
     NodeWriter add(graph, node);
-    const auto flag = [&](bool value) { return add(Op::kFull, {one, value, DType::kBool}); };
-    const ValueId is_first = add(Op::kCat, {std::vector{flag(true), flag(false)}, 0});
+    const auto flag = [&](bool value) { return add(Op::kFull, {Ints{1}, value, DType::kBool}); };
+    if (!flags) flags = add(Op::kCat, {std::vector{flag(true), flag(false)}, 0});
+    const ValueId is_first = add(Op::kReshape, {flags, pair});
     const ValueId chosen = add(Op::kWhere, {is_first, add(Op::kReshape, {first, half}),
                                             add(Op::kReshape, {second, half})});
     const ValueId whole = add(Op::kReshape, {chosen, type.shape});

@@ -21,8 +21,9 @@ struct Piece {
 // neither a cat or stack nor a box scattered into a constant.
 std::optional<std::vector<Piece>> PiecesOf(const Graph& graph, NodeId node);
 
-// Where rows are joined from two computed halves and then computed with, as a gated activation's
-// gradient is, turns the join into a choice between the halves. That needs no buffer.
+// Where rows are joined from two computed or sliced halves and then computed with, as in a rotary
+// embedding or a gated activation's gradient, turns the join into a choice between the halves. That
+// needs no buffer.
 absl::Status ChooseBetweenHalves(Graph& graph);
 
 }  // namespace graphopt

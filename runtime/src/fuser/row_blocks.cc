@@ -8,15 +8,11 @@
 
 #include "ir/internal/core/node_writer.h"
 #include "ir/internal/core/views.h"
-#include "kernels/internal/kernel.h"
+#include "patterns/internal/attention_blocks.h"
 
 namespace graphopt {
 namespace {
 
-// As in attention.rules.
-constexpr int64_t kBlockRows = 128;
-// Each block is a copy of the chain's nodes, so beyond this many the blocks grow instead.
-constexpr int64_t kMaxBlocks = 512;
 // Bounds the search, and the depth to which it recurses.
 constexpr size_t kMaxValuesSeen = 128;
 
@@ -27,7 +23,7 @@ class Chain {
       : graph_(graph), last_(last), scores_(graph.type(graph.operand(last, 0)).shape) {}
 
   bool Find() {
-    if (std::min(rows(), scores_.back()) <= 2 * kBlockRows || !IsUnscaled(last_)) return false;
+    if (block_rows() == rows() || !IsUnscaled(last_)) return false;
     if (!FromScores(graph_.operand(last_, 0))) return false;
     // The chain starts at the first products, so their operands are outside it.
     std::map<ValueId, int> uses = {{graph_.operand(last_, 0), 1}};
@@ -63,7 +59,7 @@ class Chain {
 
  private:
   int64_t rows() const { return scores_[scores_.size() - 2]; }
-  int64_t block_rows() const { return RoundUp(CeilDiv(rows(), kMaxBlocks), kBlockRows); }
+  int64_t block_rows() const { return BlockRows(rows(), scores_.back()); }
   bool HasRows(ValueId value) const {
     const Ints& shape = graph_.type(value).shape;
     return shape.size() > 1 && shape[shape.size() - 2] == rows();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/internal/ops/attend.h"
 #include "runtime/src/fuser/tasks.h"
 
 namespace graphopt {
@@ -90,16 +91,42 @@ class Chooser {
     // A put's first operand is computed straight into its result.
     for (int i = op == Op::kPut ? 1 : 0;
          (HasOwnStep(op) || op == Op::kOpaque) && i < graph_.num_operands(node); ++i) {
-      // A library reads a product's matrices and block scales through their views. All else is read
-      // densely.
-      ValueId base = graph_.operand(node, i);
-      const bool block_scales = i < 4 && graph_.type(base).dtype == DType::kE8M0;
-      while (op == Op::kGemm && (i < 2 || block_scales) && !stored_[base.index] &&
-             IsView(OpOf(graph_, graph_.producer(base)))) {
-        base = graph_.operand(graph_.producer(base), 0);
-      }
-      stored_[base.index] = true;
+      // Libraries read a product's matrices and block scales, and all of attention's operands,
+      // through their views. All else is read densely.
+      const ValueId operand = graph_.operand(node, i);
+      const bool block_scales = i < 4 && graph_.type(operand).dtype == DType::kE8M0;
+      const bool viewed = IsAttention(op) || (op == Op::kGemm && (i < 2 || block_scales));
+      const bool is_mask =
+          IsAttention(op) && operand == graph_.value_arg(node, AttendArgs(op).mask);
+      stored_[(viewed ? BehindViews(operand, is_mask) : operand).index] = true;
     }
+  }
+
+  // Whether several users read a chain of views that no strides can express, as a projection's two
+  // gradients read heads that were computed head by head. FP8 needs a layout for each anyway.
+  bool IsSharedReordering(ValueId value) const {
+    if (graph_.num_uses(value) < 2 || SizeBytes(graph_.type(value).dtype) == 1) return false;
+    std::optional<StridedView> layout = StridedView::Dense(graph_.type(value).shape);
+    while (layout && IsUnstoredView(value) && graph_.num_results(graph_.producer(value)) == 1) {
+      layout = Compose(*layout, *ViewOf(graph_, value)).view;
+      value = graph_.operand(graph_.producer(value), 0);
+    }
+    return !layout;
+  }
+
+  bool IsUnstoredView(ValueId value) const {
+    return !stored_[value.index] && IsView(OpOf(graph_, graph_.producer(value)));
+  }
+
+  // What to store for a step that reads `value` through its views. With `only_part`, that is not
+  // the whole of a computed value of which the step reads a slice.
+  ValueId BehindViews(ValueId value, bool only_part) const {
+    ValueId smallest = value;
+    while (IsUnstoredView(value) && !IsSharedReordering(value)) {
+      value = graph_.operand(graph_.producer(value), 0);
+      if (graph_.type(value).numel() <= graph_.type(smallest).numel()) smallest = value;
+    }
+    return only_part && !stored_[value.index] ? smallest : value;
   }
 
   // Finds the values whose uses all meet again in one later value, by way of pointwise ops and

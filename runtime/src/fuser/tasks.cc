@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/src/fuser/joins.h"
+#include "runtime/src/plan/attentions.h"
 #include "runtime/src/plan/block_scales.h"
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
@@ -236,6 +237,7 @@ class TaskMaker {
     if (op == Op::kOpaque) return AddHostCall();
     if (op == Op::kGemm) return AddGemm();
     if (IsConvolution(op)) return AddConvolution();
+    if (IsAttention(op)) return AddAttention();
     if (HasOwnStep(op)) return AddRoutine(op, call);
     if (std::optional<std::vector<Piece>> pieces = PiecesOf(graph_, node_)) {
       if (const ValueId whole = graph_.result(node_); stored_[whole.index])
@@ -363,8 +365,7 @@ class TaskMaker {
       list_.recomputed[value.index] = true;
   }
 
-  // Reads an operand where it is if the library can. Otherwise its producer also stores it in the
-  // preferred layout, once for all the products that want that.
+  // Reads an operand where it is if the library can, and else from a copy in the preferred layout.
   int PlaceOperand(int index, Gemm& gemm) {
     const ValueId value = graph_.operand(node_, index);
     const TensorType& type = graph_.type(value);
@@ -377,17 +378,32 @@ class TaskMaker {
         return found->first;
       }
     }
-    const StridedView layout = PreferredLayout(type.shape, index);
+    return CopyOf(value, PreferredLayout(type.shape, index));
+  }
+
+  int PlaceOperand(Attention::Role role, Attention& attention) {
+    const ValueId value = ValueOf(graph_, node_, role);
+    const auto found = FindInMemory(value);
+    const auto in_place = found ? WithLayout(attention, role, found->second) : std::nullopt;
+    if (!in_place || (*in_place != attention && !target_.Ask(*in_place).empty()))
+      return CopyOf(value, StridedView::Dense(graph_.type(value).shape));
+    attention = *in_place;
+    return found->first;
+  }
+
+  // The value's producer also stores it in this layout, once for all the steps that want that.
+  int CopyOf(ValueId value, const StridedView& layout) {
+    const auto found = FindInMemory(value);
     const auto key = [&](const StridedView& source) {
       const StridedView in_order = source.Permuted(StorageOrder(layout.strides));
       return std::vector{in_order.shape, in_order.strides, Ints{found->first, in_order.offset}};
     };
-    const std::vector<Ints> by_value = {Ints{value.index, index}};
+    const std::vector<Ints> by_value = {Ints{value.index}, layout.strides};
     int& known = copies_.try_emplace(found ? key(found->second) : by_value, -1).first->second;
     if (known < 0) {
       ComputeInCopy(value);
       known = NewBuffer(value);
-      Write(value, type.dtype, layout, known);
+      Write(value, graph_.type(value).dtype, layout, known);
     }
     return known;
   }
@@ -418,6 +434,22 @@ class TaskMaker {
     // The gradients name the output's tensor first.
     if (convolution.result != Convolution::kOutput) std::swap(operands[0], operands[1]);
     AddWork(convolution, std::move(operands), convolution.result);
+  }
+
+  void AddAttention() {
+    Attention attention = AttentionOf(graph_, node_);
+    Task task{.base = {}, .label = graph_.result(node_)};
+    task.shape = graph_.type(task.label).shape;
+    for (const Attention::Role role : Attention::kRoles) {
+      if (attention.Writes(role)) {
+        task.work_buffers.push_back(
+            task.buffers.emplace_back(Define(ValueOf(graph_, node_, role))));
+      } else if (attention.Has(role)) {
+        task.work_buffers.push_back(PlaceOperand(role, attention));
+      }
+    }
+    task.work = attention;
+    Push(std::move(task));
   }
 
   void AddRoutine(Op op, const Call& call) {

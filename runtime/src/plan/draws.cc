@@ -9,6 +9,7 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/node_writer.h"
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/draws.h"
 #include "runtime/internal/interface.h"
 #include "runtime/src/backends/reference/threefry.h"
@@ -19,7 +20,6 @@ namespace {
 // A stream has two halves, for ops that need more than 64 bits an element.
 constexpr int64_t kStreamLength = int64_t{1} << 40;
 constexpr int64_t kMaxStreams = int64_t{1} << 22;
-constexpr int kProbabilityBits = 53;
 
 // Writes the nodes that take the place of one random op, just before it.
 class Draw {
@@ -91,10 +91,14 @@ class Draw {
     return add_(OpOf(OpTable::Builtin()->Find(op)), std::move(args));
   }
 
+  void CheckCount(int64_t count) {
+    if (count > kStreamLength / 2) status_ = Unimplemented("cannot draw ", count, " numbers");
+  }
+
   // 64 bits for each element.
   ValueId Bits(const Ints& shape, int half = 0) {
     const int64_t count = Product(shape);
-    if (count > kStreamLength / 2) status_ = Unimplemented("cannot draw ", count, " numbers");
+    CheckCount(count);
     const ValueId position = add_(Op::kReshape, {add_(Op::kArange, {0, count}), shape});
     const ValueId counter = add_(Op::kAdd, {position, first_counter_ + half * kStreamLength / 2});
     return add_(Op::kRandomBits, {counter, key_});
@@ -108,10 +112,9 @@ class Draw {
   }
   ValueId Fraction(ValueId bits) { return Fraction(bits, Info(compute_).digits, compute_); }
 
-  // True with probability p. Integers are compared, so that no device can round differently.
+  // True with probability p.
   ValueId Chance(const Ints& shape, double p) {
-    const auto bound = static_cast<int64_t>(std::ldexp(p, kProbabilityBits));
-    return add_(Op::kLt, {Lowest(Bits(shape), kProbabilityBits), bound});
+    return add_(Op::kLt, {Lowest(Bits(shape), kChanceBits), ChanceBound(p)});
   }
 
   // The feature kinds keep or drop whole channels.
@@ -126,7 +129,7 @@ class Draw {
   ValueId Dropped(ValueId x, const Ints& mask_shape, double p) {
     kept_ = Chance(mask_shape, 1 - p);
     const ValueId masked = add_(Op::kMul, {Cast(x, compute_), kept_});
-    return add_(Op::kMul, {masked, p == 1 ? 0.0 : 1 / (1 - p)});
+    return add_(Op::kMul, {masked, KeptScale(p)});
   }
 
   ValueId Dropout() { return Dropped(args_[0].value(), MaskShape(), args_[1].number()); }
@@ -142,44 +145,15 @@ class Draw {
     return add_(Op::kAdd, {add_(Op::kMul, {Wide(args_[0]), add_(Op::kMul, {kept, a})}), shift});
   }
 
-  // A key or value with a head for each of the query's.
-  ValueId WithAllHeads(ValueId x) {
-    Ints shape = graph_.type(x).shape;
-    if (Named("enable_gqa") == false || type_.numel() == 0) return x;
-    const auto heads = static_cast<int>(shape.size()) - 3;
-    Ints repeated = shape;
-    const int64_t all = type_.shape[type_.rank() - 3];
-    repeated.insert(repeated.begin() + heads + 1, all / shape[heads]);
-    shape[heads] = all;
-    return add_(Op::kReshape,
-                {add_(Op::kExpand, {add_(Op::kUnsqueeze, {x, heads + 1}), repeated}), shape});
-  }
-
-  // The weights are dropped after the softmax, all in the compute type.
+  // It draws for each weight as Dropout() would, but within its own step.
   ValueId Attention() {
-    const Ints& query = graph_.type(args_[0].value()).shape;
     const Ints& key = graph_.type(args_[1].value()).shape;
-    const int64_t rows = query[query.size() - 2];
-    const int64_t columns = key[key.size() - 2];
-    const double width = static_cast<double>(std::max<int64_t>(query.back(), 1));
-    const Arg scale = Named("scale").is_none() ? Arg(1 / std::sqrt(width)) : Named("scale");
-    const ValueId keys = add_(Op::kTranspose, {Wide(WithAllHeads(args_[1].value()))});
-    ValueId scores = add_(Op::kMul, {add_(Op::kMatmul, {Wide(args_[0]), keys}), scale});
-    if (const Arg& mask = Named("attn_mask"); mask.is_value()) {
-      const bool is_bool = graph_.type(mask.value()).dtype == DType::kBool;
-      const Arg bias = is_bool ? Arg(add_(Op::kWhere, {mask, 0.0, -HUGE_VAL})) : mask;
-      scores = add_(Op::kAdd, {scores, Wide(bias)});
-    }
-    if (Named("is_causal") == true) {
-      const ValueId last_seen = add_(Op::kUnsqueeze, {add_(Op::kArange, {0, rows}), 1});
-      const ValueId seen = add_(Op::kLe, {add_(Op::kArange, {0, columns}), last_seen});
-      scores = add_(Op::kWhere, {seen, scores, -HUGE_VAL});
-    }
-    const ValueId weights = Library("_safe_softmax", {scores, -1});
-    if (!weights) return {};
-    const ValueId dropped =
-        Dropped(weights, graph_.type(weights).shape, Named("dropout_p").number());
-    return add_(Op::kMatmul, {dropped, Wide(WithAllHeads(args_[2].value()))});
+    Ints weights = type_.shape;
+    weights.back() = key[key.size() - 2];
+    CheckCount(Product(weights));
+    Args args = args_;
+    args.insert(args.end(), {key_, first_counter_});
+    return Library("graphopt.seeded_attention", std::move(args));
   }
 
   ValueId Bernoulli() {

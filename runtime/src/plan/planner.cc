@@ -6,6 +6,7 @@
 #include "runtime/src/fuser/fuser.h"
 #include "runtime/src/fuser/joins.h"
 #include "runtime/src/fuser/row_blocks.h"
+#include "runtime/src/plan/attentions.h"
 #include "runtime/src/plan/checks.h"
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
@@ -19,7 +20,8 @@ namespace {
 std::string KindOf(const Work& work) {
   if (const auto* kernel = std::get_if<Kernel>(&work)) return kernel->IsCopy() ? "copy" : "kernel";
   if (std::holds_alternative<Gemm>(work)) return "gemm";
-  if (std::holds_alternative<Convolution>(work)) return "library";
+  if (std::holds_alternative<Convolution>(work) || std::holds_alternative<Attention>(work))
+    return "library";
   if (std::holds_alternative<HostCall>(work)) return "host";
   if (std::holds_alternative<Verdict>(work)) return "";
   return std::holds_alternative<Clearing>(work) ? "copy" : "kernel";
@@ -86,6 +88,7 @@ absl::StatusOr<Plan> LegalizeAndFuse(Graph& graph, Target& target, const PlanOpt
   GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
   Fallbacks fallbacks;
   std::vector<std::string> refused;
+  GO_RETURN_IF_ERROR(LegalizeAttention(graph, target, fallbacks, refused));
   GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks, refused));
   GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks, refused));
   GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));

@@ -13,6 +13,7 @@
 #include "ir/internal/support/status.h"
 #include "kernels/internal/kernel.h"
 #include "kernels/internal/routine.h"
+#include "runtime/src/plan/attention.h"
 #include "runtime/src/plan/convolution.h"
 
 namespace graphopt {
@@ -85,8 +86,8 @@ struct Clearing {
 };
 
 // The reference device's steps have no description of their work.
-using Work =
-    std::variant<std::monostate, Kernel, Gemm, Routine, Convolution, HostCall, Verdict, Clearing>;
+using Work = std::variant<std::monostate, Kernel, Gemm, Routine, Convolution, Attention, HostCall,
+                          Verdict, Clearing>;
 
 // Starts a step, given the work's buffers, then any scratch memory, then any zeroed memory. It is
 // valid while its back end is, and one thread may use that back end's launchers at a time.

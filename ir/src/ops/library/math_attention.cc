@@ -99,6 +99,12 @@ Result Attention(Op /*op*/, const Call& call) {
   return One(Attended(call, {.query = 0, .mask = 3}, call[7].flag()));
 }
 
+Result SeededAttention(Op op, const Call& call) {
+  if (call[4].number() == 0 || call.type(8) != TensorType{DType::kI64, {}})
+    return Invalid("expected dropout, and one i64 as its seed");
+  return Attention(op, call);
+}
+
 Result FlashAttention(Op /*op*/, const Call& call) {
   return FlashResults(call, {.query = 0, .mask = 5, .dropout = 3});
 }

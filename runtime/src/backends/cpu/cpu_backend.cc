@@ -8,6 +8,7 @@
 #include "kernels/internal/cpu/block_program.h"
 #include "kernels/internal/cpu/routines.h"
 #include "runtime/src/backends/backend.h"
+#include "runtime/src/backends/cpu/cpu_attention.h"
 #include "runtime/src/backends/cpu/cpu_convolution.h"
 #include "runtime/src/backends/cpu/cpu_gemm.h"
 #include "runtime/src/run/host_memory.h"
@@ -103,6 +104,16 @@ class CpuBackend final : public Backend {
     return OneLaunch((*chosen)->cost(), true, [chosen = *chosen](std::span<void* const> buffers) {
       return chosen->Run(buffers);
     });
+  }
+
+  Selection For(const Attention& attention) {
+    if (std::string reason = CpuRefusal(attention); !reason.empty())
+      return {.refusal = {std::move(reason)}};
+    return OneLaunch({LeastTraffic(attention), CpuScratchBytes(attention, threads_)}, false,
+                     [this, attention](std::span<void* const> buffers) {
+                       RunOnCpu(attention, buffers, threads_);
+                       return absl::OkStatus();
+                     });
   }
 
   static Selection For(const Verdict& verdict) {

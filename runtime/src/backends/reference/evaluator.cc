@@ -37,6 +37,8 @@ void EvaluateBuiltin(const Frame& frame) {
     case Op::kConv:
     case Op::kConvInputGrad:
     case Op::kConvWeightGrad: return EvaluateConvolution(frame);
+    case Op::kAttend:
+    case Op::kAttendBackward: return EvaluateAttention(frame);
     default: break;
   }
   if (IsReduction(frame.op)) return EvaluateReduction(frame);

@@ -52,5 +52,6 @@ void EvaluateMatmul(const Frame& frame);
 void EvaluateNorm(const Frame& frame);
 void EvaluateIndexing(const Frame& frame);
 void EvaluateConvolution(const Frame& frame);
+void EvaluateAttention(const Frame& frame);
 
 }  // namespace graphopt::reference
