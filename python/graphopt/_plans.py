@@ -27,7 +27,7 @@ class Hooks(NamedTuple):
     planned: Callable[[list[str]], None] = lambda warnings: None
     # Gets the arguments of a call, if one that is written may share memory with another.
     may_overlap: Callable[[list[Any]], None] = lambda arguments: None
-    # Gets a call's arguments, and may give a quick test of whether others differ only in their data.
+    # Gets a call's arguments, and may give a quick test of whether others differ only in data.
     recognizer: Callable[[list[Any]], Callable[..., bool] | None] = lambda arguments: None
 
 

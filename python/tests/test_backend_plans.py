@@ -230,7 +230,7 @@ def test_weights_are_otherwise_read_in_every_call(functions, options, gradients)
 
 
 def test_a_warm_call_notices_a_weight_whose_memory_has_changed():
-    model, x = Scaled().requires_grad_(False), torch.randn(2, 8)
+    model, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(2, 8)
     optimized, shape = compiled(model), model.weight.shape
     unaligned = torch.frombuffer(bytearray(4 * shape.numel() + 1), dtype=torch.float32, offset=1)
     for data in (
