@@ -145,11 +145,14 @@ class BlockWriter {
   ValueId ByHead(ValueId grouped, int64_t width) {
     return Reshape(grouped, {batch_, heads_, rows_, width});
   }
-  // An argument's share as one matrix for each group.
+  // An argument's share as one matrix for each group. If that takes a copy of the keys or the
+  // values, all blocks share it.
   ValueId Matrices(int index) {
     const int64_t width = TypeOf(index).shape.back();
-    const ValueId by_head = HeadsSwapped(Part(index));
-    return IsByKey(index) ? Reshape(by_head, {groups_, keys_, width}) : Grouped(by_head, width);
+    if (!IsByKey(index)) return Grouped(HeadsSwapped(Part(index)), width);
+    ValueId& whole = index == AttendArgs::kKey ? key_matrices_ : value_matrices_;
+    if (!whole) whole = Reshape(HeadsSwapped(args_[index].value()), {groups_, all_keys_, width});
+    return Slice(whole, 1, 0, keys_);
   }
   ValueId Multiply(ValueId a, ValueId b) { return add_(Op::kGemm, {a, b, real_}); }
   ValueId AsOperand(ValueId by_score) { return Grouped(Cast(by_score, dtype_), keys_); }
@@ -295,6 +298,8 @@ class BlockWriter {
   const double dropout_ = args_[at_.dropout].number();
   std::optional<int64_t> lead_;
   Ints mask_shape_;  // in four dims
+  ValueId key_matrices_;
+  ValueId value_matrices_;
   // The current block: its first query, and how many queries and keys it has.
   int64_t first_ = 0;
   int64_t rows_ = queries_;

@@ -196,7 +196,9 @@ class Replacer {
     for (const NodeId view : std::views::reverse(views)) {
       Args args = graph_.args(view);
       args[0] = value;
-      value = add_(OpOf(graph_, view), std::move(args));
+      ValueId& again = widened_[{graph_.result(view), dtype}];
+      if (!again) again = add_(OpOf(graph_, view), std::move(args));
+      value = again;
     }
     return value;
   }
