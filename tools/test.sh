@@ -21,7 +21,7 @@ if [[ ${1:-} == cuda ]]; then
   python=$(tools/dev/python_env.sh newest)
   unset PYTHONDONTWRITEBYTECODE
   GRAPHOPT_REQUIRE_GPU=1 PYTHONPATH=$PWD/build/python LD_PRELOAD=$PWD/build/lib/libgraphopt_stand_in.so \
-    exec "$python" -m pytest python/tests/test_cuda.py "${@:2}"
+    exec "$python" -m pytest python/tests/test_cuda*.py "${@:2}"
 fi
 
 if [[ ${1:-} == conformance ]]; then

@@ -27,14 +27,18 @@ class Block(nn.Module):
         self.up = nn.Linear(width, 2 * width, bias=False)
         self.down = nn.Linear(2 * width, width, bias=False)
 
-    def forward(self, x, angles):
+    def forward(self, x, angles, cache=None):
+        """`cache` is a list of the earlier keys and values, to which one token's are added."""
         normed = self.attention_norm(x)
         query, key, value = (
             layer(normed).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
+        query, key = rotated(query, angles), rotated(key, angles)
+        if cache:
+            key, value = cache[:] = torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
         mixed = F.scaled_dot_product_attention(
-            rotated(query, angles), rotated(key, angles), value, is_causal=True, enable_gqa=True
+            query, key, value, is_causal=not cache, enable_gqa=True
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
@@ -56,6 +60,13 @@ class Llama(nn.Module):
         for block in self.blocks:
             x = block(x, angles)
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten())
+
+    def decode(self, token, caches):
+        """Gives the likeliest next token."""
+        x, angles = self.embedding(token), caches[0][0].shape[2] * self.frequencies
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, angles, cache)
+        return self.head(self.norm(x)).argmax(-1)
 
 
 def make_llama(**sizes):

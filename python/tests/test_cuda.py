@@ -1,9 +1,10 @@
 """CUDA tensors through the CUDA back end, on a GPU or on the stand-in, against the CPU."""
 
 import copy
+import functools
 import logging
-import os
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,33 +12,17 @@ import torch.nn.functional as F
 import torch_on_stand_in as stand_in
 from compiling import compiled, computed_by_pytorch, fresh_compiler, results_and_gradients  # noqa: F401
 from llama import Block, batch, make_llama, train
+from on_cuda import library_log, neither_waiting_nor_allocating  # noqa: F401
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphopt
 from graphopt import backend
+from graphopt.backend._placement import BETTER
 
 # Two roundings of every element, as in `graphopt verify`.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
-
-
-@pytest.fixture(autouse=True)
-def gpu(tmp_path, monkeypatch):
-    """Fails the test if a library refuses what its manual allows."""
-    if not torch.cuda.is_available():
-        assert "GRAPHOPT_REQUIRE_GPU" not in os.environ, "PyTorch finds no GPU"
-        pytest.skip("PyTorch finds no GPU")
-    if stand_in.LOADED:
-        stand_in.install()
-        stand_in.set_to("")
-    log = Path(os.environ.get("GRAPHOPT_LIBRARY_LOG", tmp_path / "answers.tsv"))
-    monkeypatch.setenv("GRAPHOPT_LIBRARY_LOG", str(log))
-    log.touch()
-    with log.open() as file:
-        file.read()
-        yield
-        assert [line for line in file if line.split("\t")[2] == "refused"] == []
 
 
 def on_gpu(values):
@@ -46,8 +31,15 @@ def on_gpu(values):
     )
 
 
-def assert_like_cpu(function, *inputs, dtype=torch.float32, dynamic=None):
-    """Results, written inputs and gradients. PyTorch must compute none of them."""
+def left_to_better_kernels():
+    """The ops that PyTorch computes, which must all be of that kind."""
+    fallbacks = [f for f in backend.report().fallbacks if "moves no data" not in f.reason]
+    assert {fallback.reason for fallback in fallbacks} <= {BETTER}
+    return [fallback.op.split(".")[1] for fallback in fallbacks if fallback.op != "getitem"]
+
+
+def assert_like_cpu(function, *inputs, dtype=torch.float32, dynamic=None, in_pytorch=()):
+    """Results, written inputs and gradients."""
     moved = copy.deepcopy(function).cuda() if isinstance(function, nn.Module) else function
     ours = results_and_gradients(compiled(moved, dynamic), on_gpu(inputs))
     theirs = results_and_gradients(function, inputs)
@@ -55,7 +47,7 @@ def assert_like_cpu(function, *inputs, dtype=torch.float32, dynamic=None):
         assert got.is_cuda and (got.dtype, got.shape) == (expected.dtype, expected.shape)
         distance = (got.cpu().double() - expected.double()).norm()
         assert distance <= TOLERANCES[dtype] * expected.double().norm()
-    assert computed_by_pytorch() == []
+    assert left_to_better_kernels() == list(in_pytorch)
 
 
 @pytest.mark.parametrize(
@@ -81,8 +73,9 @@ def test_llama_trains_in_fp8_with_the_losses_of_the_cpu(dtype, recipe):
     torch.testing.assert_close(got, expected, rtol=0.02, atol=0)
     assert got[-1] < 0.75 * got[0]
     graphs = backend.report().graphs
-    assert [(graph.kind, graph.segments) for graph in graphs] == [("forward", 1), ("backward", 1)]
-    assert len(graphs[0].fp8_converted) == 21 and computed_by_pytorch() == []
+    assert [graph.kind for graph in graphs] == ["forward", "backward"]
+    assert len(graphs[0].fp8_converted) == 21
+    assert all("attention" in op for op in left_to_better_kernels())
     # Hopper has no MX product. Every other must be cuBLASLt's, in FP8.
     notes = [note for graph in graphs for note in graph.notes]
     assert [
@@ -100,7 +93,8 @@ def test_each_attention_that_pytorch_traces_for_a_gpu(kernel):
             return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
     parts = [torch.randn(2, 24, 2, 16).bfloat16().transpose(1, 2).requires_grad_() for _ in "qkv"]
-    assert_like_cpu(attend, *parts, dtype=torch.bfloat16)
+    op = f"_scaled_dot_product_{kernel.lower()}"
+    assert_like_cpu(attend, *parts, dtype=torch.bfloat16, in_pytorch=[op, f"{op}_backward"])
 
 
 @pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
@@ -108,7 +102,9 @@ def test_convolution_and_batch_norm_train(layout):
     layout = getattr(torch, layout)
     model = nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU())
     x = torch.randn(2, 8, 6, 6).to(memory_format=layout).requires_grad_()
-    assert_like_cpu(model.to(memory_format=layout), x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        ops = ["convolution", "convolution_backward"]
+        assert_like_cpu(model.to(memory_format=layout), x, in_pytorch=ops)
 
 
 def test_norms_of_every_length_through_one_graph():
@@ -140,10 +136,57 @@ def test_inputs_that_are_written_strided_or_at_an_odd_address():
     torch.testing.assert_close(view.cpu(), whole[1::2, 1:].sin())
 
 
+def test_a_written_input_and_an_operand_of_a_product_at_odd_addresses():
+    def function(x, total):
+        return total.add_(x @ x).sum()
+
+    whole = torch.randn(35)
+    ours = whole.cuda()
+    got, expected = (
+        call(memory[1:17].view(4, 4), memory[19:].view(4, 4))
+        for call, memory in [(compiled(function), ours), (function, whole)]
+    )
+    torch.testing.assert_close((got.cpu(), ours.cpu()), (expected, whole))
+
+
+def test_attention_reads_a_cache_that_is_written_in_place():
+    def decode(keys, values, query, row, position):
+        keys.index_copy_(2, position, row * 2)
+        values.index_copy_(2, position, -row)
+        seen = torch.arange(keys.shape[2], device=row.device) <= position
+        return F.scaled_dot_product_attention(query, keys, values, seen[None]) * 2
+
+    optimized, caches = compiled(decode), [torch.randn(1, 2, 2048, 32) for _ in "kv"]
+    ours = on_gpu(caches)
+    for position in (3, 2047, 0):
+        step = torch.randn(1, 2, 1, 32), torch.randn(1, 2, 1, 32), torch.tensor([position])
+        moved = on_gpu(step)
+        torch.cuda.reset_peak_memory_stats()
+        got = optimized(*ours, *moved)
+        assert (
+            torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < ours[0].nbytes / 4
+        )
+        torch.testing.assert_close(got.cpu(), decode(*caches, *step), rtol=1e-4, atol=1e-4)
+        assert all(torch.equal(a.cpu(), b) for a, b in zip(ours, caches, strict=True))
+    assert left_to_better_kernels() == ["_scaled_dot_product_efficient_attention"]
+
+
+def test_products_follow_pytorchs_precision(library_log, request):  # noqa: F811
+    optimized, x = compiled(lambda x: x @ x), torch.randn(16, 16)
+    choose = functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    request.addfinalizer(functools.partial(choose, torch.backends.cuda.matmul.fp32_precision))
+    for precision in ("ieee", "tf32"):
+        choose(precision)
+        error = (optimized(x.cuda()).cpu() - x @ x).norm() / (x @ x).norm()
+        assert ("TF32" in library_log.read_text().splitlines()[-1]) == (precision == "tf32")
+        assert error < (2**-9 if precision == "tf32" else 1e-6)
+
+
 def test_a_scalar_on_the_host_beside_tensors_on_the_gpu():
     x, factor = torch.randn(8), torch.tensor(3.0)
     result = compiled(lambda x, factor: (x.sin() * factor).cos())(x.cuda(), factor)
     torch.testing.assert_close(result.cpu(), (x.sin() * factor).cos())
+    assert computed_by_pytorch() == []
 
 
 def test_dropout_follows_the_seed():
@@ -157,9 +200,22 @@ def test_dropout_follows_the_seed():
     assert computed_by_pytorch() == []
 
 
-def test_a_bad_index_is_an_error():
-    with pytest.raises(graphopt.InvalidError, match="out of"):
-        compiled(F.embedding)(torch.tensor([1, 7]).cuda(), torch.randn(4, 8).cuda())
+BAD_INDEX = """
+import torch
+from graphopt.backend import compile_graph
+
+embed = torch.compile(torch.nn.functional.embedding, backend=compile_graph)
+weight = torch.ones(4, 8).cuda()
+for last in (3, 4):
+    print("index", last, "gives", embed(torch.tensor([1, last]).cuda(), weight).cpu().sum().item())
+"""
+
+
+def test_a_bad_index_is_a_device_assert():
+    """That ends the CUDA context, so it gets a process of its own."""
+    done = subprocess.run([sys.executable, "-c", BAD_INDEX], capture_output=True, text=True)
+    assert "index 3 gives 16" in done.stdout and "index 4" not in done.stdout
+    assert done.returncode != 0 and "out of" in done.stdout + done.stderr
 
 
 def test_side_streams_see_results_in_their_order():
@@ -191,15 +247,19 @@ def test_an_exported_program_runs_where_it_was_recorded():
 
 @pytest.mark.skipif(not stand_in.LOADED, reason="the stand-in is not loaded")
 class TestStandIn:
-    @pytest.mark.parametrize(
-        ("settings", "message"),
-        [("fail=cublasLtCreate", "cublasLtCreate"), ("memory=1000000", "out of memory")],
-    )
-    def test_a_library_that_fails_is_an_error(self, settings, message):
+    @pytest.mark.parametrize("call", ["cublasLtMatmulAlgoGetHeuristic", "cudaLibraryLoadData"])
+    def test_a_library_that_fails_is_an_error(self, call):
         x = torch.randn(8, 8).cuda()
-        stand_in.set_to(settings)
-        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
-            compiled(lambda x: x @ x)(x)
+        stand_in.set_to(f"fail={call}")
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=call):
+            compiled(lambda x: (x @ x).sin())(x)
+
+    def test_running_out_of_memory_is_pytorchs_error_and_writes_nothing(self):
+        x = torch.ones(2**16).cuda()
+        stand_in.set_to("memory=1000000")
+        with pytest.raises(torch.OutOfMemoryError):
+            compiled(lambda x: x.neg_()[:, None] + x)(x)
+        assert x.cpu().eq(1).all()
 
     def test_a_refusal_is_a_warning_also_when_it_comes_with_a_later_shape(
         self, caplog, monkeypatch

@@ -39,13 +39,23 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
   return cudaStreamCreateWithFlags(stream, flags);
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
-  // A stream is in one capture at a time.
-  if (id != nullptr) *id = reinterpret_cast<uintptr_t>(stream);
-  return cudaStreamIsCapturing(stream, status);
+// As on a GPU, the function must make no call of CUDA's.
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+  return RunCuda(__func__, [&](Gpu& gpu) -> absl::Status {
+    GO_ASSIGN_OR_RETURN(const auto queue, gpu.StreamOf(stream));
+    return gpu.streams.Submit(*queue, [=] {
+      function(data);
+      return absl::OkStatus();
+    });
+  });
 }
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* instance, cudaGraph_t graph,
+                                 unsigned long long flags) {
+  return cudaGraphInstantiateWithFlags(instance, graph, flags);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned /*flags*/) {
   return cudaEventRecord(event, stream);

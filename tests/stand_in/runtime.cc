@@ -9,8 +9,10 @@ namespace graphopt::stand_in {
 namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local cudaStreamCaptureMode thread_capture_mode = cudaStreamCaptureModeGlobal;
 
 auto& events = *new Handles<cudaEvent_t, EmuStreams::Event>;
+auto& capture_ids = *new std::map<cudaStream_t, uint64_t>;  // by the stream that began the capture
 auto& graphs = *new Handles<cudaGraph_t, EmuStreams::Graph>;
 auto& instances = *new Handles<cudaGraphExec_t, EmuStreams::Graph>;
 
@@ -80,7 +82,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) 
 
 cudaError_t cudaMalloc(void** memory, size_t size_bytes) {
   return RunCuda(__func__, [&](Gpu& gpu) -> absl::Status {
-    GO_RETURN_IF_ERROR(gpu.streams.CheckMayAllocate("cudaMalloc"));
+    if (thread_capture_mode != cudaStreamCaptureModeRelaxed)
+      GO_RETURN_IF_ERROR(gpu.streams.CheckMayAllocate("cudaMalloc"));
     GO_ASSIGN_OR_RETURN(*memory, gpu.device.Allocate(static_cast<int64_t>(size_bytes)));
     ++gpu.counts["allocations"];
     gpu.counts["peak_bytes"] = std::max(gpu.counts["peak_bytes"], gpu.device.allocated_bytes());
@@ -209,11 +212,29 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   });
 }
 
+// Captures that overlap in time are not told apart, except on the streams that began them.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
+                                     const cudaGraphEdgeData**, size_t*) {
+  const cudaError_t error = cudaStreamIsCapturing(stream, status);
+  const std::scoped_lock lock(Gpu::Get().mutex);
+  if (id != nullptr && !capture_ids.empty())
+    *id = capture_ids.contains(stream) ? capture_ids[stream] : capture_ids.begin()->second;
+  return error;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, thread_capture_mode);
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   return RunCuda(__func__, [&](Gpu& gpu) -> absl::Status {
     using enum EmuStreams::CaptureMode;
     // The default stream cannot be captured.
     GO_ASSIGN_OR_RETURN(const auto queue, gpu.created_streams.Find(stream));
+    static uint64_t num_captures = 0;
+    capture_ids.emplace(stream, ++num_captures);
     return gpu.streams.BeginCapture(*queue, mode == cudaStreamCaptureModeGlobal    ? kGlobal
                                             : mode == cudaStreamCaptureModeRelaxed ? kRelaxed
                                                                                    : kThreadLocal);
@@ -224,6 +245,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   *graph = nullptr;
   return RunCuda(__func__, [&](Gpu& gpu) -> absl::Status {
     GO_ASSIGN_OR_RETURN(const auto queue, gpu.StreamOf(stream));
+    capture_ids.erase(stream);
     GO_ASSIGN_OR_RETURN(EmuStreams::Graph captured, gpu.streams.EndCapture(*queue));
     *graph = graphs.Add(std::make_shared<EmuStreams::Graph>(std::move(captured)));
     return absl::OkStatus();
@@ -235,6 +257,15 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* instance, cudaGraph_t
   return RunCuda(__func__, [&](Gpu&) -> absl::Status {
     GO_ASSIGN_OR_RETURN(const auto work, graphs.Find(graph));
     *instance = instances.Add(std::make_shared<EmuStreams::Graph>(*work));
+    return absl::OkStatus();
+  });
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  return RunCuda(__func__, [&](Gpu&) -> absl::Status {
+    if (nodes != nullptr) return Internal("a graph's nodes can only be counted");
+    GO_ASSIGN_OR_RETURN(const auto work, graphs.Find(graph));
+    *count = work->size();
     return absl::OkStatus();
   });
 }

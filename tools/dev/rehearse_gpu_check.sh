@@ -15,7 +15,7 @@ rehearse() {
   tools/dev/without_packages.sh "$scratch/gpu_check/run.sh" "$1" "$scratch/results" --stand-in "${@:2}" ||
     { cat "$scratch/results/$1.log" && exit 1; }
 }
-rehearse tests --cases 'test_llama*float32-delayed*' '*FLASH*' verify 'OnGpu.TakesItsPlace*' \
-  '*ConvolveWithA*'
+rehearse tests --cases 'test_llama*float32-delayed*' '*captures*delayed*' '*FLASH*' verify \
+  'OnGpu.TakesItsPlace*' '*ConvolveWithA*'
 rehearse speed --cases delayed --runners graphopt
 rehearse sanitize --cases answers '*TakesItsPlace*'
