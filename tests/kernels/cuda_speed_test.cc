@@ -6,6 +6,7 @@
 
 #include "bench/workloads.h"
 #include "kernels/internal/cuda/generator.h"
+#include "kernels/internal/cuda/integers.h"
 #include "runtime/src/backends/cuda/cuda_backend.h"
 #include "tests/support/run_support.h"
 
@@ -34,18 +35,29 @@ int LoadsInFlight(const std::string& ptx) {
   return most;
 }
 
+Plan LargePlan(const std::string& text) {
+  Graph graph = Optimized(Parse(text));
+  Must(Lower(graph, BuiltinRules()));
+  return Must(MakePlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({}))));
+}
+
+cuda::Geometry GeometryOf(const Step& step) {
+  return cuda::ChooseGeometry(cuda::NarrowIntegers(std::get<Kernel>(step.work)));
+}
+
+cuda::Module::Binary CompiledForH100(const Step& step) {
+  const std::string source = cuda::GenerateSource(std::array{&step}).text;
+  return Must(Must(cuda::LoadModule())->Compile(cuda::GpuPlatform() + source, 90));
+}
+
 void ExpectFastCode(const Workload& workload) {
   SCOPED_TRACE(workload.name);
-  Graph graph = Optimized(Parse(workload.graph));
-  Must(Lower(graph, BuiltinRules()));
-  const Plan plan = Must(MakePlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({}))));
+  const Plan plan = LargePlan(workload.graph);
   std::string all_ptx;
   for (const Step& step : plan.steps) {
     if (step.traffic.bytes_read < 1 << 20) continue;
     SCOPED_TRACE(step.description);
-    const std::string source = cuda::GenerateSource(std::array{&step}).text;
-    const cuda::Module::Binary binary =
-        Must(Must(cuda::LoadModule())->Compile(cuda::GpuPlatform() + source, 90));
+    const cuda::Module::Binary binary = CompiledForH100(step);
     EXPECT_THAT(binary.log,
                 HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"));
 
@@ -54,7 +66,7 @@ void ExpectFastCode(const Workload& workload) {
     const int registers = std::stoi(Matches(binary.log, "Used ([0-9]+) registers").at(0));
     const int64_t blocks =
         std::min<int64_t>({8, 65536 / (RoundUp(registers, 8) * cuda::kBlockThreads),
-                           CeilDiv(cuda::ChooseGeometry(std::get<Kernel>(step.work)).blocks, 132)});
+                           CeilDiv(GeometryOf(step).blocks.value, 132)});
     EXPECT_GE(blocks * cuda::kBlockThreads * LoadsInFlight(binary.ptx) * 16, 28000)
         << registers << " registers, " << blocks << " blocks";
     all_ptx += binary.ptx;
@@ -70,6 +82,63 @@ TEST(LargeKernels, LoadWideAndAheadConvertInPairsAndSpillNothing) {
 #endif
   for (const Workload& workload : bench::Fp8Workloads(4096, 4096)) ExpectFastCode(workload);
   for (const Workload& workload : bench::BatchNormWorkloads(64, 56)) ExpectFastCode(workload);
+}
+
+// From the first wide load to the barrier after it, which is one vector's work. That includes the
+// divisions that only extreme values take. The assembler makes nothing of a move or of a sign.
+TEST(LargeKernels, TakeFewInstructionsForTheGradientOfAGateInFp8) {
+#ifndef GRAPHOPT_HAVE_CUDA
+  GTEST_SKIP() << "built without the CUDA Toolkit";
+#endif
+  const Plan plan = LargePlan(R"(
+    graph(d: bf16[8192, 14336], g: bf16[8192, 14336], u: bf16[8192, 14336], s: f32[], r: f32[]) {
+      p, p_top = graphopt.quantize_amax(silu_backward(mul(d, u), g), s, e5m2, min=-57344.0, max=57344.0)
+      q, q_top = graphopt.quantize_amax(mul(d, silu(g)), r, e5m2, min=-57344.0, max=57344.0)
+      return p, t(p), p_top, q, t(q), q_top
+    })");
+  ASSERT_EQ(plan.steps.size(), 1);
+  const std::string ptx = CompiledForH100(plan.steps[0]).ptx;
+  const size_t start = ptx.find("ld.global.v4");
+  std::vector<std::string> instructions = Matches(
+      ptx.substr(start, ptx.find("bar.sync", start) - start), R"(\t(?:@!?%p\d+ )?([a-z][\w.]+)\s)");
+  std::erase_if(instructions, [](const std::string& name) {
+    return name.starts_with("mov.") || name == "neg.f32" || name == "abs.f32";
+  });
+  constexpr int kLanes = 8;
+  EXPECT_EQ(std::ranges::count(instructions, "rcp.approx.ftz.f32"), kLanes);
+  EXPECT_LE(instructions.size(), 47 * kLanes);
+}
+
+TEST(LargeKernels, KeepEightLanesBesideIndicesAndTargets) {
+  for (const char* text : {
+           R"(graph(x: bf16[32, 2048, 2048]) {
+             return softmax(where(ge(unsqueeze(arange(0, 2048), 1), arange(0, 2048)), x, -inf), -1) })",
+           R"(graph(x: bf16[32, 2048], position: i64[]) {
+             return softmax(where(le(sub(arange(0, 2048), position), 0), x, -inf), -1) })",
+           R"(graph(x: bf16[4096, 128256], target: i64[4096], d: f32[]) {
+             logs = log_softmax(cast(x, f32), -1)
+             loss, count = nll_loss_forward(logs, target, None, 1, -100)
+             back = nll_loss_backward(d, logs, target, None, 1, -100, count)
+             return loss, cast(_log_softmax_backward_data(back, logs, 1, f32), bf16) })",
+           "graph(x: bf16[32, 128256]) { return argmax(x, 1) }"}) {
+    int large = 0;
+    for (const Step& step : LargePlan(text).steps) {
+      if (step.traffic.bytes_read < 1 << 17 || step.traffic.bytes_read < step.traffic.bytes_written)
+        continue;
+      ++large;
+      EXPECT_EQ(GeometryOf(step).lanes, 8) << step.description << " of " << text;
+    }
+    EXPECT_GT(large, 0) << text;
+  }
+}
+
+TEST(LargeKernels, HaveNoMoreTilesThanAreResident) {
+  for (const int64_t columns : {1088, 4096, 14336, 40000}) {
+    const Plan plan = LargePlan(Cat("graph(x: bf16[8192, ", columns, "]) { return neg(x), t(x) }"));
+    const int64_t blocks = GeometryOf(plan.steps.at(0)).blocks.value;
+    EXPECT_LE(blocks, cuda::kResidentBlocks) << columns;
+    EXPECT_GT(blocks, cuda::kResidentBlocks / 2) << columns;
+  }
 }
 
 struct Accesses {

@@ -121,7 +121,7 @@ TEST(Emulator, CatchesADroppedBarrier) {
     const TensorMap inputs = RandomInputs(graph, 1);
     const Tensor expected = RunOn(Device::kReference, graph, inputs).at("output_0");
     const auto error = [&](const std::string& source, bool reversed) {
-      return RelativeError(Must(Launch(source, {geometry.blocks, geometry.shared_bytes},
+      return RelativeError(Must(Launch(source, {geometry.blocks.value, geometry.shared_bytes},
                                        inputs.at("x"), expected.type(), reversed)),
                            expected);
     };

@@ -5,11 +5,12 @@
 #include <map>
 #include <vector>
 
+#include "kernels/internal/cuda/numbers.h"
 #include "kernels/internal/kernel.h"
 
 namespace graphopt::cuda {
 
-// As in device/vectors.cuh.
+// As in device/arguments.cuh.
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kWarpThreads = 32;
 // More needs an opt-in for each kernel.
@@ -17,25 +18,31 @@ inline constexpr int kMaxSharedBytes = 48 * 1024;
 // Eight blocks for each of an H100's 132 multiprocessors fill it once.
 inline constexpr int64_t kResidentBlocks = int64_t{132} * 8;
 
-// The numbers are the template arguments of the skeletons in device/schedules.cuh.
+// The numbers are those of the skeletons in device/schedules.cuh.
 struct Geometry {
   // Where the blocks that share a reduction's results meet.
   struct Meeting {
-    int64_t first_byte = 0;
-    int64_t first_counter = 0;
+    Number first_byte;
+    Number first_counter;
   };
 
   bool wide_index = false;
   int lanes = 1;
   int down_lanes = 1;
-  int line_threads = 1;  // along a row
-  int tile_rows = 1;
-  int64_t pieces = 1;
-  int64_t row_blocks = 1;
-  int64_t blocks = 1;
+  Number rows;
+  Number columns;
+  Number line_threads;  // along a row
+  Number tile_rows;
+  Number pieces;
+  Number strips;
+  Number row_blocks;
+  Number blocks;
 
   // Loads that stay in registers from one pass to the next, by instruction.
   std::vector<bool> kept;
+  // For how many of a row's vectors a thread holds those and its columns' results. 0 if it has
+  // none.
+  int steps = 0;
   // A thread starts these loads, by instruction, for `batch` vectors before it works on the first.
   std::vector<bool> fetched;
   int batch = 1;
@@ -50,8 +57,17 @@ struct Geometry {
   Traffic traffic;
 };
 
-// Depends on no property of the device, so that a plan is the same on every GPU.
-Geometry ChooseGeometry(const Kernel& kernel);
+// Depends on no property of the device, so that a plan is the same on every GPU. All that
+// decides the order of a sum depends only on the kernel and on variation.expected(), and not on
+// which numbers vary.
+Geometry ChooseGeometry(const Kernel& kernel, const Variation& variation = {});
+
+// For all members of a bundle, whose size must vary. It leaves out their blocks and meetings.
+Geometry ChooseMemberGeometry(const Kernel& kernel, const Variation& variation);
+int64_t MemberBlocks(const Geometry& geometry, int64_t size);
+
+// Of what one thread or block holds of a reduction.
+int ReducerBytes(const Kernel& kernel, const Reduction& reduction);
 
 // `cap` is a power of two, and is given for any larger count.
 int PowerOfTwoAtLeast(int64_t count, int cap);

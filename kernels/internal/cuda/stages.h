@@ -1,32 +1,13 @@
 // The launches that a routine takes on a GPU.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-#include <vector>
-
+#include "kernels/internal/cuda/launches.h"
 #include "kernels/internal/routine.h"
 
 namespace graphopt::cuda {
 
-struct Stage {
-  std::string call;  // of a template in device/routines.cuh
-  int64_t blocks = 1;
-  int shared_bytes = 0;
-  // A put reads less than this if its index repeats or skips rows.
-  Traffic traffic;
-};
-
-struct Stages {
-  std::vector<Stage> list;
-  int64_t scratch_bytes = 0;
-};
-
-// Their number grows with the logarithm of a row's length, or of a put's index.
-Stages StagesOf(const Routine& routine);
-
-// The kernel of one stage. It takes its pointers as GenerateKernel()'s do.
-std::string GenerateStage(std::string_view name, const Routine& routine, int stage);
+// Their number grows with the logarithm of a row's length, or of a put's index. If `sizes_vary`,
+// their code holds no size. A put moves less than its traffic if its index repeats or skips rows.
+Launches RoutineLaunches(const Routine& routine, bool sizes_vary);
 
 }  // namespace graphopt::cuda

@@ -27,7 +27,8 @@ std::string GpuPlatform() { return Text({"platform_gpu.cuh"}); }
 std::string EmuPlatform() { return Text({"emu_host.h", "platform_emu.cuh"}); }
 
 std::string Skeletons() {
-  return Text({"scalar_ops.h", "vectors.cuh", "reductions.cuh", "schedules.cuh", "routines.cuh"}) +
+  return Text({"scalar_ops.h", "arguments.cuh", "lanes.cuh", "vectors.cuh", "reductions.cuh",
+               "meetings.cuh", "schedules.cuh", "routines.cuh"}) +
          "#line 1 \"kernels\"\nusing namespace graphopt::ops;\n";
 }
 

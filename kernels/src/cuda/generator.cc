@@ -3,27 +3,19 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "ir/internal/support/status.h"
+#include "kernels/internal/cuda/shortcuts.h"
 
 namespace graphopt::cuda {
 namespace {
 
-// A clamp differs from a maximum or minimum, which a GPU does in one instruction, only at zeros.
-bool ClampsAtNonZero(const Kernel& kernel, const Instr& instr) {
-  if (instr.primitive != Primitive::kClampMin && instr.primitive != Primitive::kClampMax)
-    return false;
-  const Instr& bound = kernel.instrs[instr.operands[1]];
-  return bound.primitive == Primitive::kConstant && bound.dtype == DType::kF32 &&
-         std::bit_cast<float>(static_cast<uint32_t>(bound.bits)) != 0;
-}
-
-std::string FunctorName(const Kernel& kernel, const Instr& instr) {
-  if (ClampsAtNonZero(kernel, instr))
-    return instr.primitive == Primitive::kClampMin ? "Maximum" : "Minimum";
+std::string FunctorName(const Instr& instr) {
   switch (instr.primitive) {
     case Primitive::kBitcast: return Cat("Bitcast<", TypeName(instr.dtype), ">");
 #define GO_PRIMITIVE(name, types) \
@@ -39,17 +31,61 @@ std::string ConstantText(DType dtype, uint64_t bits) {
              absl::StrCat(absl::Hex(bits)), "})");
 }
 
+// Whether it is a function of the math library, whose last bit no standard fixes.
+bool IsApproximate(const Instr& instr) {
+  using enum Primitive;
+  constexpr std::array kExact = {kTake,    kConvert, kBitcast,  kMaxAcross, kMaxDown, kSelect,
+                                 kAbs,     kNeg,     kFloor,    kCeil,      kRound,   kTrunc,
+                                 kSqrt,    kAdd,     kSub,      kMul,       kDiv,     kFmod,
+                                 kMaximum, kMinimum, kClampMin, kClampMax};
+  return IsFloat(instr.dtype) && std::ranges::count(kExact, instr.primitive) == 0;
+}
+
+// By instruction, whether it depends on no memory, so that a compiler might work it out.
+std::vector<bool> Foreseeable(const Kernel& kernel) {
+  std::vector<bool> known;
+  known.reserve(kernel.instrs.size());
+  const auto is_known = [&](int value) { return value < 0 || known[value]; };
+  for (const Instr& instr : kernel.instrs) {
+    known.push_back(!instr.ReadsMemory() && std::ranges::all_of(instr.operands, is_known) &&
+                    (instr.reduction < 0 || is_known(kernel.reductions[instr.reduction].value)));
+  }
+  return known;
+}
+
 class Generator {
  public:
-  Generator(const Kernel& kernel, const Geometry& geometry)
+  Generator(const Kernel& kernel, const Geometry& geometry, const Variation& variation,
+            bool bundled)
       : kernel_(kernel),
         geometry_(geometry),
-        lanes_(geometry.lanes),
+        variation_(variation),
+        bundled_(bundled),
         together_(std::ranges::any_of(kernel.instrs, &Instr::IsBlockMax)),
-        defined_(kernel.instrs.size()) {}
+        foreseeable_(Foreseeable(kernel)),
+        numbers_(bundled ? kBundleHeadWords : kernel.num_buffers + 2),
+        lanes_(geometry.lanes),
+        kept_loaded_(kernel.instrs.size()) {}
 
-  std::string Run(std::string_view name) {
-    Open("GO_KERNEL(", name, ", ", kernel_.num_buffers + 2, ") {");
+  Code KernelCode() {
+    Body();
+    return Finish("  const unsigned block = BlockIndex();\n", numbers_.end_word());
+  }
+
+  Code BundleCode(int num_words) {
+    Body();
+    return Finish(Cat("  const Member member = FindMember<", numbers_.end_word(), ", ",
+                      kMemberHeadWords + kernel_.num_buffers, ">(args, args.Number<U32>(2));\n",
+                      "  const unsigned block = BlockIndex() - member.first_block;\n"),
+                  std::max(num_words, numbers_.end_word()));
+  }
+
+ private:
+  Code Finish(std::string_view opening, int num_words) const {
+    return numbers_.Finish(Cat("{\n", opening, text_, "}\n"), num_words);
+  }
+
+  void Body() {
     Line("using Index = ", geometry_.wide_index ? "U64" : "U32", ";");
     for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
       if (kernel_.instrs[i].scope == Scope::kKernel) Define(i);
@@ -61,25 +97,26 @@ class Generator {
            geometry_.batch, "];");
     }
     ForEachReduction(Reduction::Extent::kAll, [&](int i) { Line(ReducerType(i), " r", i, ";"); });
-    if (kernel_.schedule == Kernel::Schedule::kTile) {
+    if (bundled_) {
+      MemberBody();
+    } else if (kernel_.schedule == Kernel::Schedule::kTile) {
       TileBody();
     } else {
       RowBody();
     }
     ForEachReduction(Reduction::Extent::kColumn, [&](int i) {
-      Open("S::FinishColumns(r", i, ", ", MeetingOf(i), ", [&](const auto& total, Index column) {");
+      Open("s.FinishColumns(r", i, ", ", MeetingOf(i), ", [&](const auto& total, Index column) {");
       Outputs(i);
     });
     ForEachReduction(Reduction::Extent::kAll, [&](int i) {
-      Open("FinishAll<", geometry_.blocks, ">(r", i, ", ", MeetingOf(i),
-           ", [&](const auto& total) {");
+      const std::string blocks =
+          bundled_ ? "member.blocks" : numbers_.Text(geometry_.blocks, "U32");
+      Open("FinishAll<", bundled_ ? 0 : Known(geometry_.blocks), ">(r", i, ", block, ", blocks,
+           ", ", MeetingOf(i), ", [&](const auto& total) {");
       Outputs(i);
     });
-    Close("}");
-    return std::move(text_);
   }
 
- private:
   template <typename... Parts>
   void Line(const Parts&... parts) {
     Append(text_, std::string(2 * depth_, ' '), parts..., "\n");
@@ -104,42 +141,71 @@ class Generator {
   int last_dim() const { return static_cast<int>(kernel_.dims.size()) - 1; }
   int PassOf(int value) const { return kernel_.instrs[value].pass; }
 
+  // As a skeleton's template argument.
+  static int64_t Known(Number number) { return number.varies ? 0 : number.value; }
+
+  // `field` is one of the kernel's own. All its uses share a word.
+  template <typename T>
+  const std::string& FieldText(const T& field, std::string_view type = "Index") {
+    const auto [entry, is_new] = fields_.try_emplace({&field, std::string(type)});
+    if (is_new) entry->second = numbers_.Text(variation_.Of(field), type);
+    return entry->second;
+  }
+
+  // The product of the dims from `first` up to `end`.
+  const std::string& DivisorText(int first, int end) {
+    const auto [entry, is_new] = divisors_.try_emplace({first, end});
+    if (is_new)
+      entry->second =
+          numbers_.Divisor(variation_.Extent(kernel_, first, end), geometry_.wide_index);
+    return entry->second;
+  }
+
   // In terms of the skeleton's `row` and `column`.
-  std::string Address(const Access& access) const {
+  std::string Address(const Access& access) {
     std::vector<std::string> terms;
-    if (access.offset != 0) terms.push_back(Cat("Index{", access.offset, "}"));
-    int64_t below = 1;
+    if (access.offset != 0 || variation_.Of(access.offset).varies)
+      terms.push_back(Cat("Index{", FieldText(access.offset), "}"));
     for (int dim = last_dim(); dim >= 0; --dim) {
-      if (dim == kernel_.num_row_dims - 1) below = 1;
-      if (access.strides[dim] != 0) {
-        const bool outermost = dim == 0 || dim == kernel_.num_row_dims;
-        terms.push_back(Cat(dim < kernel_.num_row_dims ? "row" : "column",
-                            below > 1 ? Cat(" / ", below) : "",
-                            outermost ? "" : Cat(" % ", kernel_.dims[dim]),
-                            access.strides[dim] > 1 ? Cat(" * ", access.strides[dim]) : ""));
-      }
-      below *= kernel_.dims[dim];
+      if (access.strides[dim] == 0) continue;
+      const bool of_rows = dim < kernel_.num_row_dims;
+      const int end = of_rows ? kernel_.num_row_dims : last_dim() + 1;
+      std::string& term = terms.emplace_back(of_rows ? "row" : "column");
+      if (dim + 1 < end) Append(term, " / ", DivisorText(dim + 1, end));
+      if (dim != 0 && dim != kernel_.num_row_dims) Append(term, " % ", DivisorText(dim, dim + 1));
+      if (access.strides[dim] > 1) Append(term, " * ", FieldText(access.strides[dim]));
     }
     return terms.empty() ? "0" : Join(terms, " + ");
   }
 
-  std::string Pointer(const Access& access, DType dtype) const {
-    return Cat("static_cast<", TypeName(dtype), "*>(args.at[", access.buffer, "]) + (",
-               Address(access), ")");
+  std::string Pointer(const Access& access, DType dtype) {
+    return Cat("static_cast<", TypeName(dtype), "*>(args.at[",
+               bundled_ ? "member.first_buffer + " : "", access.buffer, "]) + (", Address(access),
+               ")");
   }
 
-  std::string LoadText(const Access& access, DType dtype, int dim, int lanes) {
-    if (access.strides[dim] == 0) lanes = 1;
-    if (lanes == 1 || IsVectorAccess(access, dim, lanes))
-      return Cat("Load<", lanes, ">(", Pointer(access, dtype), ", ", site_++, ")");
-    return Cat("Gather<", lanes, ">(", Pointer(access, dtype), ", ", access.strides[dim], ", ",
-               site_++, ")");
+  // Of a load along `dim`.
+  static int LanesLoaded(const Access& access, int dim, int lanes) {
+    return access.strides[dim] == 0 ? 1 : lanes;
+  }
+  static bool MovesWords(const Access& access, int dim, int lanes) {
+    return LanesLoaded(access, dim, lanes) == 1 || IsVectorAccess(access, dim, lanes);
+  }
+
+  // `verb` is the function for an access that moves as words.
+  std::string LoadText(const Instr& load, int dim, int lanes, std::string_view verb = "Load") {
+    const bool whole = MovesWords(load.access, dim, lanes);
+    std::string text = Cat(whole ? verb : "Gather", "<", LanesLoaded(load.access, dim, lanes), ">(",
+                           Pointer(load.access, load.dtype), ", ");
+    if (!whole) Append(text, FieldText(load.access.strides[dim]), ", ");
+    return Cat(text, site_++, ")");
   }
 
   void StoreLine(const Access& access, DType dtype, int dim, int lanes, const std::string& values) {
     const bool whole = lanes == 1 || IsVectorAccess(access, dim, lanes);
-    Line(whole ? "Store<" : "Scatter<", lanes, ">(", Pointer(access, dtype), ", ",
-         whole ? "" : Cat(access.strides[dim], ", "), values, ", ", site_++, ");");
+    const std::string pointer = Pointer(access, dtype);
+    Line(whole ? "Store<" : "Scatter<", lanes, ">(", pointer, ", ",
+         whole ? "" : Cat(FieldText(access.strides[dim]), ", "), values, ", ", site_++, ");");
   }
 
   std::string ResultText(int reduction, std::string_view reducer, int result) const {
@@ -148,42 +214,58 @@ class Generator {
                correction == 0 ? "0" : ConstantText(DType::kF64, correction) + "[0]", ")");
   }
 
+  // Where sizes vary, a number may be a literal for one shape and an argument for the next. The
+  // result must be the same, so no compiler may evaluate an approximation in its own way.
+  std::string OperandText(const Instr& user, int operand) {
+    if (!variation_.expected() || !foreseeable_[operand] || !IsApproximate(user))
+      return Cat("v", operand);
+    if (zero_.empty()) zero_ = numbers_.Text({0, true}, "U32");
+    return Cat("Hide(v", operand, ", ", zero_, ")");
+  }
+
   std::string Expression(int index) {
     const Instr& instr = kernel_.instrs[index];
+    if (std::string shortcut = ShortcutFor(kernel_, index); !shortcut.empty()) return shortcut;
+    const std::string type = TypeName(instr.dtype);
     std::vector<std::string> operands;
     for (const int operand : instr.operands) {
-      if (operand >= 0) operands.push_back(Cat("v", operand));
+      if (operand >= 0) operands.push_back(OperandText(instr, operand));
     }
     switch (instr.primitive) {
-      case Primitive::kConstant: return ConstantText(instr.dtype, instr.bits);
+      case Primitive::kConstant:
+        if (!variation_.Of(instr.bits).varies) return ConstantText(instr.dtype, instr.bits);
+        return Cat("Constant<", type, ">(",
+                   FieldText(instr.bits, Cat("U", 8 * SizeBytes(instr.dtype))), ")");
       case Primitive::kReduced:
         return ResultText(instr.reduction, Cat("r", instr.reduction), instr.result);
-      case Primitive::kConvert:
-        return Cat("ConvertLanes<", TypeName(instr.dtype), ">(", operands[0], ")");
+      case Primitive::kConvert: return Cat("ConvertLanes<", type, ">(", operands[0], ")");
       case Primitive::kIndex: {
-        const int64_t stride = instr.access.strides.back();
-        return Cat("Indices<", stride == 0 ? 1 : lanes_, ">(", Address(instr.access), ", ", stride,
-                   ")");
+        const std::string first = Address(instr.access);
+        return Cat("Indices<", type, ", ", LanesLoaded(instr.access, last_dim(), lanes_), ">(",
+                   first, ", ", FieldText(instr.access.strides.back()), ")");
       }
-      case Primitive::kTake:
-        return Cat("Take(", Pointer(instr.access, instr.dtype), ", ", operands[0], ", ", instr.bits,
-                   ", ", site_++, ")");
+      case Primitive::kTake: {
+        const std::string source = Pointer(instr.access, instr.dtype);
+        return Cat("Take(", source, ", ", operands[0], ", ", FieldText(instr.bits, "I64"), ", ",
+                   site_++, ")");
+      }
       case Primitive::kMaxAcross: return Cat("MaxAcross<", lanes_, ">(", operands[0], ")");
       case Primitive::kMaxDown: return Cat("MaxDown<", lanes_, ">(", operands[0], ")");
       case Primitive::kLoad: break;
-      default: return Cat("Map<", FunctorName(kernel_, instr), ">(", Join(operands), ")");
+      default: return Cat("Map<", FunctorName(instr), ">(", Join(operands), ")");
     }
     if (geometry_.staged_loads.contains(index))
       return Cat("in", index, ".Get<", lanes_, ", false>(down, across)");
-    if (geometry_.fetched[index]) return Cat("Unpack(ahead", index, "[step])");
-    if (geometry_.kept[index] && defined_[index]) return Cat("kept", index, "[step]");
-    return Cat(geometry_.kept[index] ? Cat("kept", index, "[step] = ") : "",
-               LoadText(instr.access, instr.dtype, last_dim(), lanes_));
+    if (geometry_.fetched[index] && lanes_ == geometry_.lanes)
+      return Cat("Unpack(ahead", index, "[step])");
+    if (!geometry_.kept[index]) return LoadText(instr, last_dim(), lanes_);
+    return Cat(MovesWords(instr.access, last_dim(), lanes_) ? "Unpack" : "", "(kept", index,
+               "[step])");
   }
 
   void Define(int index) {
     Line("const auto v", index, " = ", Expression(index), ";");
-    defined_[index] = true;
+    if (IsSharedDivisor(kernel_, index)) Line("const SharedDivisors by", index, "(v", index, ");");
   }
 
   std::string ReducerType(int index) const {
@@ -195,10 +277,24 @@ class Generator {
   }
 
   std::string MeetingOf(int reduction) {
-    const Geometry::Meeting& meeting = geometry_.meetings[reduction];
-    return Cat("Meeting{static_cast<char*>(args.at[", kernel_.num_buffers, "]) + ",
-               meeting.first_byte, ", static_cast<U32*>(args.at[", kernel_.num_buffers + 1, "]) + ",
-               meeting.first_counter, ", ", site_++, "}");
+    std::string bytes;
+    std::string counter;
+    if (bundled_) {
+      int before = 0;
+      int all = 0;
+      for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
+        if (i == reduction) before = all;
+        all += ReducerBytes(kernel_, kernel_.reductions[i]);
+      }
+      bytes = Cat("member.first_block * ", all, " + member.blocks * ", before);
+      counter = Cat("member.index * ", kernel_.reductions.size(), " + ", reduction);
+    } else {
+      bytes = numbers_.Text(geometry_.meetings[reduction].first_byte, "I64");
+      counter = numbers_.Text(geometry_.meetings[reduction].first_counter, "I64");
+    }
+    const int scratch = bundled_ ? 0 : kernel_.num_buffers;
+    return Cat("Meeting{static_cast<char*>(args.at[", scratch, "]) + ", bytes,
+               ", static_cast<U32*>(args.at[", scratch + 1, "]) + ", counter, ", ", site_++, "}");
   }
 
   // The body of the function that receives a finished reduction as `total`.
@@ -215,7 +311,7 @@ class Generator {
   void FixedStores(int pass) {
     for (const auto& [value, access] : kernel_.stores) {
       if (!access.IsFixed() || PassOf(value) != pass) continue;
-      Open("if (BlockIndex() == 0 && ThreadIndex() == 0) {");
+      Open("if (block == 0 && ThreadIndex() == 0) {");
       StoreLine(access, kernel_.instrs[value].dtype, last_dim(), 1, Cat("v", value));
       Close("}");
     }
@@ -224,7 +320,7 @@ class Generator {
   void RowStores(int pass) {
     for (const Store& store : kernel_.stores) {
       if (!kernel_.IsPerRow(store) || PassOf(store.value) != pass) continue;
-      Open("if (active && ThreadIndex() % ", geometry_.line_threads, " == 0) {");
+      Open("if (active && s.place == 0) {");
       StoreLine(store.access, kernel_.instrs[store.value].dtype, last_dim(), 1,
                 Cat("v", store.value));
       Close("}");
@@ -236,9 +332,10 @@ class Generator {
     const Ints& strides = store.access.strides;
     const int down_dim = kernel_.num_row_dims - 1;
     std::vector<std::string> firsts;
-    if (strides.back() == 0) firsts.push_back(Cat("column % ", kernel_.dims.back(), " == 0"));
+    if (strides.back() == 0)
+      firsts.push_back(Cat("column % ", DivisorText(last_dim(), last_dim() + 1), " == 0"));
     if (down_dim >= 0 && strides[down_dim] == 0)
-      firsts.push_back(Cat("row % ", kernel_.dims[down_dim], " == 0"));
+      firsts.push_back(Cat("row % ", DivisorText(down_dim, down_dim + 1), " == 0"));
     if (!firsts.empty()) Open("if (", Join(firsts, " && "), ") {");
     StoreLine(store.access, kernel_.instrs[store.value].dtype, last_dim(),
               strides.back() == 0 ? 1 : lanes_, Cat("v", store.value));
@@ -247,12 +344,10 @@ class Generator {
 
   // The whole fetcher, and the opening of the body.
   void OpenBatch(int pass, std::string_view first_argument, std::string_view parameters) {
-    Open("S::ForEachBatch<", geometry_.batch, ">(", first_argument, ", [&](", parameters, ") {");
+    Open("s.ForEachBatch<", geometry_.batch, ">(", first_argument, ", [&](", parameters, ") {");
     for (const int i : kernel_.ElementInstrs(pass)) {
       if (!geometry_.fetched[i]) continue;
-      const Instr& instr = kernel_.instrs[i];
-      Line("ahead", i, "[step] = Fetch<", lanes_, ">(", Pointer(instr.access, instr.dtype), ", ",
-           site_++, ");");
+      Line("ahead", i, "[step] = ", LoadText(kernel_.instrs[i], last_dim(), lanes_, "Fetch"), ";");
     }
     --depth_;
     Open("}, [&](", parameters, ") {");
@@ -284,36 +379,77 @@ class Generator {
     Close();
   }
 
-  void RowBody() {
-    Line("using S = RowSchedule<Index, ", kernel_.rows(), ", ", kernel_.columns(), ", ", lanes_,
-         ", ", geometry_.line_threads, ", ", geometry_.pieces, ", ", geometry_.row_blocks, ">;");
-    ForEachReduction(Reduction::Extent::kColumn,
-                     [&](int i) { Line(ReducerType(i), " r", i, "[S::kSteps][", lanes_, "];"); });
-    Open("S::ForEachRow([&](Index row, bool active) {");
-    for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
-      const Instr& instr = kernel_.instrs[i];
-      if (!geometry_.kept[i]) continue;
-      Line("Vec<", TypeName(instr.dtype), ", ", instr.access.strides.back() == 0 ? 1 : lanes_,
-           "> kept", i, "[S::kSteps];");
+  // `opening` has the template's first arguments, and `more` any further members.
+  void DeclareSchedule(std::string_view opening, const std::vector<Number>& members,
+                       std::string_view more = "") {
+    std::vector<int64_t> known(members.size());
+    std::ranges::transform(members, known.begin(), Known);
+    std::vector<std::string> values;
+    values.reserve(members.size());
+    for (const Number member : members) values.push_back(numbers_.Text(member, "Index"));
+    Line("const ", opening, ", ", Join(known), "> s{", Join(values), more, "};");
+  }
+
+  // All of a row's loads start before anything waits for one.
+  void LoadKept(int pass) {
+    std::vector<int> loads = kernel_.ElementInstrs(pass);
+    std::erase_if(loads, [&](int i) { return !geometry_.kept[i] || kept_loaded_[i]; });
+    if (loads.empty()) return;
+    for (const int i : loads) {
+      const Instr& load = kernel_.instrs[i];
+      Line(MovesWords(load.access, last_dim(), lanes_) ? "Words<" : "Vec<", TypeName(load.dtype),
+           ", ", LanesLoaded(load.access, last_dim(), lanes_), "> kept", i, "[", geometry_.steps,
+           "];");
+      kept_loaded_[i] = true;
     }
+    Open("s.ForEachVector<true>(active, [&](Index column, int step) {");
+    for (const int i : loads)
+      Line("kept", i, "[step] = ", LoadText(kernel_.instrs[i], last_dim(), lanes_, "Fetch"), ";");
+    Close();
+  }
+
+  void PassOverRow(int pass) {
+    LoadKept(pass);
+    if (geometry_.batch > 1) {
+      OpenBatch(pass, "active", "Index column, int step");
+    } else {
+      Open("s.ForEachVector<", geometry_.steps > 0 ? "true" : "false",
+           ">(active, [&](Index column, int step) {");
+    }
+    ElementBody(pass);
+  }
+
+  void MemberBody() {
+    Line("const auto size = static_cast<Index>(member.size);");
+    Line("const RowSchedule<Index, ", lanes_, ", 1, 1, 0, kBlockThreads, 0, 1> s{1, size - size % ",
+         lanes_, ", kBlockThreads, member.blocks, 1, block};");
+    Line("const bool active = true;");
+    PassOverRow(0);
+    lanes_ = 1;
+    Open("s.ForEachLeftOver(size, [&](Index column) {");
+    ElementBody(0);
+  }
+
+  void RowBody() {
+    DeclareSchedule(Cat("RowSchedule<Index, ", lanes_, ", ", std::max(geometry_.steps, 1)),
+                    {geometry_.rows, geometry_.columns, geometry_.line_threads, geometry_.pieces,
+                     geometry_.row_blocks},
+                    ", block");
+    ForEachReduction(Reduction::Extent::kColumn, [&](int i) {
+      Line(ReducerType(i), " r", i, "[", geometry_.steps, "][", lanes_, "];");
+    });
+    Open("s.ForEachRow([&](Index row, bool active) {");
     ForEachReduction(Reduction::Extent::kRow, [&](int i) { Line(ReducerType(i), " r", i, ";"); });
-    const bool unrolled = std::ranges::count(geometry_.kept, true) > 0 || kernel_.ReducesColumns();
     for (int pass = 0; pass < kernel_.num_passes; ++pass) {
       for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
         if (kernel_.instrs[i].scope == Scope::kRow && PassOf(i) == pass) Define(i);
       }
       if (pass > 0) FixedStores(pass);
       RowStores(pass);
-      if (geometry_.batch > 1) {
-        OpenBatch(pass, "active", "Index column, int step");
-      } else {
-        Open("S::ForEachVector<", unrolled ? "true" : "false",
-             ">(active, [&](Index column, int step) {");
-      }
-      ElementBody(pass);
+      PassOverRow(pass);
       ForEachReduction(Reduction::Extent::kRow, [&](int i) {
         if (PassOf(kernel_.reductions[i].value) != pass) return;
-        Open("S::FinishRow(r", i, ", row, active, ", MeetingOf(i), ", [&](const auto& total) {");
+        Open("s.FinishRow(r", i, ", row, active, ", MeetingOf(i), ", [&](const auto& total) {");
         Outputs(i);
       });
     }
@@ -330,17 +466,18 @@ class Generator {
         "(top, [&](Index row, Index column, int down, int across) {";
     const int down_dim = kernel_.num_row_dims - 1;
     const int down_lanes = geometry_.down_lanes;
-    Line("using S = TileSchedule<Index, ", kernel_.rows(), ", ", kernel_.columns(), ", ", lanes_,
-         ", ", geometry_.line_threads, ", ", geometry_.tile_rows, ", ", geometry_.pieces, ">;");
+    DeclareSchedule(Cat("TileSchedule<Index, ", lanes_),
+                    {geometry_.rows, geometry_.columns, geometry_.line_threads, geometry_.tile_rows,
+                     geometry_.pieces, geometry_.strips});
     ForEachReduction(Reduction::Extent::kColumn,
                      [&](int i) { Line(ReducerType(i), " r", i, "[", lanes_, "];"); });
-    Open("S::ForEachTile([&](Index top) {");
+    Open("s.ForEachTile([&](Index top) {");
     for (const auto& [i, offset] : geometry_.staged_loads) {
       const Instr& instr = kernel_.instrs[i];
       DeclareStaging("in", i, instr.dtype, offset);
-      Open("S::ForEachVectorDown<", down_lanes, ">", kVisitor);
+      Open("s.ForEachVectorDown<", down_lanes, ">", kVisitor);
       Line("in", i, ".Put<", down_lanes, ", true>(down, across, ",
-           LoadText(instr.access, instr.dtype, down_dim, down_lanes), ");");
+           LoadText(instr, down_dim, down_lanes), ");");
       Close();
     }
     for (const auto& [i, offset] : geometry_.staged_stores) {
@@ -349,18 +486,18 @@ class Generator {
     if (!geometry_.staged_loads.empty()) Line("Barrier();");
     if (together_) {
       Open(
-          "S::ForEachVectorTogether(top, [&](Index row, Index column, int down, int across, bool "
+          "s.ForEachVectorTogether(top, [&](Index row, Index column, int down, int across, bool "
           "active) {");
     } else if (geometry_.batch > 1) {
       OpenBatch(0, "top", "Index row, Index column, int down, int across, int step");
     } else {
-      Open("S::ForEachVector", kVisitor);
+      Open("s.ForEachVector", kVisitor);
     }
     ElementBody(0);
     if (!geometry_.staged_stores.empty()) Line("Barrier();");
     for (const auto& [i, offset] : geometry_.staged_stores) {
       const auto& [value, access] = kernel_.stores[i];
-      Open("S::ForEachVectorDown<", down_lanes, ">", kVisitor);
+      Open("s.ForEachVectorDown<", down_lanes, ">", kVisitor);
       StoreLine(access, kernel_.instrs[value].dtype, down_dim, down_lanes,
                 Cat("out", i, ".Get<", down_lanes, ", true>(down, across)"));
       Close();
@@ -371,12 +508,19 @@ class Generator {
 
   const Kernel& kernel_;
   const Geometry& geometry_;
-  const int lanes_;
+  const Variation& variation_;
+  const bool bundled_;
   // Whether a tile's body has barriers.
   const bool together_;
-  std::vector<bool> defined_;
+  const std::vector<bool> foreseeable_;
+  NumberWriter numbers_;
+  std::map<std::pair<const void*, std::string>, std::string> fields_;
+  std::map<std::pair<int, int>, std::string> divisors_;
+  std::string zero_;
+  int lanes_;
+  std::vector<bool> kept_loaded_;
   std::string text_;
-  size_t depth_ = 0;
+  size_t depth_ = 1;
   int site_ = 0;
 };
 
@@ -386,8 +530,13 @@ std::string TypeName(DType dtype) {
   return dtype == DType::kBool ? "U8" : absl::AsciiStrToUpper(ToString(dtype));
 }
 
-std::string GenerateKernel(std::string_view name, const Kernel& kernel, const Geometry& geometry) {
-  return Generator(kernel, geometry).Run(name);
+Code GenerateKernel(const Kernel& kernel, const Geometry& geometry, const Variation& variation) {
+  return Generator(kernel, geometry, variation, false).KernelCode();
+}
+
+Code GenerateBundle(const Kernel& kernel, const Geometry& geometry, const Variation& variation,
+                    int num_words) {
+  return Generator(kernel, geometry, variation, true).BundleCode(num_words);
 }
 
 }  // namespace graphopt::cuda

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <initializer_list>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "ir/internal/support/status.h"
 #include "kernels/internal/cuda/generator.h"
@@ -21,42 +24,46 @@ constexpr int kWideBytes = 8;
 
 // A dense [rows, columns] tensor, as a kernel's source reaches it.
 struct Matrix {
-  std::string pointer;
+  int buffer;
   DType dtype;
   int64_t rows;
   int64_t columns;
+  int64_t offset = 0;
 
   int64_t numel() const { return rows * columns; }
   int64_t size_bytes() const { return numel() * SizeBytes(dtype); }
 };
 
+// Of a function in device/routines.cuh.
+struct RoutineCall {
+  std::string function;
+  std::vector<Matrix> matrices;
+  std::vector<int64_t> numbers;
+  std::vector<int64_t> divisors;
+};
+
 class Stager {
  public:
-  explicit Stager(const Routine& routine) : routine_(routine) {}
+  Stager(const Routine& routine, bool sizes_vary) : routine_(routine), sizes_vary_(sizes_vary) {}
 
-  Stages Run() {
+  Launches Run() {
     const int64_t rows = routine_.rows;
     const int64_t columns = routine_.columns;
-    const Matrix self = Given(0, routine_.dtype, rows, columns);
+    const Matrix self{0, routine_.dtype, rows, columns};
     switch (routine_.kind) {
-      case Routine::Kind::kArgsort: Sort(self, Given(1, DType::kI64, rows, columns)); break;
-      case Routine::Kind::kScan: Scan(self, Given(1, self.dtype, rows, columns)); break;
+      case Routine::Kind::kArgsort: Sort(self, {1, DType::kI64, rows, columns}); break;
+      case Routine::Kind::kScan: Scan(self, {1, self.dtype, rows, columns}); break;
       case Routine::Kind::kPut: Put(); break;
     }
-    return std::move(stages_);
+    return std::move(launches_);
   }
 
  private:
-  static Matrix Given(int buffer, DType dtype, int64_t rows, int64_t columns) {
-    return {Cat("static_cast<", TypeName(dtype), "*>(args.at[", buffer, "])"), dtype, rows,
-            columns};
-  }
-
   // Of 8-byte elements.
   Matrix Scratch(DType dtype, int64_t rows, int64_t columns) {
-    Matrix matrix = Given(routine_.num_buffers(), dtype, rows, columns);
-    Append(matrix.pointer, " + ", stages_.scratch_bytes / kWideBytes);
-    stages_.scratch_bytes += matrix.size_bytes();
+    const Matrix matrix{routine_.num_buffers(), dtype, rows, columns,
+                        launches_.scratch_bytes / kWideBytes};
+    launches_.scratch_bytes += matrix.size_bytes();
     return matrix;
   }
 
@@ -65,14 +72,34 @@ class Stager {
     return kNames[static_cast<size_t>(routine_.merge)];
   }
 
-  // `opening` lacks the template's last argument, the number of blocks.
-  void Launch(const std::string& opening, int64_t threads, const std::vector<Matrix>& arguments,
-              Traffic traffic, bool shares_memory = false) {
+  // The first words are the matrices' addresses, so the text does not depend on where they lie.
+  void Add(const RoutineCall& call, int64_t threads, Traffic traffic, bool shares_memory = false) {
     const int64_t blocks = std::min(CeilDiv(threads, kBlockThreads), kResidentBlocks);
-    std::vector<std::string> pointers(arguments.size());
-    std::ranges::transform(arguments, pointers.begin(), &Matrix::pointer);
-    stages_.list.push_back({Cat(opening, ", ", blocks, ">(", Join(pointers), ")"), blocks,
-                            shares_memory ? kBlockThreads * kWideBytes : 0, traffic});
+    NumberWriter writer(static_cast<int>(call.matrices.size()));
+    std::vector<std::string> arguments;
+    for (const Matrix& matrix : call.matrices) {
+      arguments.push_back(
+          Cat("static_cast<", TypeName(matrix.dtype), "*>(args.at[", arguments.size(), "])"));
+    }
+    for (const int64_t number : call.numbers)
+      arguments.push_back(writer.Text({number, sizes_vary_}, "I64"));
+    for (const int64_t divisor : call.divisors)
+      arguments.push_back(writer.Divisor({divisor, sizes_vary_}, true));
+    arguments.push_back(writer.Text({blocks, sizes_vary_}, "I64"));
+    Launch& launch = launches_.list.emplace_back(
+        Launch{writer.Finish(Cat("{\n  ", call.function, "(", Join(arguments), ");\n}\n"),
+                             writer.end_word()),
+               {},
+               blocks,
+               shares_memory ? kBlockThreads * kWideBytes : 0,
+               traffic});
+    for (int word = 0; word < std::ssize(call.matrices); ++word) {
+      const Matrix& matrix = call.matrices[word];
+      // There may be no scratch memory for an empty one to lie in.
+      if (matrix.numel() == 0) continue;
+      launch.addresses.push_back({word, matrix.buffer});
+      launch.code.words[word] = matrix.offset * SizeBytes(matrix.dtype);
+    }
   }
 
   void Sort(const Matrix& values, const Matrix& result) {
@@ -85,14 +112,19 @@ class Stager {
     Matrix spare = merged_runs.empty() ? result : Scratch(DType::kI64, values.rows, values.columns);
     if (merged_runs.size() % 2 == 1) std::swap(order, spare);
 
-    const std::string shape =
-        Cat(routine_.descending ? "true, " : "false, ", values.rows, ", ", values.columns, ", ");
-    Launch(Cat("SortRuns<", shape, first_run), values.rows * RoundUp(values.columns, first_run),
-           {values, order}, {values.size_bytes(), order.size_bytes()}, true);
+    const std::string_view descending = routine_.descending ? "true" : "false";
+    const int64_t padded = RoundUp(values.columns, first_run);
+    Add({Cat("SortRuns<", descending, ">"),
+         {values, order},
+         {values.rows, values.columns, first_run},
+         {padded}},
+        values.rows * padded, {values.size_bytes(), order.size_bytes()}, true);
     for (const int64_t run : merged_runs) {
-      Launch(Cat("MergeRuns<", shape, run, ", ", kMergeWays), values.numel(),
-             {values, order, spare},
-             {values.size_bytes() + order.size_bytes(), order.size_bytes()});
+      Add({Cat("MergeRuns<", descending, ", ", kMergeWays, ">"),
+           {values, order, spare},
+           {values.rows, run},
+           {values.columns}},
+          values.numel(), {values.size_bytes() + order.size_bytes(), order.size_bytes()});
       std::swap(order, spare);
     }
   }
@@ -103,9 +135,11 @@ class Stager {
     const Matrix totals = Scratch(IsFloat(values.dtype) ? DType::kF64 : DType::kI64, values.rows,
                                   pieces > 1 ? pieces : 0);
     const auto launch = [&](std::string_view only_totals, Traffic traffic) {
-      Launch(Cat("ScanPieces<", Functor(), ", ", only_totals, ", ", values.rows, ", ",
-                 values.columns, ", ", threads, ", ", kLanes),
-             values.rows * pieces * threads, {values, totals, result}, traffic, true);
+      Add({Cat("ScanPieces<", Functor(), ", ", only_totals, ", ", kLanes, ">"),
+           {values, totals, result},
+           {values.rows, values.columns, threads},
+           {pieces}},
+          values.rows * pieces * threads, traffic, true);
     };
     if (pieces > 1) {
       launch("true", {values.size_bytes(), totals.size_bytes()});
@@ -118,7 +152,8 @@ class Stager {
   void Put() {
     const int64_t updates = routine_.updates;
     const int64_t columns = routine_.columns;
-    const Matrix index = Given(0, DType::kI64, 1, updates);
+    const int64_t outer = routine_.outer;
+    const Matrix index{0, DType::kI64, 1, updates};
     const Matrix order = updates > 1 ? Scratch(DType::kI64, 1, updates) : index;
     Traffic traffic = LeastTraffic(routine_);
     if (updates > 1) {
@@ -127,25 +162,24 @@ class Stager {
     }
     const int64_t row_threads =
         std::min(columns, RoundUp(CeilDiv(columns, kLanes), kLeastRowThreads));
-    Launch(Cat("PutRows<", Functor(), ", ", routine_.outer, ", ", routine_.rows, ", ", columns,
-               ", ", updates, ", ", row_threads),
-           updates * routine_.outer * row_threads,
-           {index, Given(1, routine_.dtype, updates * routine_.outer, columns), order,
-            Given(2, routine_.dtype, routine_.outer * routine_.rows, columns)},
-           traffic);
+    const Matrix values{1, routine_.dtype, updates * outer, columns};
+    const Matrix result{2, routine_.dtype, outer * routine_.rows, columns};
+    Add({Cat("PutRows<", Functor(), ">"),
+         {index, values, order, result},
+         {routine_.rows, columns, updates},
+         {outer, row_threads}},
+        updates * outer * row_threads, traffic);
   }
 
   const Routine& routine_;
-  Stages stages_;
+  const bool sizes_vary_;
+  Launches launches_;
 };
 
 }  // namespace
 
-Stages StagesOf(const Routine& routine) { return Stager(routine).Run(); }
-
-std::string GenerateStage(std::string_view name, const Routine& routine, int stage) {
-  return Cat("GO_KERNEL(", name, ", ", routine.num_buffers() + 2, ") {\n  ",
-             StagesOf(routine).list[stage].call, ";\n}\n");
+Launches RoutineLaunches(const Routine& routine, bool sizes_vary) {
+  return Stager(routine, sizes_vary).Run();
 }
 
 }  // namespace graphopt::cuda

@@ -2,7 +2,7 @@
 #define GO_INLINE inline
 #define GO_UNROLL
 #define GO_KERNEL(name, count) \
-  extern "C" __attribute__((visibility("default"))) void name(const Pointers<count>& args)
+  extern "C" __attribute__((visibility("default"))) void name(const Arguments<count>& args)
 #define GO_HAS_FP8_CONVERSION 1
 
 // <math.h> would take longer to compile than most kernels.
@@ -82,6 +82,21 @@ inline unsigned CountArrival(unsigned* counter, unsigned last, int site) {
   return old;
 }
 
+inline unsigned HighProduct(unsigned a, unsigned b) {
+  return static_cast<unsigned long long>(a) * b >> 32;
+}
+inline unsigned long long HighProduct(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+inline int FloorLog2(unsigned value) { return 31 - __builtin_clz(value); }
+
+inline float FusedMultiplyAdd(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+// It flushes subnormals to zero, as the instruction does.
+inline float RoughReciprocal(float value) {
+  const auto flushed = [](float x) { return fabsf(x) < 0x1p-126F ? x * 0 : x; };
+  return flushed(1 / flushed(value));
+}
+
 // cvt.rn.satfinite by its definition, sharing nothing with the casts of scalar_ops.h.
 inline unsigned SaturatingCode(float value, int fraction_bits, int bias, float largest) {
   if (value != value) return 0x7F;
@@ -100,6 +115,7 @@ inline unsigned short PackE4M3(float low, float high) {
 inline unsigned short PackE5M2(float low, float high) {
   return SaturatingCode(low, 2, 15, 57344) | SaturatingCode(high, 2, 15, 57344) << 8;
 }
+inline unsigned JoinHalves(unsigned low, unsigned high) { return low | high << 16; }
 
 // The same for the other conversions. Those to 16 bits overflow to infinity.
 inline unsigned HalfCode(float value, int fraction_bits, int bias) {
@@ -128,6 +144,18 @@ inline float MagnitudeOf(unsigned code, int fraction_bits, int bias) {
   const int exponent = code >> fraction_bits;
   const unsigned units = code - (exponent > 0 ? (exponent - 1) << fraction_bits : 0);
   return __builtin_ldexpf(units, (exponent > 0 ? exponent : 1) - bias - fraction_bits);
+}
+
+// The product is exact in a double. It is exact in a float too, unless it overflows or is less than
+// half of the least bf16.
+inline unsigned MultiplyBF16(unsigned a, unsigned b) {
+  const auto value = [](unsigned code) {
+    const unsigned bits = code << 16;
+    float wide;
+    memcpy(&wide, &bits, sizeof wide);
+    return double{wide};
+  };
+  return PackBF16(value(a) * value(b), value(a >> 16) * value(b >> 16));
 }
 
 inline float WidenF16(unsigned short code) {

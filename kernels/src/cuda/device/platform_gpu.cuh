@@ -2,8 +2,9 @@
 #define GO_INLINE __device__ __forceinline__
 #define GO_UNROLL _Pragma("unroll")
 // Without the 1, the assembler may spill registers to fit more blocks on a multiprocessor.
-#define GO_KERNEL(name, count) \
-  extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) name(Pointers<count> args)
+#define GO_KERNEL(name, count)                                   \
+  extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) \
+      name(const __grid_constant__ Arguments<count> args)
 // Also stands for the other instructions below, which are older.
 #define GO_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
 
@@ -40,6 +41,20 @@ GO_INLINE unsigned CountArrival(unsigned* counter, unsigned last, int /*site*/) 
   return atomicInc(counter, last);
 }
 
+GO_INLINE unsigned HighProduct(unsigned a, unsigned b) { return __umulhi(a, b); }
+GO_INLINE unsigned long long HighProduct(unsigned long long a, unsigned long long b) {
+  return __umul64hi(a, b);
+}
+GO_INLINE int FloorLog2(unsigned value) { return 31 - __clz(value); }
+
+GO_INLINE float FusedMultiplyAdd(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+// Within one unit in the last place, if the value and the result are normal.
+GO_INLINE float RoughReciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 #if GO_HAS_FP8_CONVERSION
 // Saturating. The instruction puts its first source in the high byte.
 GO_INLINE unsigned short PackE4M3(float low, float high) {
@@ -54,6 +69,13 @@ GO_INLINE unsigned short PackE5M2(float low, float high) {
   return pair;
 }
 
+// The compiler would take shifts apart into bytes.
+GO_INLINE unsigned JoinHalves(unsigned short low, unsigned short high) {
+  unsigned word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
 GO_INLINE unsigned PackBF16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -63,6 +85,13 @@ GO_INLINE unsigned PackBF16(float low, float high) {
 GO_INLINE unsigned PackF16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Of two pairs of bf16. Adding -0 changes no product, and sm_89 has no plain multiplication.
+GO_INLINE unsigned MultiplyBF16(unsigned a, unsigned b) {
+  unsigned pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000U));
   return pair;
 }
 

@@ -1,57 +1,76 @@
 // The skeletons: which thread visits which elements. A generated body fills in the rest.
+//
+// A schedule's members say what it does. The template argument of the same name repeats a member
+// that is a constant, and is 0 for one that comes with the launch. It only ever spares a test or
+// unused code, so the order of a sum is the same either way.
 namespace graphopt::ops {
 
-// The row schedule, and with one row the flat one. `RowThreads` neighbouring threads share a row,
-// and a long row is dealt out to `Pieces` blocks. A vector never crosses the end of a dim.
-template <typename Index, Index Rows, Index Columns, int Lanes, int RowThreads, int Pieces,
-          int RowBlocks>
+GO_INLINE constexpr bool IsKnownMultiple(U64 number, U64 factor) {
+  return number != 0 && factor != 0 && number % factor == 0;
+}
+
+// The row schedule, and with one row the flat one. `threads` neighbours, a power of two, share a
+// row, and a long row is dealt out to `pieces` blocks. A vector never crosses the end of a dim. A
+// thread that holds something for each of its vectors has at most `Steps`.
+template <typename Index, int Lanes, int Steps, Index Rows, Index Columns, Index Threads,
+          Index Pieces, Index RowBlocks>
 struct RowSchedule {
-  static constexpr int kRowsPerBlock = kBlockThreads / RowThreads;
-  static constexpr Index kStride = Index{RowThreads} * Pieces * Lanes;
-  static constexpr Index kSteps = (Columns + kStride - 1) / kStride;
+  static constexpr Index kStride = Threads * Pieces * Lanes;
+
+  Index rows;
+  Index columns;
+  Index threads;
+  Index pieces;
+  Index row_blocks;
+  Index block;
+
+  Index row_block = RowBlocks == 1 ? 0 : block / pieces;
+  Index piece = Pieces == 1 ? 0 : block - row_block * pieces;
+  Index rows_per_block = kBlockThreads >> FloorLog2(threads);
+  Index stride = threads * pieces * Lanes;
+  Index place = ThreadIndex() & (threads - 1);  // among the threads of its row
+  Index first_column = (piece * threads + place) * Lanes;
 
   // All threads of a block go round together, since the body has barriers. Those past the last
   // row repeat it as inactive.
   template <typename Body>
-  GO_INLINE static void ForEachRow(Body body) {
-    for (Index first = Index{BlockIndex()} / Pieces * kRowsPerBlock; first < Rows;
-         first += Index{RowBlocks} * kRowsPerBlock) {
-      const Index row = first + ThreadIndex() / RowThreads;
-      const bool active = Rows % kRowsPerBlock == 0 || row < Rows;
-      body(active ? row : Rows - 1, active);
+  GO_INLINE void ForEachRow(Body body) const {
+    for (Index first = row_block * rows_per_block; first < rows;
+         first += row_blocks * rows_per_block) {
+      const Index row = first + (ThreadIndex() >> FloorLog2(threads));
+      const bool active = Threads == kBlockThreads ||
+                          IsKnownMultiple(U64{Rows} * Threads, kBlockThreads) || row < rows;
+      body(active ? row : rows - 1, active);
     }
-  }
-
-  GO_INLINE static Index FirstColumn() {
-    return (Index{BlockIndex()} % Pieces * RowThreads + ThreadIndex() % RowThreads) * Lanes;
   }
 
   // With `Unrolled`, the step is a constant, so the body can index registers with it.
   template <bool Unrolled, typename Body>
-  GO_INLINE static void ForEachVector(bool active, Body body) {
-    const Index first = FirstColumn();
+  GO_INLINE void ForEachVector(bool active, Body body) const {
     if constexpr (Unrolled) {
       GO_UNROLL
-      for (int step = 0; step < static_cast<int>(kSteps); ++step) {
+      for (int step = 0; step < Steps; ++step) {
+        const Index column = first_column + step * stride;
         // A branch between the steps would keep their loads apart.
-        const bool inside = (step + 1) * kStride <= Columns || first + step * kStride < Columns;
-        if (active && inside) body(first + step * kStride, step);
+        const bool inside = (kStride != 0 && (step + 1) * kStride <= Columns) || column < columns;
+        if (active && inside) body(column, step);
       }
     } else {
-      for (Index column = first; active && column < Columns; column += kStride) body(column, 0);
+      for (Index column = first_column; active && column < columns; column += stride)
+        body(column, 0);
     }
   }
 
   // The same vectors in the same order, but `fetch` visits `Batch` of them before `body` does. The
   // step counts within the batch.
   template <int Batch, typename Fetcher, typename Body>
-  GO_INLINE static void ForEachBatch(bool active, Fetcher fetch, Body body) {
-    for (Index first = FirstColumn(); active && first < Columns; first += Batch * kStride) {
+  GO_INLINE void ForEachBatch(bool active, Fetcher fetch, Body body) const {
+    for (Index first = first_column; active && first < columns; first += Batch * stride) {
       const auto visit = [&](auto& visitor) {
         GO_UNROLL
         for (int step = 0; step < Batch; ++step) {
-          const Index column = first + step * kStride;
-          if (Columns % (Batch * kStride) == 0 || column < Columns) visitor(column, step);
+          const Index column = first + step * stride;
+          if (IsKnownMultiple(Columns, Batch * kStride) || column < columns) visitor(column, step);
         }
       };
       visit(fetch);
@@ -59,58 +78,62 @@ struct RowSchedule {
     }
   }
 
+  // For a bundle's member, whose `size` may go on past its last whole vector.
+  template <typename Body>
+  GO_INLINE void ForEachLeftOver(Index size, Body body) const {
+    if (block == 0 && columns + ThreadIndex() < size) body(columns + ThreadIndex());
+  }
+
   // Afterwards every thread of the row holds the merge of this block's part of it.
   template <typename R, typename Finish>
-  GO_INLINE static void FinishRow(R& mine, Index row, bool active, const Meeting& meeting,
-                                  Finish finish) {
-    mine = MergeGroup<RowThreads>(mine);
-    if constexpr (Pieces > 1) {
-      MergeBlocks<Pieces>(mine, row, BlockIndex() % Pieces, meeting, finish);
-    } else if (active && ThreadIndex() % RowThreads == 0) {
-      finish(mine);
+  GO_INLINE void FinishRow(R& mine, Index row, bool active, const Meeting& meeting,
+                           Finish finish) const {
+    mine = MergeGroup<Threads>(mine, threads);
+    if constexpr (Pieces != 1) {
+      if (pieces > 1) return MergeBlocks<Pieces>(mine, row, piece, pieces, meeting, finish);
     }
+    if (active && place == 0) finish(mine);
   }
 
   // For reductions along the columns, of which a thread has one for each of its steps and lanes.
   // Blocks meet in groups first, since one block would take long to merge all the others' rows.
   template <typename R, typename Finish>
-  GO_INLINE static void FinishColumns(const R (&mine)[kSteps][Lanes], const Meeting& meeting,
-                                      Finish finish) {
-    constexpr int kBlocksPerGroup = 16;
-    constexpr int kGroups = (RowBlocks + kBlocksPerGroup - 1) / kBlocksPerGroup;
+  GO_INLINE void FinishColumns(const R (&mine)[Steps][Lanes], const Meeting& meeting,
+                               Finish finish) const {
+    constexpr unsigned kBlocksPerGroup = 16;
+    const unsigned groups = (row_blocks + kBlocksPerGroup - 1) / kBlocksPerGroup;
     const auto pass_on = [&](bool whole, I64 line, const R& total, Index column) {
-      whole ? finish(total, column) : meeting.Leave(line * Columns + column, total);
+      whole ? finish(total, column) : meeting.Leave(line * columns + column, total);
     };
     const auto merge_lines = [&](I64 first, unsigned count, bool whole, I64 line) {
-      for (Index column = ThreadIndex(); column < Columns; column += kBlockThreads) {
+      for (Index column = ThreadIndex(); column < columns; column += kBlockThreads) {
         R total;
         for (I64 i = first; i < first + count; ++i)
-          total.Merge(meeting.Collect<R>(i * Columns + column));
+          total.Merge(meeting.Collect<R>(i * columns + column));
         pass_on(whole, line, total, column);
       }
     };
     R* lines = reinterpret_cast<R*>(SharedMemory());
     GO_UNROLL
-    for (int step = 0; step < static_cast<int>(kSteps); ++step) {
+    for (int step = 0; step < Steps; ++step) {
       GO_UNROLL
       for (int i = 0; i < Lanes; ++i) lines[ThreadIndex() * Lanes + i] = mine[step][i];
       Barrier();
-      for (Index i = ThreadIndex(); i < kStride && step * kStride + i < Columns;
-           i += kBlockThreads) {
+      for (Index i = ThreadIndex(); i < stride && step * stride + i < columns; i += kBlockThreads) {
         R total;
-        for (int line = 0; line < kRowsPerBlock; ++line) total.Merge(lines[line * kStride + i]);
-        pass_on(RowBlocks == 1, BlockIndex(), total, step * kStride + i);
+        for (Index line = 0; line < rows_per_block; ++line) total.Merge(lines[line * stride + i]);
+        pass_on(row_blocks == 1, block, total, step * stride + i);
       }
       Barrier();
     }
-    if constexpr (RowBlocks > 1) {
-      const unsigned group = BlockIndex() / kBlocksPerGroup;
+    if constexpr (RowBlocks != 1) {
+      const unsigned group = block / kBlocksPerGroup;
       const unsigned first = group * kBlocksPerGroup;
       const unsigned count =
-          RowBlocks - first < kBlocksPerGroup ? RowBlocks - first : kBlocksPerGroup;
-      if (!meeting.IsLast(group, count)) return;
-      merge_lines(first, count, kGroups == 1, RowBlocks + group);
-      if (kGroups > 1 && meeting.IsLast(kGroups, kGroups)) merge_lines(RowBlocks, kGroups, true, 0);
+          row_blocks - first < kBlocksPerGroup ? row_blocks - first : kBlocksPerGroup;
+      if (row_blocks == 1 || !meeting.IsLast(group, count)) return;
+      merge_lines(first, count, groups == 1, row_blocks + group);
+      if (groups > 1 && meeting.IsLast(groups, groups)) merge_lines(row_blocks, groups, true, 0);
     }
   }
 };
@@ -164,66 +187,86 @@ template <typename T>
 struct Staging {
   static constexpr int kSide = 64;
   static constexpr int kLine = kSide + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);
+  // Along a line, narrow elements move a bank at a time.
+  template <int Lanes, bool Down>
+  static constexpr int kBanks = Down || sizeof(T) >= 4 ? 0 : sizeof(T) * Lanes / 4;
   T* cells;
 
   template <int Lanes, bool Down>
   GO_INLINE Vec<T, Lanes> Get(int row, int column) const {
-    Vec<T, Lanes> values;
-    GO_UNROLL
-    for (int i = 0; i < Lanes; ++i)
-      values.lanes[i] = cells[row * kLine + column + (Down ? i * kLine : i)];
-    return values;
+    const T* first = cells + row * kLine + column;
+    if constexpr (kBanks<Lanes, Down> > 0) {
+      return BitCast<Vec<T, Lanes>>(*reinterpret_cast<const Vec<U32, kBanks<Lanes, Down>>*>(first));
+    } else {
+      Vec<T, Lanes> values;
+      GO_UNROLL
+      for (int i = 0; i < Lanes; ++i) values.lanes[i] = first[Down ? i * kLine : i];
+      return values;
+    }
   }
 
   template <int Lanes, bool Down, int Given>
   GO_INLINE void Put(int row, int column, const Vec<T, Given>& values) const {
-    GO_UNROLL
-    for (int i = 0; i < Lanes; ++i)
-      cells[row * kLine + column + (Down ? i * kLine : i)] = values[i];
+    T* first = cells + row * kLine + column;
+    if constexpr (kBanks<Lanes, Down> > 0) {
+      using Banks = Vec<U32, kBanks<Lanes, Down>>;
+      *reinterpret_cast<Banks*>(first) = BitCast<Banks>(Repeat<Lanes>(values));
+    } else {
+      GO_UNROLL
+      for (int i = 0; i < Lanes; ++i) first[Down ? i * kLine : i] = values[i];
+    }
   }
 };
 
-// The tile schedule. A block keeps to one strip of `LineThreads` vectors across, and takes every
-// `Pieces`-th tile down it.
-template <typename Index, Index Rows, Index Columns, int Lanes, int LineThreads, int TileRows,
-          int Pieces>
+// The tile schedule. A block keeps to one strip of `threads` vectors across, a power of two, and
+// takes every `pieces`-th tile down it.
+template <typename Index, int Lanes, Index Rows, Index Columns, Index Threads, Index TileRows,
+          Index Pieces, Index Strips>
 struct TileSchedule {
-  static constexpr int kWidth = LineThreads * Lanes;
-  static constexpr int kLines = kBlockThreads / LineThreads;
-  static constexpr Index kStrips = (Columns + kWidth - 1) / kWidth;
+  Index rows;
+  Index columns;
+  Index threads;
+  Index tile_rows;
+  Index pieces;
+  Index strips;
 
-  GO_INLINE static Index Strip() { return BlockIndex() % kStrips; }
-  GO_INLINE static Index Piece() { return BlockIndex() / kStrips; }
+  Index piece = BlockIndex() / strips;
+  Index strip = BlockIndex() - piece * strips;
+  Index width = threads * Lanes;
+  Index lines = kBlockThreads >> FloorLog2(threads);
+  // This thread's first vector in a tile, and its column in the whole.
+  Index first_down = ThreadIndex() >> FloorLog2(threads);
+  Index across = (ThreadIndex() & (threads - 1)) * Lanes;
+  Index column = strip * width + across;
+
+  GO_INLINE bool HasRow(Index row) const { return IsKnownMultiple(Rows, TileRows) || row < rows; }
+  GO_INLINE bool HasColumn(Index at) const {
+    return IsKnownMultiple(Columns, Threads * Lanes) || at < columns;
+  }
 
   template <typename Body>
-  GO_INLINE static void ForEachTile(Body body) {
-    for (Index top = Piece() * TileRows; top < Rows; top += Index{Pieces} * TileRows) body(top);
+  GO_INLINE void ForEachTile(Body body) const {
+    for (Index top = piece * tile_rows; top < rows; top += pieces * tile_rows) body(top);
   }
 
   // The body gets a vector's place in the whole and in the tile.
   template <typename Body>
-  GO_INLINE static void ForEachVector(Index top, Body body) {
-    const int across = ThreadIndex() % LineThreads * Lanes;
-    const Index column = Strip() * kWidth + across;
-    for (int down = ThreadIndex() / LineThreads; down < TileRows; down += kLines) {
-      if (top + down < Rows && column < Columns) body(top + down, column, down, across);
+  GO_INLINE void ForEachVector(Index top, Body body) const {
+    for (Index down = first_down; down < tile_rows; down += lines) {
+      if (HasRow(top + down) && HasColumn(column)) body(top + down, column, down, across);
     }
   }
 
-  // The same, in batches as in the row schedule.
+  // The same, in batches as in the row schedule. A tile has a whole number of batches.
   template <int Batch, typename Fetcher, typename Body>
-  GO_INLINE static void ForEachBatch(Index top, Fetcher fetch, Body body) {
-    static_assert(TileRows % (Batch * kLines) == 0);
-    const int across = ThreadIndex() % LineThreads * Lanes;
-    const Index column = Strip() * kWidth + across;
-    if (Columns % kWidth != 0 && column >= Columns) return;
-    for (int first = ThreadIndex() / LineThreads; first < TileRows; first += Batch * kLines) {
+  GO_INLINE void ForEachBatch(Index top, Fetcher fetch, Body body) const {
+    if (!HasColumn(column)) return;
+    for (Index first = first_down; first < tile_rows; first += Batch * lines) {
       const auto visit = [&](auto& visitor) {
         GO_UNROLL
         for (int step = 0; step < Batch; ++step) {
-          const int down = first + step * kLines;
-          if (Rows % TileRows == 0 || top + down < Rows)
-            visitor(top + down, column, down, across, step);
+          const Index down = first + step * lines;
+          if (HasRow(top + down)) visitor(top + down, column, down, across, step);
         }
       };
       visit(fetch);
@@ -233,48 +276,47 @@ struct TileSchedule {
 
   // The same for a body with barriers. Threads outside the whole visit its start as inactive.
   template <typename Body>
-  GO_INLINE static void ForEachVectorTogether(Index top, Body body) {
-    const int across = ThreadIndex() % LineThreads * Lanes;
-    const Index column = Strip() * kWidth + across;
-    for (int down = ThreadIndex() / LineThreads; down < TileRows; down += kLines) {
-      const bool active = top + down < Rows && column < Columns;
+  GO_INLINE void ForEachVectorTogether(Index top, Body body) const {
+    for (Index down = first_down; down < tile_rows; down += lines) {
+      const bool active = HasRow(top + down) && HasColumn(column);
       body(active ? top + down : 0, active ? column : 0, down, across, active);
     }
   }
 
-  // The same for vectors that run down the tile.
+  // The same for vectors that run down the tile, whose sides are then constants.
   template <int DownLanes, typename Body>
-  GO_INLINE static void ForEachVectorDown(Index top, Body body) {
-    constexpr int kColumnThreads = TileRows / DownLanes;
-    const int down = ThreadIndex() % kColumnThreads * DownLanes;
-    for (int across = ThreadIndex() / kColumnThreads; across < kWidth;
-         across += kBlockThreads / kColumnThreads) {
-      const Index column = Strip() * kWidth + across;
-      if (top + down < Rows && column < Columns) body(top + down, column, down, across);
+  GO_INLINE void ForEachVectorDown(Index top, Body body) const {
+    constexpr Index kColumnThreads = TileRows / DownLanes;
+    const Index down = ThreadIndex() % kColumnThreads * DownLanes;
+    for (Index i = ThreadIndex() / kColumnThreads; i < width; i += kBlockThreads / kColumnThreads) {
+      if (HasRow(top + down) && HasColumn(strip * width + i))
+        body(top + down, strip * width + i, down, i);
     }
   }
 
   template <typename R, typename Finish>
-  GO_INLINE static void FinishColumns(const R (&mine)[Lanes], const Meeting& meeting,
-                                      Finish finish) {
-    R* lines = reinterpret_cast<R*>(SharedMemory());
+  GO_INLINE void FinishColumns(const R (&mine)[Lanes], const Meeting& meeting,
+                               Finish finish) const {
+    R* by_line = reinterpret_cast<R*>(SharedMemory());
     GO_UNROLL
-    for (int i = 0; i < Lanes; ++i) lines[ThreadIndex() * Lanes + i] = mine[i];
+    for (int i = 0; i < Lanes; ++i) by_line[ThreadIndex() * Lanes + i] = mine[i];
     Barrier();
-    const Index column = Strip() * kWidth + ThreadIndex();
-    const bool owner = ThreadIndex() < kWidth && column < Columns;
+    const Index own = strip * width + ThreadIndex();
+    const bool owner = ThreadIndex() < width && own < columns;
     R total;
-    for (int line = 0; owner && line < kLines; ++line)
-      total.Merge(lines[line * kWidth + ThreadIndex()]);
+    for (Index line = 0; owner && line < lines; ++line)
+      total.Merge(by_line[line * width + ThreadIndex()]);
     Barrier();
-    if constexpr (Pieces > 1) {
-      if (owner) meeting.Leave(I64{Columns} * Piece() + column, total);
-      if (!meeting.IsLast(Strip(), Pieces)) return;
-      total = R();
-      for (I64 piece = 0; owner && piece < Pieces; ++piece)
-        total.Merge(meeting.Collect<R>(piece * Columns + column));
+    if constexpr (Pieces != 1) {
+      if (pieces > 1) {
+        if (owner) meeting.Leave(static_cast<I64>(columns) * piece + own, total);
+        if (!meeting.IsLast(strip, pieces)) return;
+        total = R();
+        for (I64 i = 0; owner && i < static_cast<I64>(pieces); ++i)
+          total.Merge(meeting.Collect<R>(i * columns + own));
+      }
     }
-    if (owner) finish(total, column);
+    if (owner) finish(total, own);
   }
 };
 

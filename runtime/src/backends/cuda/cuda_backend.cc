@@ -23,7 +23,7 @@ using Answers = std::map<std::string, std::variant<Refusal, Call>>;
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::unique_ptr<Seam> seam, const BackendOptions& options)
-      : seam_(std::move(seam)), options_(options) {}
+      : seam_(std::move(seam)), options_(options), kernels_(options.sizes_vary) {}
 
   std::string name() const override { return seam_->name(); }
 

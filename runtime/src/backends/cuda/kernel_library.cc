@@ -1,19 +1,15 @@
 #include "runtime/src/backends/cuda/kernel_library.h"
 
-#include <algorithm>
+#include <bit>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/escaping.h"
 #include "kernels/internal/cuda/generator.h"
-#include "kernels/internal/cuda/stages.h"
 #include "runtime/src/backends/cuda/kernel_cache.h"
 
 namespace graphopt::cuda {
 namespace {
-
-// It comes first in a kernel's source, where the name will.
-constexpr std::string_view kNoName = "@";
 
 absl::StatusOr<std::optional<KernelCache>> OpenCache() {
   GO_ASSIGN_OR_RETURN(const std::filesystem::path folder, KernelCache::DefaultFolder());
@@ -41,46 +37,40 @@ absl::StatusOr<std::vector<KernelCall>> CompileOrFind(
   return loaded;
 }
 
-}  // namespace
-
-// A kernel's words are its buffers, its scratch memory and its counters, whether it has those or
-// not.
-Launcher KernelLibrary::Add(std::string source, LaunchShape shape, int num_buffers,
-                            bool has_counters) {
-  const auto [entry, is_new] = kernels_.try_emplace(std::move(source));
-  if (is_new) pending_.push_back(&*entry);
-  return [&launch = entry->second, shape, has_counters,
-          words = std::vector<void*>(num_buffers + 2)](std::span<void* const> buffers) mutable {
-    std::ranges::copy(buffers, words.begin());
-    if (has_counters) words.back() = buffers.back();
-    return launch(shape, words);
+Launcher LauncherOf(const KernelCall& call, Launch launch) {
+  std::vector<void*> words;
+  words.reserve(launch.code.words.size());
+  for (const int64_t word : launch.code.words) words.push_back(std::bit_cast<void*>(word));
+  return [&call, launch = std::move(launch),
+          words = std::move(words)](std::span<void* const> buffers) mutable {
+    for (const auto& [word, buffer] : launch.addresses)
+      words[word] = static_cast<std::byte*>(buffers[buffer]) + launch.code.words[word];
+    return call({launch.blocks, launch.shared_bytes}, words);
   };
 }
 
-Selection KernelLibrary::Select(const Kernel& kernel) {
-  const Geometry geometry = ChooseGeometry(kernel);
-  Launcher launcher =
-      Add(GenerateKernel(kNoName, kernel, geometry), {geometry.blocks, geometry.shared_bytes},
-          kernel.num_buffers, geometry.num_counters > 0);
-  return {{{geometry.traffic, std::move(launcher)}},
-          geometry.scratch_bytes,
-          geometry.num_counters * SizeBytes(DType::kU32)};
+}  // namespace
+
+const KernelCall& KernelLibrary::CallOf(std::string source) {
+  const auto [entry, is_new] = kernels_.try_emplace(std::move(source));
+  if (is_new) pending_.push_back(&*entry);
+  return entry->second;
 }
 
-Selection KernelLibrary::Select(const Routine& routine) {
-  const Stages stages = StagesOf(routine);
-  Selection selection{.scratch_bytes = stages.scratch_bytes};
-  for (int i = 0; i < std::ssize(stages.list); ++i) {
-    const Stage& stage = stages.list[i];
-    selection.launches.push_back(
-        {stage.traffic, Add(GenerateStage(kNoName, routine, i), {stage.blocks, stage.shared_bytes},
-                            routine.num_buffers(), false)});
+Selection KernelLibrary::Add(Launches launches) {
+  Selection selection{.scratch_bytes = launches.scratch_bytes,
+                      .zeroed_bytes = launches.num_counters * SizeBytes(DType::kU32)};
+  for (Launch& launch : launches.list) {
+    const KernelCall& call = CallOf(std::exchange(launch.code.text, {}));
+    const Traffic traffic = launch.traffic;
+    selection.launches.push_back({traffic, LauncherOf(call, std::move(launch))});
   }
+  for (std::string& source : launches.likely) CallOf(std::move(source));
   return selection;
 }
 
 Selection KernelLibrary::Select(const Verdict& verdict) {
-  std::string source = Cat("GO_KERNEL(", kNoName, ", 3) {\n  if (ThreadIndex() > 0) return;\n",
+  std::string source = Cat("GO_KERNEL(", kNoName, ", 1) {\n  if (ThreadIndex() > 0) return;\n",
                            "  const I64 failed = ReadGlobal(static_cast<I64*>(args.at[0]), 0);\n");
   const std::vector<std::string>& messages = verdict.messages;
   for (size_t end = 1; end <= messages.size(); ++end) {
@@ -88,7 +78,7 @@ Selection KernelLibrary::Select(const Verdict& verdict) {
     Append(source, "  if (failed < ", end, ") return Abort(\"", absl::CEscape(messages[end - 1]),
            "\");\n");
   }
-  return {{{{}, Add(source + "}\n", {}, 1, false)}}};
+  return Add({.list = {{.code = {source + "}\n", {0}}, .addresses = {{0, 0}}}}});
 }
 
 Source KernelLibrary::PendingSource() const {
@@ -104,6 +94,7 @@ Source KernelLibrary::PendingSource() const {
 
 absl::Status KernelLibrary::Compile(Seam& seam,
                                     const std::function<void(const absl::Status&)>& warn) {
+  specializer_.EndPlan();
   if (pending_.empty()) return absl::OkStatus();
   GO_ASSIGN_OR_RETURN(std::vector<KernelCall> loaded, CompileOrFind(seam, PendingSource(), warn));
   for (size_t i = 0; i < loaded.size(); ++i) pending_[i]->second = std::move(loaded[i]);
