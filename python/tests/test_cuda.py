@@ -274,8 +274,15 @@ class TestStandIn:
                 torch.testing.assert_close(optimized(x.cuda(), w.cuda()).cpu(), x @ w)
             assert len([r for r in caplog.records if "slower fallback" in r.message]) == warnings
 
-    def test_a_dry_run_of_a_full_size_mlp_is_counted(self):
+    @pytest.fixture
+    def dry(self):
+        """PyTorch keeps memory by stream, so no other test gets addresses that have none behind."""
         stand_in.set_to("dry")
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            yield
+            torch.cuda.synchronize()
+
+    def test_a_dry_run_of_a_full_size_mlp_is_counted(self, dry):
         with torch.device("cuda"):
             block = Block(8192, 64).bfloat16()
             x = torch.empty(16384, 8192, dtype=torch.bfloat16, requires_grad=True)
@@ -283,9 +290,28 @@ class TestStandIn:
             lambda x: block.down(F.silu(block.gate(x)) * block.up(x)), fp8="current"
         )
         for step in range(3):
+            torch.cuda.synchronize()
             stand_in.set_to("dry")
             torch.autograd.grad(optimized(x), [x, block.up.weight], x)
             assert stand_in.count("compilations") == (2 if step == 0 else 0)
         assert stand_in.count("allocations") == stand_in.count("waits") == 0
+        torch.cuda.synchronize()
         assert 9 < stand_in.count("launches") < 40
         assert stand_in.count("bytes") > 2**30
+
+    def test_decoding_compiles_kernels_only_for_the_first_lengths(self, dry):
+        with torch.device("meta"):
+            model = make_llama(width=2048, heads=16, depth=1).bfloat16().to_empty(device="cuda")
+        with torch.device("cuda"):
+            token = torch.empty(1, 1, dtype=torch.int64)
+            keys, values = (torch.empty(1, 8, 5, 128, dtype=torch.bfloat16) for _ in "kv")
+        optimized, caches = compiled(model.decode), [[keys, values]]
+        with torch.no_grad():
+            for _ in range(3):
+                token = optimized(token, caches)
+            stand_in.set_to("dry")
+            with neither_waiting_nor_allocating():
+                for _ in range(197):
+                    token = optimized(token, caches)
+        assert caches[0][0].shape[2] == 205 and stand_in.count("compilations") == 0
+        assert all("attention" in op for op in left_to_better_kernels())
