@@ -17,9 +17,6 @@
 namespace graphopt::python {
 namespace {
 
-// A dtype and a shape, by name.
-using Types = std::map<std::string, std::pair<std::string, std::vector<int64_t>>>;
-
 Graph InAten(Graph graph, const Registry& registry) {
   OrThrow(LowerFusedOps(graph, registry));
   return graph;
@@ -59,28 +56,6 @@ nb::list Inputs(const Graph& graph) {
   return inputs;
 }
 
-// Checks the inputs' types. Gives for each output its dtype and shape, or no dtype and its value.
-nb::list OutputsFor(const Graph& graph, const Types& types) {
-  // BindSizes reads only types, but skips a tensor without elements.
-  const auto unread = std::make_shared<std::byte>();
-  TensorMap inputs;
-  for (const auto& [name, type] : types) {
-    const auto& [dtype, shape] = type;
-    inputs[name] = Tensor::Borrowing({DTypeNamed(dtype), {shape.begin(), shape.end()}}, unread);
-  }
-  const SizeBindings sizes = OrThrow(BindSizes(graph, inputs));
-  nb::list outputs;
-  for (const Output& output : graph.outputs()) {
-    if (output.arg.is_value()) {
-      const TensorType& type = graph.type(output.arg.value());
-      outputs.append(nb::make_tuple(NameOf(type.dtype), ToPython(Evaluate(type.shape, sizes))));
-    } else {
-      outputs.append(nb::make_tuple(nb::none(), ToPython(EvaluateArg(output.arg, sizes))));
-    }
-  }
-  return outputs;
-}
-
 }  // namespace
 
 void BindGraphs(nb::module_& module) {
@@ -90,7 +65,6 @@ void BindGraphs(nb::module_& module) {
       .def("num_nodes", &Graph::num_nodes)
       .def("metadata", [](const Graph& graph) { return graph.metadata(); })
       .def("inputs", &Inputs)
-      .def("outputs_for", &OutputsFor)
       .def("save", &Save, WithoutGil())
       .def("describe", &Describe, WithoutGil());
   module.def(

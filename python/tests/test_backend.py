@@ -259,6 +259,23 @@ def test_a_rule_may_put_in_a_custom_op(dynamic, request):
     assert [graph.segments for graph in backend.report().graphs] == [2]
 
 
+def test_an_op_of_a_rule_may_leave_out_a_result(request):
+    with torch.library._scoped_library("backend_gaps", "DEF") as library:
+        library.define("second(Tensor x) -> (Tensor?, Tensor)")
+        library.impl("second", lambda x: (None, x * 2), "CompositeExplicitAutograd")
+
+        def search(x):
+            return x.sinh() / x.sinh() * x * 2
+
+        def replace(x):
+            return torch.ops.backend_gaps.second(x)[1]
+
+        request.addfinalizer(clear_replacements)
+        graphopt.register_replacement(search, replace, [torch.randn(3, 4)])
+        assert_like_eager(search, compiled(search), torch.randn(3, 4))
+        assert computed_by_pytorch() == ["backend_gaps.second.default"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

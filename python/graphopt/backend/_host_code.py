@@ -27,6 +27,12 @@ def _advance(call: _core.Call, results: list[Any]) -> list[Any]:
     return call.advance(results)
 
 
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, tuple | list):
+        return [tensor for item in result for tensor in _tensors_in(item)]
+    return [] if result is None else [result]
+
+
 def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
@@ -147,9 +153,7 @@ class HostCode:
             lambda i: self._call(operator.getitem, operands, i),
             lambda i: self._size(integer(sizes[i])),
         )
-        made, returns = self._call(op, *args, **kwargs), op._schema.returns
-        if len(returns) == 1 and not isinstance(returns[0].type, torch.ListType):
-            return [made]
+        made = self._call(_tensors_in, self._call(op, *args, **kwargs))
         count = len(view.results(node)) - len(values)
         return [self._call(operator.getitem, made, i) for i in range(count)]
 
