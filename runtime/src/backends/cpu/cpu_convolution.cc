@@ -235,7 +235,7 @@ absl::Status CpuConvolution::Reorder(Convolution::Role role) {
 }
 
 absl::Status CpuConvolution::Run(std::span<void* const> buffers) {
-  const LibraryThreads scope(threads_);
+  const LibraryRun scope(threads_);
   for (int64_t part = 0; part < parts_; ++part) {
     GO_RETURN_IF_ERROR(RunPart(buffers, part));
     weight_is_ready_ = IsKept(kWeight) || part + 1 < parts_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 
 #include "ir/internal/support/out_of_memory.h"
 #include "kernels/internal/cpu/small_product.h"
@@ -59,8 +60,7 @@ bool IsWide(const Gemm& gemm) {
   return !IsSmall(gemm) && cpu::IsWideProduct(gemm.m, gemm.n, gemm.k, cpu::BestIsa());
 }
 
-absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product, int threads) {
-  const LibraryThreads scope(threads);
+absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product) {
   const dnnl_status_t status =
       dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
                  gemm.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
@@ -93,6 +93,8 @@ Cost CpuCost(const Gemm& gemm, int threads) {
 
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
   StartResult(gemm, buffers, threads);
+  std::optional<LibraryRun> scope;
+  if (!IsSmall(gemm) && !IsWide(gemm)) scope.emplace(threads);
   for (int64_t item = 0; item < gemm.batch; ++item) {
     const cpu::MatrixProduct product = ProductOf(gemm, buffers, item);
     if (IsSmall(gemm)) {
@@ -100,7 +102,7 @@ absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int thre
     } else if (IsWide(gemm)) {
       cpu::MultiplyWide(product, cpu::BestIsa(), buffers.back(), threads);
     } else {
-      GO_RETURN_IF_ERROR(RunInLibrary(gemm, product, threads));
+      GO_RETURN_IF_ERROR(RunInLibrary(gemm, product));
     }
   }
   return absl::OkStatus();
