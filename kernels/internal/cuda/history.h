@@ -12,11 +12,12 @@ class History {
  public:
   struct Lesson {
     std::vector<bool> varies;  // by number
-    // If this plan is the first to show that: the numbers that an earlier one had.
+    // If this plan is the first to show that: the numbers that an earlier one had, or might have.
     std::vector<int64_t> earlier = {};
   };
 
-  // Kernels of one plan are never compared, however alike they are.
+  // Kernels of one plan are never compared, however alike they are. In a structure that only a
+  // later plan has, the numbers that no kernel of the first had are taken to vary.
   Lesson Observe(std::vector<int64_t> structure, const std::vector<int64_t>& numbers);
   void EndPlan() { ++plan_; }
 

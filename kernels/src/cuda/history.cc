@@ -1,6 +1,7 @@
 #include "kernels/internal/cuda/history.h"
 
 #include <cstddef>
+#include <set>
 #include <utility>
 
 namespace graphopt::cuda {
@@ -26,6 +27,19 @@ History::Lesson History::Observe(std::vector<int64_t> structure,
     lesson.earlier = nearest->numbers;
     for (size_t i = 0; i < numbers.size(); ++i)
       lesson.varies[i] = nearest->lesson.varies[i] || nearest->numbers[i] != numbers[i];
+  } else if (plan_ > 0) {
+    // The sizes have led the fuser to a new structure. A guess spares compiling it twice.
+    std::set<int64_t> familiar;
+    for (const auto& [other, members] : families_) {
+      for (const Family& family : members) {
+        if (family.plan == 0) familiar.insert(family.numbers.begin(), family.numbers.end());
+      }
+    }
+    lesson.earlier = numbers;
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      lesson.varies[i] = numbers[i] > 1 && !familiar.contains(numbers[i]);
+      if (lesson.varies[i]) lesson.earlier[i] |= 1;
+    }
   }
   families.push_back({numbers, lesson, plan_});
   return lesson;
