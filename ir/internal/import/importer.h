@@ -19,10 +19,12 @@ namespace graphopt {
 
 struct RecordedCall {
   std::string_view target;  // "torch.ops.aten.add_.Tensor"
-  // Positional arguments first. Those left at their defaults may be missing.
+  // Positional arguments first. Those left at their defaults may be missing. A list of
+  // integers or bools is an Ints. Any other list of numbers, `scalars` say, is a None, and its
+  // items follow all the arguments in order, under the names "scalars.0", "scalars.1" and so on.
   std::vector<NamedArg> args;
   int num_positional = 0;
-  // A default id for a result that is None.
+  // A default id for a result that is None. A list counts as its items.
   std::vector<ValueId> results;
   std::string source;
 
@@ -135,6 +137,13 @@ class Importer {
   absl::Status DefineResults(const Spelling& spelling, const RecordedCall& call, NodeId node,
                              Purifier::TensorId viewed);
 
+  // importer_lists.cc
+  static std::optional<Spelling> FindListSpelling(std::string_view target);
+  absl::StatusOr<std::vector<RecordedCall>> CallsOnItems(const Spelling& spelling,
+                                                         const RecordedCall& call) const;
+  absl::StatusOr<NodeId> AddScaledByElement(OpId op, const Args& tensors, int64_t index);
+  absl::StatusOr<std::string> TryListCall(const Spelling& spelling, const RecordedCall& call);
+
   // importer_views.cc
   bool Aliases(const Spelling& spelling, const RecordedCall& call, ValueId operand) const;
   std::optional<RecordedCall> AsView(const RecordedCall& call) const;
@@ -175,6 +184,8 @@ class Importer {
   Purifier purifier_;
   std::vector<Entry> tensors_;
   std::vector<InputEntry> inputs_;
+  // The inputs that lie in each named storage.
+  std::map<std::string, std::vector<ValueId>> inputs_in_;
   InputOrder input_order_;
   // The recorded tensor that each storage began as.
   std::map<Purifier::TensorId, ValueId> roots_;

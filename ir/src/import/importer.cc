@@ -96,13 +96,13 @@ absl::Status Importer::AddInput(Input input, ValueId tensor, const std::string& 
   const auto index = static_cast<int>(graph_.inputs().size());
   GO_ASSIGN_OR_RETURN(const ValueId value, graph_.AddInput(std::move(input), meta.type()));
   // Tied weights are one tensor under two names.
-  const auto twin =
-      storage.empty() ? inputs_.end() : std::ranges::find_if(inputs_, [&](const InputEntry& other) {
-        return other.storage == storage && recorded(other.tensor).layout == meta.layout &&
-               recorded(other.tensor).dtype == meta.dtype;
-      });
+  std::vector<ValueId>& sharing = inputs_in_[storage];
+  const auto twin = std::ranges::find_if(sharing, [&](ValueId other) {
+    return recorded(other).layout == meta.layout && recorded(other).dtype == meta.dtype;
+  });
   const Purifier::TensorId id =
-      twin != inputs_.end() ? tensors_[twin->tensor.index].id : purifier_.AddStorage(value);
+      twin != sharing.end() ? tensors_[twin->index].id : purifier_.AddStorage(value);
+  if (!storage.empty()) sharing.push_back(tensor);
   inputs_.push_back({index, tensor, storage});
   if (storage.empty()) input_order_.Follow(id, graph_.inputs()[index].name);
   tensors_[tensor.index].is_input = true;
@@ -146,13 +146,11 @@ absl::Status Importer::Finish() {
   for (const InputEntry& input : inputs_) {
     const Purifier::TensorId id = tensors_[input.tensor.index].id;
     if (!purifier_.WasWritten(id)) continue;
-    for (const InputEntry& other : inputs_) {
-      if (!input.storage.empty() && other.storage == input.storage &&
-          tensors_[other.tensor.index].id != id &&
-          SpansMeet(recorded(input.tensor), recorded(other.tensor))) {
+    for (const ValueId other : inputs_in_[input.storage]) {
+      if (tensors_[other.index].id != id && SpansMeet(recorded(input.tensor), recorded(other))) {
         return Unimplemented("'", recorded(input.tensor).name,
-                             "' is written, and shares its memory with '",
-                             recorded(other.tensor).name, "'");
+                             "' is written, and shares its memory with '", recorded(other).name,
+                             "'");
       }
     }
     GO_ASSIGN_OR_RETURN(ValueId value, purifier_.Read(id));

@@ -21,7 +21,7 @@ bool IsNorm(Op op) {
 }  // namespace
 
 bool Importer::Knows(std::string_view target) const {
-  return IsAssertion(target) || FindSpelling(graph_.ops(), target);
+  return IsAssertion(target) || FindSpelling(graph_.ops(), target) || FindListSpelling(target);
 }
 
 absl::Status Importer::AddCall(const RecordedCall& call) {
@@ -37,7 +37,12 @@ absl::StatusOr<std::string> Importer::TryCall(const RecordedCall& call) {
   }
   if (const std::optional<RecordedCall> view = AsView(call)) return TryCall(*view);
   const std::optional<Spelling> spelling = FindSpelling(graph_.ops(), call.target);
-  if (!spelling) return "unknown op";
+  if (!spelling) {
+    const std::optional<Spelling> of_items = FindListSpelling(call.target);
+    absl::StatusOr<std::string> why = of_items ? TryListCall(*of_items, call) : "unknown op";
+    SetSources(last, call.source);
+    return why;
+  }
   const bool pieces = spelling->arguments == Spelling::Arguments::kPieces;
   const bool views = pieces || spelling->arguments == Spelling::Arguments::kListViews;
   const absl::StatusOr<Args> tensors = views ? Args() : Bind(*spelling, call);

@@ -66,6 +66,13 @@ Result NanMean(Op op, const Call& call) {
   return Accumulation(op, call);
 }
 
+Result PowerSum(Op /*op*/, const Call& call) {
+  GO_ASSIGN_OR_RETURN(const TensorType type, Reduced(call, call[2], call[3].flag()));
+  GO_RETURN_IF_ERROR(CheckFloat(type.dtype));
+  GO_RETURN_IF_ERROR(CheckFloat(DTypeOr(call[4], type.dtype)));
+  return Total(call, type.shape);
+}
+
 Result CountNonzero(Op /*op*/, const Call& call) {
   GO_ASSIGN_OR_RETURN(const TensorType type, Reduced(call, call[1], false));
   return One(DType::kI64, type.shape);
