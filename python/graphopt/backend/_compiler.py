@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from . import _fp8, _gathers, _norms, _training
+from . import _fp8, _gathers, _losses, _norms, _training
 from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraphs
 from ._freezing import Function, with_frozen_weights
@@ -63,6 +63,7 @@ class _Compilation:
         self._move_quantizes(joint)
         if self.link:
             self.link.needs_agreement = self._moved > 0
+        _losses.mark_recomputed(joint.graph)
         return _training.partition(joint, inputs, self.link, num_fwd_outputs, **kwargs)
 
     def inference(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -139,7 +140,7 @@ def compile_graph(
         bw_compiler=compilation.backward,
         inference_compiler=compilation.inference,
         partition_fn=compilation.partition,
-        decompositions=_norms.decompositions(),
+        decompositions=_norms.decompositions() | _losses.decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     return compilation.aliasing.around(
