@@ -1,6 +1,7 @@
 // Runs a kernel on the CPU, a block at a time: one vector loop after another, inside the cache.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -23,8 +24,19 @@ class BlockProgram {
 
   // Memory that Run() needs for `threads` threads. Programs that run in turn can share it.
   int64_t ScratchBytes(int threads) const;
-  // Allocates nothing. `scratch` is aligned to 64 bytes.
+  // Allocates nothing. `scratch` is aligned to 64 bytes, and may hold anything.
   void Run(std::span<void* const> buffers, std::byte* scratch, int threads) const;
+
+  // The parts of Run(), for a caller that has its own threads. They share PartialBytes() of memory,
+  // and each has WorkerBytes() of its own.
+  int64_t num_items() const { return items_.rows * items_.columns; }
+  int64_t PartialBytes() const { return RoundUp(num_partials_ * int64_t{sizeof(Partial)}, 64); }
+  int64_t WorkerBytes() const;
+  void RunItems(std::span<void* const> buffers, std::byte* partials, std::byte* own, int64_t first,
+                int64_t end) const;
+  // After all items, if PartialBytes() is not 0: does that share of what is left of the reductions.
+  void Finish(std::span<void* const> buffers, std::byte* partials, std::byte* own, int share,
+              int shares) const;
 
  private:
   friend class Worker;
@@ -86,7 +98,8 @@ class BlockProgram {
     int size;  // of that value's elements
     CopyLoop copy;
     std::vector<int> outputs;  // ports
-    // Its partial results are `pieces` runs of `results` each, from this one on.
+    // Its partial results are `pieces` runs of `results` each, from this one on. With one piece,
+    // there are none: the worker that makes a result stores it.
     int64_t first_partial;
     int64_t results;
     int64_t pieces;
@@ -106,8 +119,9 @@ class BlockProgram {
   int64_t RegisterBytes() const;
   int64_t ColumnBytes() const;
   int64_t PanelStride(const Port& port) const { return panel_.columns + kLineBytes / port.size; }
-  int64_t WorkerBytes() const;
-  int64_t PartialBytes() const { return RoundUp(num_partials_ * int64_t{sizeof(Partial)}, 64); }
+  // A worker finishes its rows once it has kLoopStep of them, and a block may overshoot that.
+  int64_t WindowRows() const { return std::min(item_.rows, kLoopStep + block_.rows); }
+  int64_t WindowBytes() const;
 
   Kernel kernel_;
   Isa isa_;

@@ -22,6 +22,8 @@ constexpr int64_t kItemsWanted = 32;
 // These bound the memory for a column reduction's partial results.
 constexpr int64_t kLeastRowsPerColumnPiece = 64;
 constexpr int64_t kMostColumnPieces = 16;
+// So many items side by side keep all threads busy, and each can take its columns whole.
+constexpr int64_t kEnoughStrips = 256;
 // Shorter blocks spend more time between loops than in them.
 constexpr int64_t kLeastLine = 256;
 // Smaller buffers are likely to be in the L2 cache.
@@ -30,6 +32,25 @@ constexpr int64_t kLeastPrefetchedBytes = int64_t{1} << 20;
 constexpr int64_t kLongestPrefetchedRow = 32 * int64_t{1024};
 // A kernel that moves more than this evicts its own results from the last cache.
 constexpr int64_t kLeastStreamedTraffic = int64_t{60} << 20;
+
+// A plan may put a store's buffer over one whose same elements its value is computed from. Loops
+// read loads where they lie, so such a store must wait for those that are `wanted`, by instruction.
+bool MayGoOverALoad(const Kernel& kernel, const Store& store, const std::vector<bool>& wanted) {
+  std::vector<bool> beneath(store.value + 1);
+  beneath[store.value] = true;
+  for (int i = store.value; i >= 0; --i) {
+    const Instr& instr = kernel.instrs[i];
+    if (!beneath[i]) continue;
+    if (instr.primitive == Primitive::kLoad && wanted[i] &&
+        instr.access.strides == store.access.strides &&
+        SizeBytes(instr.dtype) == SizeBytes(kernel.instrs[store.value].dtype))
+      return true;
+    for (const int operand : instr.operands) {
+      if (operand >= 0) beneath[operand] = true;
+    }
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -74,8 +95,10 @@ void BlockProgram::CutIntoBlocks() {
                                            : kernel_.num_passes > 1 ? whole_.columns
                                                                     : elements);
   item_.rows = CeilDiv(elements, item_.columns);
-  if (kernel_.ReducesColumns())
-    item_.rows = std::max({item_.rows, kLeastRowsPerColumnPiece, whole_.rows / kMostColumnPieces});
+  if (kernel_.ReducesColumns()) {
+    const int64_t pieces = whole_.columns / item_.columns >= kEnoughStrips ? 1 : kMostColumnPieces;
+    item_.rows = std::max({item_.rows, kLeastRowsPerColumnPiece, whole_.rows / pieces});
+  }
   item_.rows = RoundUp(item_.rows, transposed_size > 0 ? kPanelRows : block_.rows);
   panel_ = {transposed_size > 0 ? kPanelRows : item_.rows, item_.columns};
   items_ = {CeilDiv(whole_.rows, item_.rows), CeilDiv(whole_.columns, item_.columns)};
@@ -94,6 +117,7 @@ int BlockProgram::Spread(int instr) {
   return static_cast<int>(kernel_.instrs.size()) + instr;
 }
 
+// A store's port has the store's own number.
 void BlockProgram::PlanStores() {
   const Traffic traffic = LeastTraffic(kernel_);
   const bool streams = traffic.bytes_read + traffic.bytes_written >= kLeastStreamedTraffic;
@@ -149,7 +173,7 @@ void BlockProgram::PlanReducers() {
     }
     for (const Reduction::Output& output : reduction.outputs)
       reducer.outputs.push_back(AddPort(output.access, output.dtype));
-    num_partials_ += reducer.results * reducer.pieces;
+    if (reducer.pieces > 1) num_partials_ += reducer.results * reducer.pieces;
     passes_[instrs[reduction.value].pass].reductions.push_back(static_cast<int>(reducers_.size()));
     reducers_.push_back(std::move(reducer));
   }
@@ -194,8 +218,9 @@ void BlockProgram::PlanElementSteps(int number) {
     }
   }
   for (const auto& [value, table] : tables_) uses[value] = 0;
-  // A store may go over a load. Of the steps after its value's, only a lookup can still read that.
-  bool lookup_follows = false;
+  // So far, by later steps and reducers.
+  std::vector<bool> read(uses.size());
+  for (const int reduction : pass.reductions) read[reducers_[reduction].value] = true;
   for (const int i : std::views::reverse(instrs)) {
     if (!needed[i]) continue;
     Step step = PlainStep(i);
@@ -207,14 +232,15 @@ void BlockProgram::PlanElementSteps(int number) {
     } else if (const Selection fused = FindFusedLoop(kernel_, i, uses, isa_); fused.loop) {
       step.selection = fused;
     }
+    for (const int store : pass.stores) {
+      if (step.selection.loop && ports_[store].value == i &&
+          !MayGoOverALoad(kernel_, kernel_.stores[store], read))
+        step.port = store;
+    }
     for (int& operand : step.selection.operands) {
       operand = Spread(operand);
-      if (operand >= 0) needed[operand] = true;
+      if (operand >= 0) needed[operand] = read[operand] = true;
     }
-    for (const int store : pass.stores) {
-      if (step.selection.loop && ports_[store].value == i && !lookup_follows) step.port = store;
-    }
-    lookup_follows = lookup_follows || step.kind == Step::Kind::kLookup;
     pass.per_element.push_back(step);
   }
   std::ranges::reverse(pass.per_element);
@@ -298,10 +324,16 @@ int64_t BlockProgram::ColumnBytes() const {
   return kernel_.ReducesColumns() ? RoundUp(item_.columns, kLoopStep) * 8 + kLineBytes : 0;
 }
 
-// The registers, two runs for each reduction's columns, the panels, and where each value is.
+int64_t BlockProgram::WindowBytes() const {
+  const int64_t rows = kernel_.schedule == Kernel::Schedule::kRow ? WindowRows() : 1;
+  return RoundUp(rows * int64_t{sizeof(Partial)}, kLineBytes);
+}
+
+// The registers, two runs for each reduction's columns, a window for each one's rows, the panels,
+// and where each value is.
 int64_t BlockProgram::WorkerBytes() const {
-  return num_registers_ * RegisterBytes() + 2 * std::ssize(reducers_) * ColumnBytes() +
-         panel_bytes_ +
+  return num_registers_ * RegisterBytes() +
+         std::ssize(reducers_) * (2 * ColumnBytes() + WindowBytes()) + panel_bytes_ +
          RoundUp(2 * std::ssize(kernel_.instrs) * int64_t{sizeof(Operand)}, kLineBytes);
 }
 

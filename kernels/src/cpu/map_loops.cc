@@ -96,7 +96,8 @@ MapLoop Conversion(DType from, DType to, Isa isa) {
   });
 }
 
-// The clamp also keeps the lanes past the end of a short block, which hold anything, in bounds.
+// The clamp also keeps the lanes past the end of a short block, which may hold any index, in
+// bounds.
 template <typename T>
 struct Take {
   GO_INLINE static T At(const Runs& in, int i) {

@@ -11,37 +11,27 @@ namespace graphopt::cpu {
 
 class Worker {
  public:
-  Worker(const BlockProgram& program, std::span<void* const> buffers, std::byte* scratch,
-         int thread)
+  Worker(const BlockProgram& program, std::span<void* const> buffers, std::byte* partials,
+         std::byte* own)
       : program_(program),
         kernel_(program.kernel_),
         buffers_(buffers),
-        partials_(reinterpret_cast<Partial*>(scratch)),
+        partials_(reinterpret_cast<Partial*>(partials)),
         register_bytes_(program.RegisterBytes()),
-        registers_(scratch + program.PartialBytes() + thread * program.WorkerBytes()),
+        registers_(own),
         column_bytes_(program.ColumnBytes()),
-        panels_(ColumnValues(static_cast<int>(program.reducers_.size()))),
-        values_(reinterpret_cast<Operand*>(panels_ + program.panel_bytes_)) {
-    Compute(program_.per_kernel_, {0, 0, 1, 1});
-  }
+        window_bytes_(program.WindowBytes()),
+        windows_(ColumnValues(static_cast<int>(program.reducers_.size()))),
+        panels_(windows_ + std::ssize(program.reducers_) * window_bytes_),
+        values_(reinterpret_cast<Operand*>(panels_ + program.panel_bytes_)) {}
 
-  void RunItem(int64_t item) {
-    item_ = item;
-    const auto [rows, columns] = program_.item_;
-    area_ = Clipped({item / program_.items_.columns * rows,
-                     item % program_.items_.columns * columns, rows, columns});
-    ResetPartials();
-    for (int64_t row = 0; row < area_.rows; row += panel_.rows) {
-      panel_ = {area_.row + row, area_.column, std::min(program_.panel_.rows, area_.rows - row),
-                area_.columns};
-      RunPanel();
-    }
-    KeepColumns();
+  void RunItems(int64_t first, int64_t end) {
+    Compute(program_.per_kernel_, {0, 0, 1, 1});
+    for (item_ = first; item_ < end; ++item_) RunItem();
   }
 
   // Merges the pieces of up to kLoopStep results, and stores them.
-  void FinishReduction(int index, int64_t first) {
-    const Reduction& reduction = kernel_.reductions[index];
+  void MergePieces(int index, int64_t first) const {
     const BlockProgram::Reducer& reducer = program_.reducers_[index];
     const int64_t count = std::min(kLoopStep, reducer.results - first);
     Partial* totals = partials_ + reducer.first_partial + first;
@@ -49,6 +39,64 @@ class Worker {
       for (int64_t i = 0; i < count; ++i)
         reducer.loops.merge(totals[i], totals[piece * reducer.results + i]);
     }
+    StoreResults(index, totals, first, count);
+  }
+
+ private:
+  using Pass = BlockProgram::Pass;
+  using Port = BlockProgram::Port;
+  using Step = BlockProgram::Step;
+
+  void RunItem() {
+    const auto [rows, columns] = program_.item_;
+    area_ = Clipped({item_ / program_.items_.columns * rows,
+                     item_ % program_.items_.columns * columns, rows, columns});
+    window_row_ = area_.row;
+    ForEachReduction(Reduction::Extent::kAll, [&](int i) { *Window(i) = {}; });
+    for (int64_t row = 0; row < area_.rows; row += panel_.rows) {
+      panel_ = {area_.row + row, area_.column, std::min(program_.panel_.rows, area_.rows - row),
+                area_.columns};
+      RunPanel();
+    }
+    ForEachReduction(Reduction::Extent::kAll, [&](int i) { HandOn(i, item_, Window(i), 0, 1); });
+    ForEachReduction(Reduction::Extent::kColumn, [&](int i) { HandOnColumns(i); });
+  }
+
+  template <typename F>
+  void ForEachReduction(Reduction::Extent extent, const F& visit) const {
+    for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
+      if (kernel_.reductions[i].extent == extent) visit(i);
+    }
+  }
+
+  // Stores results that are whole, and otherwise leaves them for MergePieces().
+  void HandOn(int index, int64_t piece, const Partial* partials, int64_t first,
+              int64_t count) const {
+    const BlockProgram::Reducer& reducer = program_.reducers_[index];
+    if (reducer.pieces > 1) {
+      std::copy_n(partials, count,
+                  partials_ + reducer.first_partial + piece * reducer.results + first);
+      return;
+    }
+    for (int64_t done = 0; done < count; done += kLoopStep)
+      StoreResults(index, partials + done, first + done, std::min(kLoopStep, count - done));
+  }
+
+  void HandOnColumns(int index) const {
+    const auto* values = reinterpret_cast<const int64_t*>(ColumnValues(index));
+    std::array<Partial, kLoopStep> partials;
+    for (int64_t first = 0; first < area_.columns; first += kLoopStep) {
+      const int64_t count = std::min(kLoopStep, area_.columns - first);
+      for (int64_t i = 0; i < count; ++i)
+        partials[i] = {area_.rows, values[first + i], ColumnSquares(index)[first + i]};
+      HandOn(index, item_ / program_.items_.columns, partials.data(), area_.column + first, count);
+    }
+  }
+
+  // Up to kLoopStep of them.
+  void StoreResults(int index, const Partial* totals, int64_t first, int64_t count) const {
+    const Reduction& reduction = kernel_.reductions[index];
+    const BlockProgram::Reducer& reducer = program_.reducers_[index];
     const DType dtype = kernel_.instrs[reduction.value].dtype;
     const int size = SizeBytes(dtype);
     const Block block = reduction.extent == Reduction::Extent::kColumn ? Block{0, first, 1, count}
@@ -67,11 +115,6 @@ class Worker {
     }
   }
 
- private:
-  using Pass = BlockProgram::Pass;
-  using Port = BlockProgram::Port;
-  using Step = BlockProgram::Step;
-
   std::byte* Register(int64_t index) const { return registers_ + index * register_bytes_; }
   std::byte* Buffer(int buffer) const { return static_cast<std::byte*>(buffers_[buffer]); }
 
@@ -87,8 +130,17 @@ class Worker {
     }
     const int64_t end = panel_.row + panel_.rows;
     for (int64_t row = panel_.row; row < end; row += program_.block_.rows) {
-      for (const Pass& pass : program_.passes_)
-        RunPass(pass, row, std::min(program_.block_.rows, end - row));
+      const int64_t rows = std::min(program_.block_.rows, end - row);
+      ForEachReduction(Reduction::Extent::kRow, [&](int i) {
+        std::fill_n(Window(i) + (row - window_row_), rows, Partial{});
+      });
+      for (const Pass& pass : program_.passes_) RunPass(pass, row, rows);
+      if (const int64_t held = row + rows - window_row_; held >= kLoopStep || row + rows == end) {
+        ForEachReduction(Reduction::Extent::kRow, [&](int i) {
+          HandOn(i, item_ % program_.items_.columns, Window(i), window_row_, held);
+        });
+        window_row_ += held;
+      }
     }
     for (const int index : program_.panel_stores_) {
       const Port& port = program_.ports_[index];
@@ -112,8 +164,9 @@ class Worker {
       if (line > 0) block.columns = std::min(block.columns, line - block.column % line);
       if (!program_.prefetched_.empty()) LookAhead(pass, block);
       Compute(pass.per_element, block);
-      Store(pass.stores, block);
+      // A store may go over what a reduction reads.
       for (const int reduction : pass.reductions) Reduce(reduction, block);
+      Store(pass.stores, block);
     }
   }
 
@@ -196,25 +249,32 @@ class Worker {
     return {target, 0};
   }
 
+  // Loops run on past the end of a short block. They find its first element there, and not whatever
+  // the memory held, which could take a slow path or raise a floating-point exception.
+  static Operand Padded(const Step& step, std::byte* target, const Block& block) {
+    if (const int64_t rest = -block.size() & (kLoopStep - 1); rest > 0)
+      step.copy(target + block.size() * step.size, {0, 1}, target, {0, 0}, 1, rest);
+    return {target, kLoopStep * step.size};
+  }
+
   // Gives the buffer's own memory when the block lies there just as it would in the register, and
   // what loops read past its end is in the buffer too.
   Operand Load(const Step& step, std::byte* target, const Block& block) const {
     const Port& port = program_.ports_[step.port];
-    const int64_t run_bytes = kLoopStep * port.size;
     if (port.panel >= 0) {
       port.copy(target, {block.columns, 1}, InPanel(port, block), {program_.PanelStride(port), 1},
                 block.rows, block.columns);
-      return {target, run_bytes};
+      return Padded(step, target, block);
     }
     const Piece piece = port.layout.PieceAt(block);
     const std::byte* source = Buffer(port.buffer) + piece.offset * port.size;
     if (IsUniform(piece, block)) return Uniform(step, target, source);
     if (IsDense(piece, block) &&
         piece.offset + RoundUp(block.size(), kLoopStep) <= port.layout.end()) {
-      return {source, run_bytes};
+      return {source, kLoopStep * port.size};
     }
     Gather(port, target, block.columns, block);
-    return {target, run_bytes};
+    return Padded(step, target, block);
   }
 
   void WriteIndices(const Port& port, int64_t* target, const Block& block) const {
@@ -233,11 +293,11 @@ class Worker {
     const Instr& instr = kernel_.instrs[step.value];
     const BlockProgram::Reducer& reducer = program_.reducers_[instr.reduction];
     for (int64_t row = 0; row < block.rows; ++row) {
-      reducer.loops.finish(partials_[reducer.first_partial + block.row + row], instr.result,
+      reducer.loops.finish(Window(instr.reduction)[block.row - window_row_ + row], instr.result,
                            kernel_.reductions[instr.reduction].correction,
                            target + row * step.size);
     }
-    return block.rows == 1 ? Uniform(step, target, target) : Operand{target, kLoopStep * step.size};
+    return block.rows == 1 ? Uniform(step, target, target) : Padded(step, target, block);
   }
 
   // All of a value's elements, in the spare register if it is uniform.
@@ -290,7 +350,7 @@ class Worker {
         break;
       default: return Map(step, target, block);
     }
-    return {target, kLoopStep * step.size};
+    return Padded(step, target, block);
   }
 
   void Compute(const std::vector<Step>& steps, const Block& block) {
@@ -300,15 +360,10 @@ class Worker {
     }
   }
 
-  // This item's partial result for the first row or column.
-  Partial* PartialsOf(int index) const {
-    const BlockProgram::Reducer& reducer = program_.reducers_[index];
-    int64_t piece = item_;
-    if (kernel_.reductions[index].extent == Reduction::Extent::kRow)
-      piece = item_ % program_.items_.columns;
-    if (kernel_.reductions[index].extent == Reduction::Extent::kColumn)
-      piece = item_ / program_.items_.columns;
-    return partials_ + reducer.first_partial + piece * reducer.results;
+  // This item's partial results: one for a reduction over everything, or one for each row from
+  // window_row_ on.
+  Partial* Window(int index) const {
+    return reinterpret_cast<Partial*>(windows_ + index * window_bytes_);
   }
 
   std::byte* ColumnValues(int index) const {
@@ -318,41 +373,22 @@ class Worker {
     return reinterpret_cast<double*>(ColumnValues(index) + column_bytes_);
   }
 
-  void ResetPartials() const {
-    for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
-      if (kernel_.reductions[i].extent == Reduction::Extent::kAll) *PartialsOf(i) = {};
-      if (kernel_.reductions[i].extent == Reduction::Extent::kRow)
-        std::fill_n(PartialsOf(i) + area_.row, area_.rows, Partial{});
-    }
-  }
-
   void Reduce(int index, const Block& block) {
     prefetcher_.TakeTurn();
     const Reduction::Extent extent = kernel_.reductions[index].extent;
     const BlockProgram::Reducer& reducer = program_.reducers_[index];
     const ReduceLoops& loops = reducer.loops;
     const std::byte* elements = Elements(reducer.value, reducer.copy, block);
-    Partial* partials = PartialsOf(index);
+    Partial* partials = Window(index);
     if (extent == Reduction::Extent::kAll)
       return loops.merge(*partials, loops.reduce(elements, block.size()));
     for (int64_t row = 0; row < block.rows; ++row, elements += block.columns * reducer.size) {
       if (extent == Reduction::Extent::kRow) {
-        loops.merge(partials[block.row + row], loops.reduce(elements, block.columns));
+        loops.merge(partials[block.row - window_row_ + row], loops.reduce(elements, block.columns));
       } else {
         const int64_t first = block.column - area_.column;
         loops.add_row(ColumnValues(index) + first * 8, ColumnSquares(index) + first,
                       block.row - area_.row + row, elements, block.columns);
-      }
-    }
-  }
-
-  void KeepColumns() const {
-    for (int i = 0; i < std::ssize(kernel_.reductions); ++i) {
-      if (kernel_.reductions[i].extent != Reduction::Extent::kColumn) continue;
-      Partial* partials = PartialsOf(i) + area_.column;
-      for (int64_t column = 0; column < area_.columns; ++column) {
-        partials[column] = {area_.rows, reinterpret_cast<const int64_t*>(ColumnValues(i))[column],
-                            ColumnSquares(i)[column]};
       }
     }
   }
@@ -364,30 +400,45 @@ class Worker {
   int64_t register_bytes_;
   std::byte* registers_;
   int64_t column_bytes_;
+  int64_t window_bytes_;
+  std::byte* windows_;
   std::byte* panels_;
   Operand* values_;  // where each value's current block is
   Prefetcher prefetcher_;
   int64_t item_ = 0;
   Block area_ = {};  // of that item
   Block panel_ = {};
+  int64_t window_row_ = 0;
 };
 
+void BlockProgram::RunItems(std::span<void* const> buffers, std::byte* partials, std::byte* own,
+                            int64_t first, int64_t end) const {
+  if (first < end) Worker(*this, buffers, partials, own).RunItems(first, end);
+}
+
+void BlockProgram::Finish(std::span<void* const> buffers, std::byte* partials, std::byte* own,
+                          int share, int shares) const {
+  const Worker worker(*this, buffers, partials, own);
+  for (int i = 0; i < std::ssize(reducers_); ++i) {
+    if (reducers_[i].pieces == 1 || reducers_[i].outputs.empty()) continue;
+    const int64_t runs = CeilDiv(reducers_[i].results, kLoopStep);
+    for (int64_t run = runs * share / shares; run < runs * (share + 1) / shares; ++run)
+      worker.MergePieces(i, run * kLoopStep);
+  }
+}
+
 void BlockProgram::Run(std::span<void* const> buffers, std::byte* scratch, int threads) const {
-  const int64_t num_items = items_.rows * items_.columns;
-#pragma omp parallel num_threads(threads) if (num_items > 1)
+  const int64_t items = num_items();
+#pragma omp parallel num_threads(threads) if (items > 1)
   {
-    Worker worker(*this, buffers, scratch, omp_get_thread_num());
-#pragma omp for schedule(static) nowait
-    for (int64_t item = 0; item < num_items; ++item) worker.RunItem(item);
+    const int thread = omp_get_thread_num();
+    const int team = omp_get_num_threads();
+    std::byte* own = scratch + PartialBytes() + thread * WorkerBytes();
+    RunItems(buffers, scratch, own, items * thread / team, items * (thread + 1) / team);
     FinishStreaming();
-    if (!reducers_.empty()) {
+    if (num_partials_ > 0) {
 #pragma omp barrier
-    }
-    for (int i = 0; i < std::ssize(reducers_); ++i) {
-      if (reducers_[i].outputs.empty()) continue;
-#pragma omp for schedule(static) nowait
-      for (int64_t first = 0; first < reducers_[i].results; first += kLoopStep)
-        worker.FinishReduction(i, first);
+      Finish(buffers, scratch, own, thread, team);
     }
   }
 }

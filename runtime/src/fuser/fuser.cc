@@ -7,10 +7,12 @@
 
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/ops/opaque.h"
+#include "runtime/src/fuser/families.h"
 #include "runtime/src/fuser/groups.h"
 #include "runtime/src/fuser/order.h"
 #include "runtime/src/fuser/writes.h"
 #include "runtime/src/plan/attentions.h"
+#include "runtime/src/plan/bundles.h"
 #include "runtime/src/plan/gemms.h"
 #include "runtime/src/plan/memory.h"
 
@@ -34,8 +36,10 @@ class Fuser {
     GO_RETURN_IF_ERROR(MakeBuildableTasks());
     OrderWrites(job_, list_, reads_);
     FindConstants();
-    Grouper grouper(graph_, list_, reads_, constant_);
-    for (const int task : OrderTasks(graph_, interface_, list_, reads_)) grouper.Place(task);
+    const std::vector<bool> in_family = FindFamilies(list_, reads_, std::move(bodies_));
+    Grouper grouper(graph_, list_, reads_, constant_, in_family);
+    for (const int task : OrderTasks(graph_, interface_, list_, reads_, in_family))
+      grouper.Place(task);
     CarryState(grouper);
     groups_ = grouper.groups();
     std::erase_if(groups_, [](const Group& group) { return group.tasks.empty(); });
@@ -50,6 +54,7 @@ class Fuser {
       list_ = MakeTasks(job_, ChooseStorage(job_, forced, target_.ReusesLongRows()), target_);
       const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
+      bodies_.assign(list_.tasks.size(), {});
       for (int i = 0; i < std::ssize(list_.tasks); ++i) {
         if (list_.tasks[i].work) {
           reads_[i] = list_.tasks[i].work_buffers;
@@ -59,6 +64,8 @@ class Fuser {
         const auto [built, obstacle] = BuildKernel(graph_, list_, std::array{i});
         if (built) {
           reads_[i] = built->read;
+          if (const std::optional<Bundle> alone = AsBundle(built->kernel))
+            bodies_[i] = BodyOf(*alone);
           continue;
         }
         if (!obstacle || already_forced[obstacle.index])
@@ -230,6 +237,7 @@ class Fuser {
   const std::vector<std::string> names_ = UniqueNames(graph_);
   TaskList list_;
   std::vector<std::vector<int>> reads_;  // by task: buffers
+  std::vector<Ints> bodies_;             // by task, for FindFamilies()
   std::vector<bool> constant_;           // by buffer
   std::vector<Group> groups_;
 };

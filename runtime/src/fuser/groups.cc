@@ -23,8 +23,14 @@ bool IsFill(const Task& task) { return !task.base && task.source < 0; }
 }  // namespace
 
 Grouper::Grouper(const Graph& graph, const TaskList& list,
-                 const std::vector<std::vector<int>>& reads, const std::vector<bool>& constant)
-    : graph_(graph), list_(list), reads_(reads), constant_(constant), users_(list.buffers.size()) {}
+                 const std::vector<std::vector<int>>& reads, const std::vector<bool>& constant,
+                 const std::vector<bool>& in_family)
+    : graph_(graph),
+      list_(list),
+      reads_(reads),
+      constant_(constant),
+      in_family_(in_family),
+      users_(list.buffers.size()) {}
 
 // Those that share data with the task come first. One before `first` would have to be delayed.
 std::vector<int> Grouper::Candidates(int task, int first, bool may_delay) const {
@@ -39,7 +45,9 @@ std::vector<int> Grouper::Candidates(int task, int first, bool may_delay) const 
       found.push_back(index);
     }
   };
-  const int oldest = std::max(first, end() - kGroupsSearched);
+  // Of the groups that it could join only to save a launch.
+  const bool bundled = task < std::ssize(in_family_) && in_family_[task];
+  const int oldest = bundled ? end() : std::max(first, end() - kGroupsSearched);
   if (numel == 1 && !own.reduction) {
     for (int index = end(); index-- > oldest;) consider(index);
     return found;

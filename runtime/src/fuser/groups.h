@@ -21,8 +21,9 @@ struct Group {
 class Grouper {
  public:
   // `reads` gives each task's buffers, and `constant` says which buffers are made during setup.
+  // `in_family` is as FindFamilies() gives it.
   Grouper(const Graph& graph, const TaskList& list, const std::vector<std::vector<int>>& reads,
-          const std::vector<bool>& constant);
+          const std::vector<bool>& constant, const std::vector<bool>& in_family);
 
   // Puts a task in a group from `first` on that will have it, or else in a new one. The tasks that
   // it needs must have been placed.
@@ -44,6 +45,7 @@ class Grouper {
   const TaskList& list_;
   const std::vector<std::vector<int>>& reads_;
   const std::vector<bool>& constant_;
+  const std::vector<bool>& in_family_;
   std::vector<Group> groups_;
   std::vector<int> group_of_;            // by task
   std::vector<std::vector<int>> users_;  // by buffer: the fused tasks that read or write it

@@ -22,23 +22,30 @@ class Orderer {
     }
   }
 
-  std::vector<int> Run(const Interface& interface) {
+  std::vector<int> Run(const Interface& interface, const std::vector<bool>& in_family) {
     Classify();
     DelayNewStates(interface);
     for (int task = 0; task < std::ssize(nodes_); ++task) {
       if (nodes_[task].needed && nodes_[task].needs.empty()) Offer(task);
     }
     std::vector<int> scalars;
+    // These need no kernel to ride in, so they go last unless something needs them.
+    std::vector<int> bundled;
     while (!ready_.empty()) {
       const int task = std::get<int>(ready_.extract(ready_.begin()).value());
       if (nodes_[task].done) continue;
       // Each would otherwise follow the last small task, and hold back the next.
       if (nodes_[task].urgency == Urgency::kTrailing)
         std::ranges::for_each(std::exchange(scalars, {}), [&](int scalar) { Emit(scalar); });
-      nodes_[task].urgency == Urgency::kScalar ? scalars.push_back(task) : Emit(task);
+      if (nodes_[task].urgency == Urgency::kScalar) {
+        (in_family[task] ? bundled : scalars).push_back(task);
+      } else {
+        Emit(task);
+      }
       Finish(task);
     }
     for (const int scalar : scalars) Emit(scalar);
+    for (const int scalar : bundled) Emit(scalar);
     return std::move(order_);
   }
 
@@ -218,8 +225,9 @@ class Orderer {
 }  // namespace
 
 std::vector<int> OrderTasks(const Graph& graph, const Interface& interface, const TaskList& list,
-                            const std::vector<std::vector<int>>& reads) {
-  return Orderer(graph, list, reads).Run(interface);
+                            const std::vector<std::vector<int>>& reads,
+                            const std::vector<bool>& in_family) {
+  return Orderer(graph, list, reads).Run(interface, in_family);
 }
 
 }  // namespace graphopt

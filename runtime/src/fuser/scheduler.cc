@@ -61,6 +61,34 @@ void DropDeadWork(Kernel& kernel, const F& is_dead) {
   for (Reduction& reduction : kernel.reductions) reduction.value = moved[reduction.value];
 }
 
+void PermuteDims(Kernel& kernel, const Ints& order) {
+  ForEachAccess(kernel, [&](Access& access) {
+    access.strides = StridedView{kernel.dims, access.strides}.Permuted(order).strides;
+  });
+  kernel.dims = StridedView{kernel.dims, kernel.dims}.Permuted(order).shape;
+}
+
+// Where all tensors lie in one order that is not the graph's, as channels-last ones do, the kernel
+// goes through them in that order.
+void FollowMemory(Kernel& kernel) {
+  const auto keeps_dims = [](const Reduction& one) { return !one.outputs[0].access.IsFixed(); };
+  if (std::ranges::any_of(kernel.reductions, keeps_dims)) return;
+  Ints order;
+  ForEachAccess(kernel, [&](const Access& access) {
+    if (order.empty() && std::ranges::count(access.strides, 0) == 0)
+      order = StorageOrder(access.strides);
+  });
+  bool agree = !std::ranges::is_sorted(order);
+  ForEachAccess(kernel, [&](const Access& access) {
+    int64_t previous = INT64_MAX;
+    for (const int64_t dim : order) {
+      if (const int64_t stride = access.strides[dim]; stride != 0)
+        agree = agree && stride < std::exchange(previous, stride);
+    }
+  });
+  if (agree) PermuteDims(kernel, order);
+}
+
 void MergeDims(Kernel& kernel) {
   if (kernel.dims.empty()) {
     kernel.dims = {1};
@@ -104,10 +132,7 @@ void OrderDims(Kernel& kernel, const std::vector<bool>& is_row, int last_row_dim
   std::ranges::sort(order, {}, [&](int64_t dim) {
     return std::pair(!is_row[dim] ? 2 : dim == last_row_dim ? 1 : 0, dim);
   });
-  ForEachAccess(kernel, [&](Access& access) {
-    access.strides = StridedView{kernel.dims, access.strides}.Permuted(order).strides;
-  });
-  kernel.dims = StridedView{kernel.dims, kernel.dims}.Permuted(order).shape;
+  PermuteDims(kernel, order);
   kernel.num_row_dims = static_cast<int>(std::ranges::count(is_row, true));
 }
 
@@ -269,6 +294,7 @@ bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky, b
   DropDeadWork(kernel, is_dead);
   if (picky && (kernel.instrs.size() > kMaxInstrs || kernel.reductions.size() > kMaxReductions))
     return false;
+  FollowMemory(kernel);
   MergeDims(kernel);
 
   const bool has_blocks = std::ranges::any_of(kernel.reductions, [&](const Reduction& reduction) {

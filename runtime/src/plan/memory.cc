@@ -183,26 +183,27 @@ bool MayOverwrite(const Kernel& kernel, const std::vector<int>& buffers, int old
     return false;
   const Store& store = *std::ranges::find_if(kernel.stores, writes_fresh);
   if (kernel.Footprint(store.access, DType::kU8) != Product(kernel.dims)) return false;
-  // Old values, and what is made of them other than through the new one.
-  std::vector<bool> stale(kernel.instrs.size());
+  std::vector<bool> beneath(kernel.instrs.size());
+  beneath[store.value] = true;
   bool reads_old = false;
-  for (int i = 0; i < std::ssize(stale); ++i) {
+  for (int i = static_cast<int>(beneath.size()); i-- > 0;) {
     const Instr& instr = kernel.instrs[i];
-    stale[i] = is(instr.access, old);
-    reads_old = reads_old || stale[i];
-    if (stale[i] &&
-        (instr.primitive != Primitive::kLoad || instr.access.offset != store.access.offset ||
-         instr.access.strides != store.access.strides ||
-         SizeBytes(instr.dtype) != SizeBytes(kernel.instrs[store.value].dtype))) {
+    for (const int operand : instr.operands) {
+      if (beneath[i] && operand >= 0) beneath[operand] = true;
+    }
+    if (!is(instr.access, old)) continue;
+    reads_old = true;
+    // The CPU would copy it from where it lies, and perhaps after the store.
+    const auto copies = [&](const Store& other) { return other.value == i && i != store.value; };
+    if (!beneath[i] || instr.primitive != Primitive::kLoad ||
+        instr.access.offset != store.access.offset ||
+        instr.access.strides != store.access.strides ||
+        SizeBytes(instr.dtype) != SizeBytes(kernel.instrs[store.value].dtype) ||
+        std::ranges::any_of(kernel.stores, copies)) {
       return false;
     }
-    for (const int operand : instr.operands)
-      stale[i] = stale[i] || (operand >= 0 && stale[operand]);
-    if (i == store.value) stale[i] = false;
   }
-  const auto is_stale = [&](const auto& write) -> bool { return stale[write.value]; };
-  return reads_old && std::ranges::none_of(kernel.stores, is_stale) &&
-         std::ranges::none_of(kernel.reductions, is_stale);
+  return reads_old;
 }
 
 void PlanMemory(Plan& plan, bool borrows) { MemoryPlanner(plan, borrows).Run(); }

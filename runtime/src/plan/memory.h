@@ -8,7 +8,7 @@
 namespace graphopt {
 
 // Whether the kernel can write the buffer `fresh` over `old`: each point reads that only where it
-// stores, and only to compute what it stores there. `buffers` are the plan's, by the kernel's
+// stores, and computes what it stores there from it. `buffers` are the plan's, by the kernel's
 // numbers.
 bool MayOverwrite(const Kernel& kernel, const std::vector<int>& buffers, int old, int fresh);
 

@@ -7,6 +7,7 @@
 #include "runtime/src/fuser/joins.h"
 #include "runtime/src/fuser/row_blocks.h"
 #include "runtime/src/plan/attentions.h"
+#include "runtime/src/plan/bundles.h"
 #include "runtime/src/plan/checks.h"
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
@@ -19,6 +20,7 @@ namespace {
 
 std::string KindOf(const Work& work) {
   if (const auto* kernel = std::get_if<Kernel>(&work)) return kernel->IsCopy() ? "copy" : "kernel";
+  if (const auto* bundle = std::get_if<Bundle>(&work)) return KindOf(bundle->kernel);
   if (std::holds_alternative<Gemm>(work)) return "gemm";
   if (std::holds_alternative<Convolution>(work) || std::holds_alternative<Attention>(work))
     return "library";
@@ -117,6 +119,7 @@ absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target, const PlanOptions& o
     if (buffer.kind != Buffer::Kind::kUnused)
       GO_RETURN_IF_ERROR(CheckStoredBytes(buffer.size_bytes));
   }
+  BundleSteps(plan);
   GO_RETURN_IF_ERROR(SelectLaunches(plan.setup, false, plan, target));
   GO_RETURN_IF_ERROR(SelectLaunches(plan.steps, options.borrows, plan, target));
   PlanMemory(plan, options.borrows);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ir/internal/support/status.h"
+#include "kernels/internal/bundle.h"
 #include "kernels/internal/kernel.h"
 #include "kernels/internal/routine.h"
 #include "runtime/src/plan/attention.h"
@@ -86,8 +87,8 @@ struct Clearing {
 };
 
 // The reference device's steps have no description of their work.
-using Work = std::variant<std::monostate, Kernel, Gemm, Routine, Convolution, Attention, HostCall,
-                          Verdict, Clearing>;
+using Work = std::variant<std::monostate, Kernel, Bundle, Gemm, Routine, Convolution, Attention,
+                          HostCall, Verdict, Clearing>;
 
 // Starts a step, given the work's buffers, then any scratch memory, then any zeroed memory. It is
 // valid while its back end is, and one thread may use that back end's launchers at a time.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/internal/cpu/block_program.h"
+#include "kernels/internal/cpu/bundle_program.h"
 #include "kernels/internal/cpu/routines.h"
 #include "runtime/src/backends/backend.h"
 #include "runtime/src/backends/cpu/cpu_attention.h"
@@ -69,10 +70,14 @@ class CpuBackend final : public Backend {
   absl::Status Finish() override { return absl::OkStatus(); }
 
  private:
-  Selection For(const Kernel& kernel) {
-    auto program = std::make_shared<const cpu::BlockProgram>(kernel, cpu::BestIsa());
+  Selection For(const Kernel& kernel) { return Interpreted<cpu::BlockProgram>(kernel); }
+  Selection For(const Bundle& bundle) { return Interpreted<cpu::BundleProgram>(bundle); }
+
+  template <typename Program, typename Kernels>
+  Selection Interpreted(const Kernels& kernels) {
+    auto program = std::make_shared<const Program>(kernels, cpu::BestIsa());
     const int64_t scratch_bytes = program->ScratchBytes(threads_);
-    return OneLaunch({LeastTraffic(kernel), scratch_bytes}, false,
+    return OneLaunch({LeastTraffic(kernels), scratch_bytes}, false,
                      [this, program = std::move(program)](std::span<void* const> buffers) {
                        program->Run(buffers, static_cast<std::byte*>(buffers.back()), threads_);
                        return absl::OkStatus();
