@@ -1,5 +1,6 @@
 """CUDA tensors through the CUDA back end, on a GPU or on the stand-in, against the CPU."""
 
+import contextlib
 import copy
 import functools
 import logging
@@ -169,6 +170,21 @@ def test_attention_reads_a_cache_that_is_written_in_place():
         torch.testing.assert_close(got.cpu(), decode(*caches, *step), rtol=1e-4, atol=1e-4)
         assert all(torch.equal(a.cpu(), b) for a, b in zip(ours, caches, strict=True))
     assert left_to_better_kernels() == ["_scaled_dot_product_efficient_attention"]
+
+
+def test_a_compiled_adamw():
+    theirs = [nn.Parameter(torch.randn(shape)) for shape in [(5, 3), (7,), (4, 8)]]
+    ours = [nn.Parameter(weight.detach().cuda()) for weight in theirs]
+    step, expected_step = compiled(torch.optim.AdamW(ours).step), torch.optim.AdamW(theirs).step
+    for index in range(3):
+        for weight, other in zip(ours, theirs, strict=True):
+            other.grad = torch.randn_like(other)
+            weight.grad = other.grad.cuda()
+        with neither_waiting_nor_allocating() if index else contextlib.nullcontext():
+            step()
+        expected_step()
+        torch.testing.assert_close(ours, theirs, check_device=False)
+    assert computed_by_pytorch() == []
 
 
 def test_products_follow_pytorchs_precision(library_log, request):  # noqa: F811
