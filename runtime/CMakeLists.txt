@@ -13,6 +13,11 @@ if(NOT GRAPHOPT_CUDA OR NOT TARGET CUDA::nvrtc OR NOT TARGET CUDA::cublasLt)
 endif()
 
 file(GLOB module_sources CONFIGURE_DEPENDS module/*.cc)
+# cuDNN is loaded by the first problem for it, so the build needs only its headers.
+find_path(GRAPHOPT_CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NOT GRAPHOPT_CUDNN_INCLUDE_DIR)
+  list(FILTER module_sources EXCLUDE REGEX "/dnn_[a-z]+\\.cc$")
+endif()
 add_library(graphopt_cuda MODULE ${module_sources})
 graphopt_configure(graphopt_cuda)
 set_target_properties(graphopt_cuda PROPERTIES
@@ -20,13 +25,11 @@ set_target_properties(graphopt_cuda PROPERTIES
 target_link_libraries(graphopt_cuda PRIVATE graphopt::ir absl::cleanup CUDA::cudart CUDA::nvrtc CUDA::cublasLt
   ${CMAKE_DL_LIBS})
 
-# cuDNN is loaded by the first convolution, so the build needs only its headers.
-find_path(GRAPHOPT_CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(GRAPHOPT_CUDNN_INCLUDE_DIR)
   target_include_directories(graphopt_cuda SYSTEM PRIVATE ${GRAPHOPT_CUDNN_INCLUDE_DIR})
   target_compile_definitions(graphopt_cuda PRIVATE GRAPHOPT_HAVE_CUDNN)
 else()
-  message(STATUS "graphopt: building without cuDNN 9; convolutions on a GPU will be matmuls")
+  message(STATUS "graphopt: building without cuDNN 9; convolutions and attention on a GPU will be matmuls")
 endif()
 install(TARGETS graphopt_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cuda)
 

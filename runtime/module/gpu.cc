@@ -169,15 +169,12 @@ class Gpu final : public Seam {
 
   absl::StatusOr<DnnCall> PrepareConvolution(const Convolution& problem) override {
     GO_RETURN_IF_ERROR(MakeCurrent());
-    if (!convolutions_) {
-      GO_ASSIGN_OR_RETURN(convolutions_, OpenDnn());
-    }
-    GO_ASSIGN_OR_RETURN(const PreparedConvolution prepared, convolutions_->Prepare(problem));
-    return DnnCall{prepared.workspace_bytes,
-                   [this, prepared](std::span<void* const> buffers) -> absl::Status {
-                     GO_ASSIGN_OR_RETURN(cudaStream_t stream, Current());
-                     return convolutions_->Run(prepared.number, buffers, stream);
-                   }};
+    return dnn_->Prepare(problem);
+  }
+
+  absl::StatusOr<DnnCall> PrepareAttention(const Attention& problem) override {
+    GO_RETURN_IF_ERROR(MakeCurrent());
+    return dnn_->Prepare(problem);
   }
 
  private:
@@ -217,7 +214,7 @@ class Gpu final : public Seam {
   std::optional<void*> callers_;
   Owned<cudaStream_t, cudaStreamDestroy> own_;
   LtMatmuls matmuls_;
-  std::unique_ptr<DnnConvolutions> convolutions_;
+  const std::unique_ptr<Dnn> dnn_ = MakeDnn(*this);
   Event signal_;
   std::vector<Event> events_;
   size_t num_marks_ = 0;
@@ -226,10 +223,6 @@ class Gpu final : public Seam {
 class NvidiaModule final : public Module {
   absl::StatusOr<Binary> Compile(const std::string& source, int compute_capability) const override {
     return CompileWithNvrtc(source, compute_capability);
-  }
-
-  absl::StatusOr<Ints> ConvolvedShape(const Convolution& problem) const override {
-    return DnnOutputShape(problem);
   }
 
   absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const override {

@@ -63,23 +63,15 @@ class LtMatmuls {
   std::map<std::string, bool> keeps_nan_;
 };
 
-struct PreparedConvolution {
-  int number = 0;
-  int64_t workspace_bytes = 0;
-};
-
-// Convolutions on the current GPU.
-class DnnConvolutions {
+// cuDNN, which the module does not link, and which the first problem loads. Errors are as for the
+// seam. FailedPrecondition also means that it is missing, or was when the module was built.
+class Dnn {
  public:
-  virtual ~DnnConvolutions() = default;
-  virtual absl::StatusOr<PreparedConvolution> Prepare(const Convolution& problem) = 0;
-  virtual absl::Status Run(int convolution, std::span<void* const> buffers,
-                           cudaStream_t stream) = 0;
+  virtual ~Dnn() = default;
+  virtual absl::StatusOr<DnnCall> Prepare(const Convolution& problem) = 0;
+  virtual absl::StatusOr<DnnCall> Prepare(const Attention& problem) = 0;
 };
-
-// The first call of either loads cuDNN, which the module does not link. They give
-// FailedPrecondition if it is missing now, or was when the module was built.
-absl::StatusOr<std::unique_ptr<DnnConvolutions>> OpenDnn();
-absl::StatusOr<Ints> DnnOutputShape(const Convolution& problem);
+// The calls use the seam's stream.
+std::unique_ptr<Dnn> MakeDnn(Seam& seam);
 
 }  // namespace graphopt::cuda

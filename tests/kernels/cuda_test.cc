@@ -189,23 +189,6 @@ TEST(Cudnn, HasItsRulesCheckedWithoutAGpu) {
   EXPECT_EQ(cuda::BrokenRule(problem, 80), "the shapes do not fit together");
 }
 
-TEST(Cudnn, TakesTheDescriptionAndExpectsTheSameOutput) {
-  const absl::StatusOr<const cuda::Module*> module = cuda::LoadModule();
-  if (!module.ok()) GTEST_SKIP() << Message(module);
-  std::vector<Convolution> problems = {
-      {.shapes = {Ints{1, 2, 5, 6, 9}, Ints{3, 2, 1, 2, 3}, Ints{1, 3, 5, 3, 3}},
-       .stride = {1, 2, 3},
-       .padding = {0, 1, 2},
-       .dilation = {1, 2, 2}}};
-  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kF64})
-    problems.push_back(cuda::DescribeForDnn(OneDimensional(dtype)));
-  for (const Convolution& problem : problems) {
-    const absl::StatusOr<Ints> shape = (*module)->ConvolvedShape(problem);
-    if (absl::IsFailedPrecondition(shape.status())) GTEST_SKIP() << Message(shape);
-    EXPECT_EQ(Must(shape), problem.shapes[Convolution::kOutput]);
-  }
-}
-
 class Nvrtc : public ::testing::Test {
  protected:
   void SetUp() override {

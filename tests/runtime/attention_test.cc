@@ -14,16 +14,16 @@ PlanSummary PlanAt(std::string_view text, int64_t length, Device device) {
   return Must(DescribePlan(graph, BuiltinRules(), {.device = device}));
 }
 
-void ExpectLinearMemory(std::string_view statements) {
+void ExpectLinearMemory(std::string_view statements, int64_t short_length = 1024) {
   SCOPED_TRACE(statements);
   const std::string text = Cat(R"(graph(q: bf16[2, 4, @S, 16], k: bf16[2, 2, @S, 16],
       v: bf16[2, 2, @S, 16], d: bf16[2, 4, @S, 16], packed: f32[2, @S, 3, 4, 16],
       keys: bool[2, 1, 1, @S], bias: bf16[2, 1, 1, @S]) {)",
                                statements, "}");
   for (const Device device : {Device::kCpu, Device::kCudaEmu}) {
-    const int64_t shorter = PlanAt(text, 1024, device).peak_bytes;
+    const int64_t shorter = PlanAt(text, short_length, device).peak_bytes;
     const int64_t longer = PlanAt(text, 4096, device).peak_bytes;
-    EXPECT_LT(longer, 4.2 * shorter) << ToString(device);
+    EXPECT_LT(longer, 1.05 * 4096 / short_length * shorter) << ToString(device);
     // A quarter of the scores in f32.
     EXPECT_LT(longer, 2 * 4 * 4096 * 4096) << ToString(device);
   }
@@ -48,9 +48,11 @@ TEST(Attention, NeedsNoMoreForItsGradients) {
     out, sums = graphopt.attention(a, b, c, is_causal=True)
     dq, dk, dv = graphopt.attention_backward(a, a, b, c, out, sums, is_causal=True)
     return dq, dk, dv)");
+  // At shorter lengths cuDNN takes this gradient, in less memory than the blocks need.
   ExpectLinearMemory(R"(out, sums = _scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)
     dq, dk, dv = _scaled_dot_product_flash_attention_for_cpu_backward(d, q, k, v, out, sums, 0.0, True)
-    return out, dq, dk, dv)");
+    return out, dq, dk, dv)",
+                     2048);
   ExpectLinearMemory(R"(out, sums = graphopt.attention(q, k, v, bias, kernel="efficient")
     dq, dk, dv, db = graphopt.attention_backward(d, q, k, v, out, sums, bias, kernel="efficient")
     return out, dq, dk, dv, db)");

@@ -162,7 +162,8 @@ TEST_P(CoreOps, KeepNaNAndInfinityThroughRoutines) {
   ExpectExact(graph, {{"x", Specials(DType::kF32)}, {"y", Specials(DType::kF64)}});
 }
 
-// Adds a convolution of random sizes and its two gradients, each with inputs of its own.
+// Adds a convolution of random sizes and its two gradients, each with inputs of its own. Some
+// tensors have their channels last.
 void AddConvolutions(Graph& graph, Random& random, DType dtype) {
   const auto groups = random.Pick<int64_t>({1, 1, 2, 8});
   const auto channels = [&] {
@@ -182,13 +183,19 @@ void AddConvolutions(Graph& graph, Random& random, DType dtype) {
     input.push_back(std::max<int64_t>(window - 2 * padding.back(), 1) +
                     random.Between(0, 12 / dims - 2));
   }
+  const Ints dims = ChannelsLastDims(static_cast<int>(input.size()));
+  const auto channels_last = [&] { return random.Between(0, 2) == 0; };
   const auto tensor = [&](const Ints& shape) {
-    return Must(graph.AddInput(Cat("x", graph.inputs().size()), {dtype, shape}));
+    const std::string name = Cat("x", graph.inputs().size());
+    if (!channels_last()) return Must(graph.AddInput(name, {dtype, shape}));
+    const ValueId stored =
+        Must(graph.AddInput(name, {dtype, StridedView::Dense(shape).Permuted(dims).shape}));
+    return Must(graph.Add("permute", {stored, InversePermutation(dims)}));
   };
   const auto add = [&](std::string_view op, Args args) {
     args.insert(args.end(), {stride, padding, dilation, groups});
     const ValueId result = Must(graph.Add(op, std::move(args)));
-    graph.AddOutput({result});
+    graph.AddOutput({channels_last() ? Must(graph.Add("permute", {result, dims})) : result});
     return graph.type(result).shape;
   };
   const ValueId x = tensor(input);

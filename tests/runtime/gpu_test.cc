@@ -1,15 +1,13 @@
 // The CUDA module beside a caller that has streams of its own, and when things go wrong. The tests
 // of `StandIn` need the stand-in, and the others run on it or on a GPU.
-#include <dlfcn.h>
-
 #include <cmath>
 #include <thread>
 
 #include "graphopt/runtime/run_into.h"
 #include "graphopt/runtime/verify.h"
 #include "runtime/src/backends/fp8_sums.h"
-#include "tests/stand_in/control.h"
 #include "tests/support/run_support.h"
+#include "tests/support/stand_in.h"
 
 namespace graphopt::test {
 namespace {
@@ -190,34 +188,6 @@ TEST(NarrowFp8Sum, KeepsFourteenBitsBesideTheLargestTerm) {
   EXPECT_EQ(sum(40, INFINITY, true), INFINITY);
 }
 
-class StandIn : public ::testing::Test {
- protected:
-  void SetUp() override {
-    if (set_ == nullptr && std::getenv("GRAPHOPT_REQUIRE_GPU") == nullptr)
-      GTEST_SKIP() << "the stand-in is not loaded";
-    ASSERT_NE(set_, nullptr);
-    set_("");
-  }
-  void TearDown() override {
-    if (set_ != nullptr) set_("");
-  }
-
-  void Set(const std::string& settings) const { set_(settings.c_str()); }
-  int64_t Count(const char* name) const { return count_(name); }
-
-  static absl::StatusOr<TensorMap> TryToRun(const Graph& graph) {
-    GO_ASSIGN_OR_RETURN(Executable executable,
-                        Executable::Compile(graph, BuiltinRules(), {.device = Device::kCuda}));
-    return executable.Run(RandomInputs(graph, 1));
-  }
-
- private:
-  const decltype(&StandInSet) set_ =
-      reinterpret_cast<decltype(&StandInSet)>(dlsym(RTLD_DEFAULT, "StandInSet"));
-  const decltype(&StandInCount) count_ =
-      reinterpret_cast<decltype(&StandInCount)>(dlsym(RTLD_DEFAULT, "StandInCount"));
-};
-
 TEST_F(StandIn, CountsADryRunThatNoHostHasTheMemoryFor) {
   Set("dry");
   const TensorType type{DType::kBF16, {65536, 131072}};
@@ -246,8 +216,7 @@ TEST_F(StandIn, MakesEveryFailedCallAnError) {
        {"nvrtcCompileProgram", "cudaGetDeviceProperties", "cudaStreamCreateWithFlags", "cudaMalloc",
         "cudaMemcpyAsync", "cudaStreamSynchronize", "cudaLibraryLoadData", "cudaLibraryGetKernel",
         "cudaLaunchKernel", "cublasLtCreate", "cublasLtMatmulAlgoGetHeuristic", "cublasLtMatmul",
-        "cudnnCreate", "cudnnSetStream", "cudnnGetConvolutionForwardWorkspaceSize",
-        "cudnnConvolutionForward"}) {
+        "cudnnCreate", "cudnnSetStream", "cudnnBackendFinalize", "cudnnBackendExecute"}) {
     Set("dry;fail=" + call);
     const int64_t held = Count("bytes");
     EXPECT_THAT(Message(TryToRun(graph)), HasSubstr(call));
@@ -284,7 +253,7 @@ TEST_F(StandIn, WarnsOfEachRefusalAndDoesNotVerifyItsFallback) {
   };
   EXPECT_TRUE(verify().ok());
   EXPECT_EQ(Count("cublasLtMatmul"), 1);
-  EXPECT_EQ(Count("cudnnConvolutionForward"), 1);
+  EXPECT_EQ(Count("cudnnBackendExecute"), 1);
   for (const auto& [library, fallback] : {std::pair("cuBLASLt", "is summed in a kernel"),
                                           std::pair("cuDNN", "is a product of its windows")}) {
     Set(Cat("refuse=", library, " *"));

@@ -60,6 +60,8 @@ absl::Status Apply(Gpu& gpu, const std::string& name, const std::string& value) 
     gpu.refusing.push_back(value);
   } else if (name == "relu_drops_nan") {
     gpu.drops_nan = true;
+  } else if (name == "masked_rows_nan") {
+    gpu.masked_rows_nan = true;
   } else if (name == "answers") {
     GO_ASSIGN_OR_RETURN(const std::string text, ReadFile(value));
     return Replay(gpu, value, text);
@@ -87,7 +89,7 @@ void Gpu::Set(std::string_view settings) {
   failing.clear();
   refusing.clear();
   answers.clear();
-  drops_nan = false;
+  drops_nan = masked_rows_nan = false;
   counts.clear();
   const std::initializer_list<std::pair<std::string_view, std::string_view>> records = {
 #include "records.inc"

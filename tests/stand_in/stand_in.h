@@ -72,6 +72,7 @@ struct Gpu {
   std::vector<std::string> refusing;
   std::map<std::string, cuda::LibraryAnswer> answers;  // by problem
   bool drops_nan = false;
+  bool masked_rows_nan = false;
 };
 
 // Runs one call under the mutex, unless the settings make it fail. A fault in the caller's use of

@@ -4,6 +4,7 @@
 
 #include "ir/internal/ops/attend.h"
 #include "runtime/src/fuser/tasks.h"
+#include "runtime/src/plan/convolutions.h"
 
 namespace graphopt {
 namespace {
@@ -82,6 +83,10 @@ class Chooser {
   }
 
   void MarkRequired(NodeId node) {
+    if (IsConvolution(OpOf(graph_, node))) {
+      for (const ValueId value : PlaceConvolution(graph_, node).stored) stored_[value.index] = true;
+      return;
+    }
     if (IsInlined(node) || IsFirstStage(node) || IsInnerJoin(node)) {
       if (OpOf(graph_, node) == Op::kTake) stored_[graph_.operand(node, 0).index] = true;
       return;

@@ -247,7 +247,11 @@ class TaskMaker {
     if (op == Op::kSliceScatter || op == Op::kSelectScatter || op == Op::kAsStridedScatter)
       return AddScatter(op, call);
     for (int i = 0; i < graph_.num_results(node_); ++i) {
-      if (!stored_[graph_.result(node_, i).index]) continue;
+      // A convolution may have written a view of its result.
+      if (const uint32_t value = graph_.result(node_, i).index;
+          !stored_[value] || list_.buffer_of[value] >= 0) {
+        continue;
+      }
       if (IsReduction(op)) return AddReduction(op, call);
       AddValue(graph_.result(node_, i));
     }
@@ -429,11 +433,17 @@ class TaskMaker {
   }
 
   void AddConvolution() {
-    const Convolution convolution = ConvolutionOf(graph_, node_);
-    std::vector<int> operands = OperandBuffers();
-    // The gradients name the output's tensor first.
-    if (convolution.result != Convolution::kOutput) std::swap(operands[0], operands[1]);
-    AddWork(convolution, std::move(operands), convolution.result);
+    const auto [problem, stored] = PlaceConvolution(graph_, node_);
+    const ValueId result = stored[problem.result];
+    const int buffer = Define(result);
+    std::vector<int> buffers;
+    for (const ValueId value : stored) buffers.push_back(list_.buffer_of[value.index]);
+    Push({.base = {},
+          .shape = graph_.type(result).shape,
+          .buffers = {buffer},
+          .work = problem,
+          .work_buffers = std::move(buffers),
+          .label = result});
   }
 
   void AddAttention() {

@@ -3,11 +3,21 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 
 #include "graphopt/ir/types.h"
+#include "ir/internal/core/views.h"
 #include "kernels/internal/kernel.h"
 
 namespace graphopt {
+
+// The dims of [N, C, *S] as they lie with the channels last.
+inline Ints ChannelsLastDims(int rank) {
+  Ints dims(rank);
+  std::iota(dims.begin() + 1, dims.end(), 2);
+  dims.back() = 1;
+  return dims;
+}
 
 // Three dense tensors: input[N, C, *S], weight[K, C / groups, *R] and output[N, K, *O]. One of
 // them, or its gradient, is computed from the other two.
@@ -23,6 +33,9 @@ struct Convolution {
   Ints padding;
   Ints dilation;
   int64_t groups = 1;
+  // Whether dim 1 is the innermost in memory: of the input and the output, and of the weight.
+  bool images_channels_last = false;
+  bool weight_channels_last = false;
   // Whether every run reads the same weight.
   bool constant_weight = false;
   // Whether f32 operands may be rounded to TF32.
@@ -30,6 +43,15 @@ struct Convolution {
 
   int spatial_rank() const { return static_cast<int>(stride.size()); }
   int64_t size_bytes(Role role) const { return Product(shapes[role]) * SizeBytes(dtype); }
+  bool channels_last(Role role) const {
+    return role == kWeight ? weight_channels_last : images_channels_last;
+  }
+  StridedView layout(Role role) const {
+    const StridedView row_major = StridedView::Dense(shapes[role]);
+    if (!channels_last(role)) return row_major;
+    const Ints dims = ChannelsLastDims(row_major.rank());
+    return StridedView::Dense(row_major.Permuted(dims).shape).Permuted(InversePermutation(dims));
+  }
   bool operator==(const Convolution&) const = default;
 };
 

@@ -11,6 +11,15 @@ namespace {
 
 using enum Convolution::Role;
 
+Convolution::Role ResultRole(Op op) {
+  return op == Op::kConv ? kOutput : op == Op::kConvInputGrad ? kInput : kWeight;
+}
+
+Convolution::Role OperandRole(Convolution::Role result, int operand) {
+  if (operand == 0) return result == kOutput ? kInput : kOutput;
+  return result == kWeight ? kInput : kWeight;
+}
+
 // Writes a convolution as one product for each group. The letters are sizes: N images, G groups of
 // C input and K output channels each, and S, R and O positions in an image, a window and the
 // output.
@@ -113,32 +122,79 @@ class ProductForm {
   ValueId product_;
 };
 
-// Gives the value that stands for the node, or a default id if the node can stay.
-ValueId Legalize(Graph& graph, NodeId node, NodeWriter& add, Target& target, Fallbacks& fallbacks,
-                 std::vector<std::string>& refused) {
-  Convolution convolution = ConvolutionOf(graph, node);
+// The value that holds a tensor with its channels last, or a default id.
+ValueId WithChannelsLast(const Graph& graph, ValueId value, bool is_result) {
+  const Ints dims = ChannelsLastDims(graph.type(value).rank());
+  NodeId permute = graph.producer(value);
+  if (is_result)
+    permute = graph.num_uses(value) == 1 ? graph.user(graph.first_use(value)) : NodeId{};
+  if (!permute || OpOf(graph, permute) != Op::kPermute ||
+      graph.arg(permute, 1).ints() != (is_result ? dims : InversePermutation(dims))) {
+    return {};
+  }
+  return is_result ? graph.result(permute) : graph.operand(permute, 0);
+}
+
+// The node in another dtype, with the casts where each tensor is stored. Gives its stored result.
+ValueId Widened(Graph& graph, NodeId node, NodeWriter& add, const PlacedConvolution& placed,
+                Fallbacks& fallbacks, const std::string& note) {
+  const auto& [problem, stored] = placed;
+  const Ints dims = ChannelsLastDims(2 + problem.spatial_rank());
+  const std::array<ValueId, 3> tensors = TensorsOf(graph, node);
+  Args args = graph.args(node);
+  for (const int i : {0, 1}) {
+    const Convolution::Role role = OperandRole(problem.result, i);
+    args[i] = add(Op::kCast, {stored[role], ComputeDType(problem.dtype)});
+    if (stored[role] != tensors[role])
+      args[i] = add(Op::kPermute, {args[i], InversePermutation(dims)});
+  }
+  ValueId result = add(OpOf(graph, node), std::move(args));
+  if (result) fallbacks[graph.producer(result)] = note;
+  if (stored[problem.result] != tensors[problem.result]) result = add(Op::kPermute, {result, dims});
+  return add(Op::kCast, {result, problem.dtype});
+}
+
+absl::Status Legalize(Graph& graph, NodeId node, Target& target, Fallbacks& fallbacks,
+                      std::vector<std::string>& refused) {
+  const PlacedConvolution placed = PlaceConvolution(graph, node);
+  Convolution convolution = placed.problem;
   const DType dtype = convolution.dtype;
+  NodeWriter add(graph, node);
+  const auto replace = [&](ValueId old, ValueId replacement) {
+    GO_RETURN_IF_ERROR(add.status());
+    graph.ReplaceUses(old, replacement);
+    if (graph.producer(old) != node) graph.Erase(graph.producer(old));
+    graph.Erase(node);
+    return absl::OkStatus();
+  };
   if (std::ranges::any_of(convolution.shapes,
-                          [](const Ints& shape) { return Product(shape) == 0; }))
-    return add(Op::kFull, {convolution.shapes[convolution.result], 0, dtype});
+                          [](const Ints& shape) { return Product(shape) == 0; })) {
+    return replace(graph.result(node),
+                   add(Op::kFull, {convolution.shapes[convolution.result], 0, dtype}));
+  }
   const Refusal refusal = target.Ask(convolution);
-  if (refusal.empty()) return {};
+  if (refusal.empty()) return absl::OkStatus();
 
   convolution.dtype = ComputeDType(dtype);
   const bool widened = convolution.dtype != dtype && target.Ask(convolution).empty();
-  Args args = graph.args(node);
-  for (int i = 0; convolution.dtype != dtype && i < 2; ++i)
-    args[i] = add(Op::kCast, {args[i], convolution.dtype});
-  ProductForm form(add, convolution);
-  const ValueId result =
-      widened ? add(OpOf(graph, node), args) : form.Write(args[0].value(), args[1].value());
-  if (!add.status().ok()) return {};
-  const std::string& note = fallbacks[graph.producer(widened ? result : form.product())] =
+  const std::string note =
       Cat("a convolution of ", dtype, " is ",
           widened ? Cat("done in ", convolution.dtype) : "a product of its windows", ": ",
           refusal.reason);
   if (refusal.unforeseen) refused.push_back(note);
-  return convolution.dtype == dtype ? result : add(Op::kCast, {result, dtype});
+  if (widened) {
+    return replace(placed.stored[convolution.result],
+                   Widened(graph, node, add, placed, fallbacks, note));
+  }
+  const auto as = [&](ValueId value, DType wanted) {
+    return convolution.dtype == dtype ? value : add(Op::kCast, {value, wanted});
+  };
+  const ValueId first = as(graph.operand(node, 0), convolution.dtype);
+  const ValueId second = as(graph.operand(node, 1), convolution.dtype);
+  ProductForm form(add, convolution);
+  const ValueId result = as(form.Write(first, second), dtype);
+  if (result) fallbacks[graph.producer(form.product())] = note;
+  return replace(graph.result(node), result);
 }
 
 }  // namespace
@@ -147,40 +203,51 @@ bool IsConvolution(Op op) {
   return op == Op::kConv || op == Op::kConvInputGrad || op == Op::kConvWeightGrad;
 }
 
-Convolution ConvolutionOf(const Graph& graph, NodeId node) {
-  const Op op = OpOf(graph, node);
+std::array<ValueId, 3> TensorsOf(const Graph& graph, NodeId node) {
+  const Convolution::Role result = ResultRole(OpOf(graph, node));
+  std::array<ValueId, 3> tensors;
+  tensors[result] = graph.result(node);
+  for (const int i : {0, 1}) tensors[OperandRole(result, i)] = graph.operand(node, i);
+  return tensors;
+}
+
+bool ChannelOrderMatters(const Ints& shape) {
+  return shape[1] > 1 && Product(Ints(shape.begin() + 2, shape.end())) > 1;
+}
+
+PlacedConvolution PlaceConvolution(const Graph& graph, NodeId node) {
   const Args args = graph.args(node);
-  const Ints& first = graph.type(args[0].value()).shape;
-  const Ints& second = graph.type(args[1].value()).shape;
-  const auto& [dtype, result] = graph.type(graph.result(node));
   const size_t at = args.size() - 4;
-  Convolution convolution{kOutput,
-                          dtype,
-                          {first, second, result},
-                          args[at].ints(),
-                          args[at + 1].ints(),
-                          args[at + 2].ints(),
-                          args[at + 3].integer()};
-  if (op == Op::kConvInputGrad) {
-    convolution.result = kInput;
-    convolution.shapes = {result, second, first};
-  } else if (op == Op::kConvWeightGrad) {
-    convolution.result = kWeight;
-    convolution.shapes = {second, result, first};
+  Convolution problem{ResultRole(OpOf(graph, node)),
+                      graph.type(graph.result(node)).dtype,
+                      {},
+                      args[at].ints(),
+                      args[at + 1].ints(),
+                      args[at + 2].ints(),
+                      args[at + 3].integer()};
+  std::array<ValueId, 3> stored = TensorsOf(graph, node);
+  std::array<ValueId, 3> last;
+  for (const Convolution::Role role : Convolution::kRoles) {
+    problem.shapes[role] = graph.type(stored[role]).shape;
+    last[role] = ChannelOrderMatters(problem.shapes[role])
+                     ? WithChannelsLast(graph, stored[role], role == problem.result)
+                     : stored[role];
   }
-  return convolution;
+  problem.images_channels_last =
+      last[kInput] && last[kOutput] &&
+      (last[kInput] != stored[kInput] || last[kOutput] != stored[kOutput]);
+  problem.weight_channels_last = last[kWeight] && last[kWeight] != stored[kWeight];
+  for (const Convolution::Role role : Convolution::kRoles) {
+    if (problem.channels_last(role)) stored[role] = last[role];
+  }
+  return {std::move(problem), stored};
 }
 
 absl::Status LegalizeConvolutions(Graph& graph, Target& target, Fallbacks& fallbacks,
                                   std::vector<std::string>& refused) {
   for (const NodeId node : graph.nodes()) {
-    if (!IsConvolution(OpOf(graph, node))) continue;
-    NodeWriter add(graph, node);
-    const ValueId replacement = Legalize(graph, node, add, target, fallbacks, refused);
-    GO_RETURN_IF_ERROR(add.status());
-    if (!replacement) continue;
-    graph.ReplaceUses(graph.result(node), replacement);
-    graph.Erase(node);
+    if (!graph.erased(node) && IsConvolution(OpOf(graph, node)))
+      GO_RETURN_IF_ERROR(Legalize(graph, node, target, fallbacks, refused));
   }
   return absl::OkStatus();
 }

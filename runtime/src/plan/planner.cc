@@ -12,6 +12,7 @@
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
 #include "runtime/src/plan/memory.h"
+#include "runtime/src/plan/memory_orders.h"
 #include "runtime/src/plan/plan.h"
 #include "runtime/src/plan/updates.h"
 
@@ -88,6 +89,7 @@ std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
 absl::StatusOr<Plan> LegalizeAndFuse(Graph& graph, Target& target, const PlanOptions& options) {
   GO_RETURN_IF_ERROR(FlattenUpdates(graph));
   GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
+  GO_RETURN_IF_ERROR(CarryMemoryOrders(graph));
   Fallbacks fallbacks;
   std::vector<std::string> refused;
   GO_RETURN_IF_ERROR(LegalizeAttention(graph, target, fallbacks, refused));

@@ -20,6 +20,8 @@ _SANITIZED = (
     "*CoreOps.*AtEveryLength*",
     "*CoreOps.Put*",
     "*CoreOps.ConvolveEveryType*",
+    "*CudnnAttention.TakesMasks*",
+    "*CudnnAttention.ReadsOperands*",
     "*OnePassValues.*",
     "OnGpu.TakesItsPlace*",
 )

@@ -38,6 +38,7 @@ class CpuBackend final : public Backend {
   }
 
   absl::Status Prepare() override {
+    std::erase_if(kept_weights_, [](const auto& entry) { return entry.second.expired(); });
     for (const std::weak_ptr<CpuConvolution>& chosen : std::exchange(uncompiled_, {})) {
       if (const auto convolution = chosen.lock()) GO_RETURN_IF_ERROR(convolution->Compile());
     }
@@ -106,9 +107,10 @@ class CpuBackend final : public Backend {
       return Selection{.refusal = {Cat(chosen.status().message())}};
     GO_RETURN_IF_ERROR(chosen.status());
     uncompiled_.push_back(*chosen);
-    return OneLaunch((*chosen)->cost(), true, [chosen = *chosen](std::span<void* const> buffers) {
-      return chosen->Run(buffers);
-    });
+    return OneLaunch((*chosen)->cost(), true,
+                     [this, chosen = *chosen](std::span<void* const> buffers) {
+                       return chosen->Run(buffers, kept_weights_);
+                     });
   }
 
   Selection For(const Attention& attention) {
@@ -151,6 +153,7 @@ class CpuBackend final : public Backend {
   const int threads_;
   int new_threads_ = threads_ - 1;  // that no check has counted
   std::vector<std::weak_ptr<CpuConvolution>> uncompiled_;
+  KeptWeights kept_weights_;
 };
 
 }  // namespace

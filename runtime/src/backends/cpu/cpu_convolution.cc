@@ -62,6 +62,13 @@ int64_t CountParts(const Convolution& problem, int threads) {
   return 1;
 }
 
+// oneDNN's last resort is far slower than a reorder and another kernel.
+bool IsReferenceKernel(const_dnnl_primitive_desc_t choice) {
+  const char* name = "";
+  dnnl_primitive_desc_query(choice, dnnl_query_impl_info_str, 0, static_cast<void*>(&name));
+  return std::string_view(name).starts_with("ref");
+}
+
 Convolution PartOf(Convolution problem, int64_t parts) {
   for (const Convolution::Role role : {kInput, kOutput}) problem.shapes[role][0] /= parts;
   return problem;
@@ -127,15 +134,16 @@ absl::StatusOr<std::shared_ptr<CpuConvolution>> CpuConvolution::Choose(const Con
 absl::Status CpuConvolution::ChooseKernel() {
   std::array<dnnl_memory_desc_t, 3> open_layouts;
   for (const Convolution::Role role : Convolution::kRoles) {
-    Ints shape = problem_.shapes[role];
+    auto [shape, strides, offset] = problem_.layout(role);
     if (role == kWeight && problem_.groups > 1) {
       shape[0] /= problem_.groups;
+      strides.insert(strides.begin(), shape[0] * strides[0]);
       shape.insert(shape.begin(), problem_.groups);
     }
     const auto rank = static_cast<int>(shape.size());
     GO_RETURN_IF_ERROR(
         Check(dnnl_memory_desc_init_by_strides(&operands_[role].dense_layout, rank, shape.data(),
-                                               dnnl_f32, StridedView::Dense(shape).strides.data()),
+                                               dnnl_f32, strides.data()),
               "a layout"));
     GO_RETURN_IF_ERROR(Check(dnnl_memory_desc_init_by_tag(&open_layouts[role], rank, shape.data(),
                                                           dnnl_f32, dnnl_format_tag_any),
@@ -152,16 +160,26 @@ absl::Status CpuConvolution::ChooseKernel() {
       dnnl_primitive_attr_set_fpmath_mode(options.get(), dnnl_fpmath_mode_strict), "its options"));
 
   const auto choose = [&](Convolution::Role result, const_dnnl_primitive_desc_t forward,
+                          const std::array<dnnl_memory_desc_t, 3>& layouts,
                           Owned<dnnl_primitive_desc>& choice) {
     dnnl_convolution_desc_t description;
-    GO_RETURN_IF_ERROR(Describe(problem_, result, open_layouts, description));
+    GO_RETURN_IF_ERROR(Describe(problem_, result, layouts, description));
     return Create(choice, "the convolution", dnnl_primitive_desc_create, &description,
                   options.get(), engine_.get(), forward);
   };
   // A gradient is chosen to suit the forward kernel.
-  Owned<dnnl_primitive_desc> forward;
-  if (problem_.result != kOutput) GO_RETURN_IF_ERROR(choose(kOutput, nullptr, forward));
-  return choose(problem_.result, forward.get(), choice_);
+  const auto choose_for = [&](const std::array<dnnl_memory_desc_t, 3>& layouts) {
+    Owned<dnnl_primitive_desc> forward;
+    if (problem_.result != kOutput) GO_RETURN_IF_ERROR(choose(kOutput, nullptr, layouts, forward));
+    return choose(problem_.result, forward.get(), layouts, choice_);
+  };
+  if (problem_.images_channels_last) {
+    const absl::Status as_they_lie = choose_for(
+        {operands_[kInput].dense_layout, open_layouts[kWeight], operands_[kOutput].dense_layout});
+    if (as_they_lie.ok() ? !IsReferenceKernel(choice_.get()) : !absl::IsUnimplemented(as_they_lie))
+      return as_they_lie;
+  }
+  return choose_for(open_layouts);
 }
 
 bool CpuConvolution::IsKept(Convolution::Role role) const {
@@ -200,7 +218,10 @@ absl::Status CpuConvolution::CompileReorder(Convolution::Role role) {
   GO_RETURN_IF_ERROR(Create(choice, "a reorder", dnnl_reorder_primitive_desc_create, from,
                             engine_.get(), to, engine_.get(), nullptr));
   if (IsKept(role)) {
-    GO_ASSIGN_OR_RETURN(kept_weight_, AllocateOnHost(dnnl_memory_desc_get_size(to)));
+    // So that no run can fail for want of it. It is never touched if another has the weight.
+    const auto size_bytes = static_cast<int64_t>(dnnl_memory_desc_get_size(to));
+    GO_ASSIGN_OR_RETURN(HostMemory memory, AllocateOnHost(size_bytes));
+    kept_ = std::make_shared<KeptWeight>(KeptWeight{std::move(memory), size_bytes});
   }
   return Create(operand.reorder, "a reorder", dnnl_primitive_create, choice.get());
 }
@@ -234,11 +255,29 @@ absl::Status CpuConvolution::Reorder(Convolution::Role role) {
                "a reorder");
 }
 
-absl::Status CpuConvolution::Run(std::span<void* const> buffers) {
+void CpuConvolution::ShareWeight(const void* address, KeptWeights& all) {
+  std::weak_ptr<KeptWeight>& known = all[{address, problem_.result}];
+  if (const std::shared_ptr<KeptWeight> shared = known.lock(); shared && shared != kept_) {
+    if (shared->size_bytes < kept_->size_bytes) *shared = std::move(*kept_);
+    kept_ = shared;
+  }
+  known = kept_;
+}
+
+absl::Status CpuConvolution::Run(std::span<void* const> buffers, KeptWeights& all) {
   const LibraryRun scope(threads_);
+  const Operand& weight = operands_[kWeight];
+  if (kept_) ShareWeight(buffers[kWeight], all);
+  weight_is_ready_ = kept_ && dnnl_memory_desc_equal(&kept_->from, &weight.dense_layout) != 0 &&
+                     dnnl_memory_desc_equal(&kept_->to, &weight.chosen_layout) != 0;
+  if (kept_) kept_->to = {};
   for (int64_t part = 0; part < parts_; ++part) {
     GO_RETURN_IF_ERROR(RunPart(buffers, part));
-    weight_is_ready_ = IsKept(kWeight) || part + 1 < parts_;
+    weight_is_ready_ = true;
+  }
+  if (kept_) {
+    kept_->from = weight.dense_layout;
+    kept_->to = weight.chosen_layout;
   }
   return absl::OkStatus();
 }
@@ -259,7 +298,7 @@ absl::Status CpuConvolution::RunPart(std::span<void* const> buffers, int64_t par
                             static_cast<std::byte*>(buffers[role]) + offset));
     if (operand.reordered)
       GO_RETURN_IF_ERROR(bind(
-          operand.chosen, IsKept(role) ? kept_weight_.get() : scratch + operand.scratch_offset));
+          operand.chosen, IsKept(role) ? kept_->memory.get() : scratch + operand.scratch_offset));
     if (role != problem_.result) GO_RETURN_IF_ERROR(Reorder(role));
   }
   GO_RETURN_IF_ERROR(Check(

@@ -4,16 +4,30 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include <array>
+#include <map>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "runtime/src/plan/plan.h"
 #include "runtime/src/run/host_memory.h"
 
 namespace graphopt {
 
-// oneDNN picks the layouts that suit its kernel. A tensor is reordered to or from its layout in the
-// step's scratch memory, except that a constant weight is reordered once and kept.
+// The reordered copy of a constant weight, which the plans of all sizes share. It is reordered
+// again if a plan's kernel wants another layout than the last one did.
+struct KeptWeight {
+  HostMemory memory;
+  int64_t size_bytes = 0;
+  dnnl_memory_desc_t from = {};
+  dnnl_memory_desc_t to = {};
+};
+// By the weight's address, and by what is computed with it. A plan holds its weights as long as it
+// holds its steps, so no other weight can come to the address of one that is still here.
+using KeptWeights = std::map<std::pair<const void*, Convolution::Role>, std::weak_ptr<KeptWeight>>;
+
+// Images with their channels last are taken as they lie. Otherwise oneDNN picks the layouts that
+// suit its kernel, and a tensor is reordered to or from its layout in the step's scratch memory.
 class CpuConvolution {
  public:
   // Picks the kernel and its layouts, without generating code. Unimplemented if there is none.
@@ -25,7 +39,7 @@ class CpuConvolution {
   const Cost& cost() const { return cost_; }
   // Once, before the first run.
   absl::Status Compile();
-  absl::Status Run(std::span<void* const> buffers);
+  absl::Status Run(std::span<void* const> buffers, KeptWeights& all);
 
  private:
   struct Destroyer {
@@ -57,6 +71,7 @@ class CpuConvolution {
   bool IsKept(Convolution::Role role) const;
   absl::Status CompileReorder(Convolution::Role role);
   absl::Status Reorder(Convolution::Role role);
+  void ShareWeight(const void* address, KeptWeights& all);
   absl::Status RunPart(std::span<void* const> buffers, int64_t part);
 
   const int64_t parts_;        // of the batch, which run in turn
@@ -69,7 +84,7 @@ class CpuConvolution {
   Owned<dnnl_primitive> primitive_;
   Owned<dnnl_memory> scratchpad_;         // at the start of the scratch memory
   std::array<Operand, 3> operands_ = {};  // by role
-  HostMemory kept_weight_;
+  std::shared_ptr<KeptWeight> kept_;
   bool weight_is_ready_ = false;
 };
 

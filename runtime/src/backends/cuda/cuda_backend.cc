@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "runtime/src/backends/cuda/dnn_attention.h"
 #include "runtime/src/backends/cuda/library_log.h"
 #include "runtime/src/backends/fp8_sums.h"
 #include "runtime/src/plan/gemms.h"
@@ -37,6 +38,9 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Prepare() override {
+    for (const std::weak_ptr<const DnnCall>& held : std::exchange(uncompiled_, {})) {
+      if (const auto call = held.lock()) GO_RETURN_IF_ERROR(call->compile());
+    }
     return kernels_.Compile(*seam_, [this](const absl::Status& status) { Warn(status); });
   }
 
@@ -112,13 +116,55 @@ class CudaBackend final : public Backend {
 
   // What cuDNN does with its workspace is not known, and so not counted.
   absl::StatusOr<Selection> For(Convolution convolution) {
-    convolution.tf32 = options_.tf32_convolutions && convolution.dtype == DType::kF32;
+    convolution.tf32 = options_.tf32_convolutions && convolution.dtype == DType::kF32 &&
+                       seam_->compute_capability() >= 80;
     GO_ASSIGN_OR_RETURN(auto answer, AskLibrary(DescribeForDnn(convolution), "",
                                                 &Seam::PrepareConvolution, dnn_calls_));
     if (auto* refusal = std::get_if<Refusal>(&answer))
       return Selection{.refusal = std::move(*refusal)};
-    const auto& call = std::get<DnnCall>(answer);
-    return Selection{{{LeastTraffic(convolution), call.launch}}, call.workspace_bytes};
+    const auto call = Held(std::get<DnnCall>(std::move(answer)));
+    const auto launch = [call](std::span<void* const> buffers) { return call->launch(buffers); };
+    return Selection{{{LeastTraffic(convolution), launch}}, call->workspace_bytes};
+  }
+
+  absl::StatusOr<Selection> For(const Attention& attention) {
+    AttentionCalls calls = DescribeForDnn(attention);
+    if (std::string rule = BrokenRule(calls, seam_->compute_capability()); !rule.empty())
+      return Selection{.refusal = {std::move(rule)}};
+    const std::string variety = Cat(Arg(attention.scale), " ", attention.lead.value_or(0));
+    GO_ASSIGN_OR_RETURN(auto answer,
+                        AskLibrary(calls.problem, variety, &Seam::PrepareAttention, dnn_calls_));
+    if (auto* refusal = std::get_if<Refusal>(&answer))
+      return Selection{.refusal = std::move(*refusal)};
+    const auto call = Held(std::get<DnnCall>(std::move(answer)));
+    const Traffic traffic = LeastTraffic(calls);
+    Selection selection{{{traffic, InTurn(std::move(calls), call)}}, call->workspace_bytes};
+    if (!attention.mask || !attention.gives_sums) return selection;
+    // It needs no memory but the sums.
+    Selection::Launch mend = std::move(kernels_.Select(MendSums(attention)).launches[0]);
+    mend.start = [start = std::move(mend.start), at = attention.buffer(Attention::kSums)](
+                     std::span<void* const> buffers) { return start(buffers.subspan(at, 1)); };
+    selection.launches.push_back(std::move(mend));
+    return selection;
+  }
+
+  static Launcher InTurn(AttentionCalls calls, std::shared_ptr<const DnnCall> call) {
+    return [calls = std::move(calls), call = std::move(call)](std::span<void* const> buffers) {
+      std::vector<void*> moved(buffers.begin(), buffers.end());
+      for (const Ints& offsets : calls.offset_bytes) {
+        for (size_t i = 0; i < offsets.size(); ++i)
+          moved[i] = static_cast<std::byte*>(buffers[i]) + offsets[i];
+        GO_RETURN_IF_ERROR(call->launch(moved));
+      }
+      return absl::OkStatus();
+    };
+  }
+
+  // The next Prepare() compiles it, if a launcher still holds it then.
+  std::shared_ptr<const DnnCall> Held(DnnCall call) {
+    auto held = std::make_shared<const DnnCall>(std::move(call));
+    if (held->compile) uncompiled_.push_back(held);
+    return held;
   }
 
   Selection For(const Verdict& verdict) {
@@ -188,6 +234,7 @@ class CudaBackend final : public Backend {
   KernelLibrary kernels_;
   Answers<MatmulCall> matmuls_;
   Answers<DnnCall> dnn_calls_;
+  std::vector<std::weak_ptr<const DnnCall>> uncompiled_;
   std::set<Memory> kept_;
   bool may_record_ = true;
 };

@@ -1,6 +1,7 @@
-// Convolutions as cuDNN sees them: the rules of its manual ("cudnnConvolutionForward"), and what
-// a problem means.
+// Convolutions as cuDNN sees them: the rules of its manual, and what a problem means.
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <utility>
 
 #include "runtime/src/backends/cuda/cuda_backend.h"
@@ -22,6 +23,13 @@ bool ShapesFit(const Convolution& problem) {
     if (slack < 0 || output[2 + dim] != slack / problem.stride[dim] + 1) return false;
   }
   return true;
+}
+
+// TF32 has the 10 highest bits of an f32's fraction.
+double CutToTf32(double value) {
+  constexpr uint32_t kKept = ~uint32_t{0} << 13;
+  const auto bits = std::bit_cast<uint32_t>(static_cast<float>(value));
+  return std::isnan(value) ? value : std::bit_cast<float>(bits & kKept);
 }
 
 // Positions in an image of the input, of the weight and of the output, by role, that multiply.
@@ -83,7 +91,9 @@ std::string ProblemText(const Convolution& problem) {
   return Cat("cuDNN ", kResults[problem.result], " of ", TensorType{problem.dtype, input}, " by [",
              Join(weight), "], stride [", Join(problem.stride), "], padding [",
              Join(problem.padding), "], dilation [", Join(problem.dilation), "], groups ",
-             problem.groups);
+             problem.groups, problem.images_channels_last ? ", channels last" : "",
+             problem.weight_channels_last ? ", weight with channels last" : "",
+             problem.tf32 ? ", TF32" : "");
 }
 
 void EvaluateByDefinition(const Convolution& problem, std::array<Tensor, 3>& tensors) {
@@ -92,8 +102,11 @@ void EvaluateByDefinition(const Convolution& problem, std::array<Tensor, 3>& ten
   for (const Convolution::Role role : Convolution::kRoles) {
     const Tensor& tensor = tensors[role];
     values[role].resize(tensor.numel());
-    for (int64_t i = 0; role != problem.result && i < std::ssize(values[role]); ++i)
-      values[role][i] = tensor.GetFloat(i);
+    const StridedView layout = problem.layout(role);
+    for (int64_t i = 0; role != problem.result && i < std::ssize(values[role]); ++i) {
+      const double value = tensor.GetFloat(layout.SourceIndex(i));
+      values[role][i] = problem.tf32 ? CutToTf32(value) : value;
+    }
     image_sizes[role] = tensor.numel() / tensor.shape()[0] / tensor.shape()[1];
   }
   const std::vector<Meeting> meetings = MeetingsOf(problem);
@@ -118,7 +131,9 @@ void EvaluateByDefinition(const Convolution& problem, std::array<Tensor, 3>& ten
       }
     }
   }
-  tensors[sum] = Tensor(tensors[sum].type(), values[sum]);
+  const StridedView layout = problem.layout(problem.result);
+  for (int64_t i = 0; i < std::ssize(values[sum]); ++i)
+    tensors[sum].SetFloat(layout.SourceIndex(i), values[sum][i]);
 }
 
 }  // namespace graphopt::cuda

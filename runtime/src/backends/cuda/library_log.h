@@ -14,7 +14,7 @@ struct LibraryAnswer {
   // It is "declined" for a reason that was foreseen, and "refused" otherwise.
   enum class Verdict : uint8_t { kTaken, kDeclined, kRefused, kFailed };
 
-  // Of what Seam::PrepareMatmul() or PrepareConvolution() gave.
+  // Of what Seam::PrepareMatmul() or one of its like gave.
   static Verdict VerdictOf(const absl::Status& prepared);
 
   std::string gpu;

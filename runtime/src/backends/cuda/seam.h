@@ -13,6 +13,7 @@
 
 #include "graphopt/ir/types.h"
 #include "ir/internal/support/status.h"
+#include "runtime/src/backends/cuda/dnn_terms.h"
 #include "runtime/src/plan/convolution.h"
 
 namespace graphopt::cuda {
@@ -73,6 +74,8 @@ template <typename Operands>
 struct LibraryCall {
   int64_t workspace_bytes = 0;
   std::function<absl::Status(Operands)> launch;
+  // If set, it must be called before the first launch. It may take seconds, but only once.
+  std::function<absl::Status()> compile = {};
 };
 using MatmulCall = LibraryCall<const LtOperands&>;
 // It takes the step's buffers, and then the workspace if it needs any.
@@ -141,6 +144,8 @@ class Seam {
   // The problem is in cuDNN's terms, as DescribeForDnn() gives it. Errors are as for a matmul,
   // and only deterministic algorithms count.
   virtual absl::StatusOr<DnnCall> PrepareConvolution(const Convolution& problem) = 0;
+  // The same. A query that sees no key gets an output of zeros, and a sum of 0 or -inf.
+  virtual absl::StatusOr<DnnCall> PrepareAttention(const Attention& problem) = 0;
 };
 
 // What libgraphopt_cuda.so offers. It is loaded on demand, because merely linking NVIDIA's
@@ -157,13 +162,11 @@ class Module {
   // Needs no GPU.
   virtual absl::StatusOr<Binary> Compile(const std::string& source,
                                          int compute_capability) const = 0;
-  // The shape that cuDNN expects of the problem's output. Needs no GPU.
-  virtual absl::StatusOr<Ints> ConvolvedShape(const Convolution& problem) const = 0;
   virtual absl::StatusOr<std::unique_ptr<Seam>> OpenGpu() const = 0;
 };
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
-// whenever this file or convolution.h does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_7
+// whenever this file or a problem's header does, so that a stale module is refused.
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_8
 
 }  // namespace graphopt::cuda

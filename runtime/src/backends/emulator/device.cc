@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/src/backends/cuda/dnn_attention.h"
 #include "runtime/src/run/host_memory.h"
 
 namespace graphopt::cuda {
@@ -161,6 +162,11 @@ absl::Status EmuDevice::Accepts(const Convolution& problem) const {
   return rule.empty() ? absl::OkStatus() : Unimplemented(rule);
 }
 
+absl::Status EmuDevice::Accepts(const Attention& problem) const {
+  const std::string rule = BrokenRule(problem, options_.compute_capability);
+  return rule.empty() ? absl::OkStatus() : Unimplemented(rule);
+}
+
 absl::Status EmuDevice::Multiply(const LtProblem& problem, const LtOperands& operands) {
   if (options_.dry) return absl::OkStatus();
   fault_.Update(
@@ -180,6 +186,14 @@ absl::Status EmuDevice::Convolve(const Convolution& problem, std::span<void* con
   EvaluateByDefinition(problem, tensors);
   const Tensor& result = tensors[problem.result];
   std::memcpy(buffers[problem.result], result.data(), result.bytes().size());
+  return EndStep();
+}
+
+absl::Status EmuDevice::Attend(const Attention& problem, std::span<void* const> buffers) {
+  if (options_.dry) return absl::OkStatus();
+  if (const int64_t bytes = EstimatedWorkspaceBytes(problem); bytes > 0)
+    GO_RETURN_IF_ERROR(Fill(buffers[problem.num_buffers()], kPoison, bytes));
+  fault_.Update(EvaluateByDefinition(problem, buffers, std::bind_front(&EmuDevice::Touch, this)));
   return EndStep();
 }
 

@@ -52,8 +52,10 @@ class EmuDevice final : private EmuHost {
   // Unimplemented if the library has no kernel for the problem.
   absl::Status Accepts(const LtProblem& problem) const;
   absl::Status Accepts(const Convolution& problem) const;
+  absl::Status Accepts(const Attention& problem) const;
   absl::Status Multiply(const LtProblem& problem, const LtOperands& operands);
   absl::Status Convolve(const Convolution& problem, std::span<void* const> buffers);
+  absl::Status Attend(const Attention& problem, std::span<void* const> buffers);
 
  private:
   struct Allocation {
@@ -84,5 +86,10 @@ using AccessCheck =
 // Computes D by the problem's definition, in f64 unless `options` say otherwise.
 absl::Status EvaluateByDefinition(const LtProblem& problem, const LtOperands& operands,
                                   const EmulatorOptions& options, const AccessCheck& may_access);
+
+// attention.cc
+
+absl::Status EvaluateByDefinition(const Attention& problem, std::span<void* const> buffers,
+                                  const AccessCheck& may_access);
 
 }  // namespace graphopt::cuda

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "runtime/src/backends/cuda/cuda_backend.h"
+#include "runtime/src/backends/cuda/dnn_attention.h"
 #include "runtime/src/backends/emulator/device.h"
 #include "runtime/src/backends/emulator/host_compiler.h"
 #include "runtime/src/backends/emulator/streams.h"
@@ -115,6 +116,17 @@ class Emulator final : public Seam {
                                      return device_.Convolve(problem, frozen);
                                    });
                    }};
+  }
+
+  absl::StatusOr<DnnCall> PrepareAttention(const Attention& problem) override {
+    GO_RETURN_IF_ERROR(Outside("PrepareAttention"));
+    GO_RETURN_IF_ERROR(device_.Accepts(problem));
+    return DnnCall{
+        EstimatedWorkspaceBytes(problem), [this, problem](std::span<void* const> buffers) {
+          return Submit("Attend", [=, this, frozen = std::vector(buffers.begin(), buffers.end())] {
+            return device_.Attend(problem, frozen);
+          });
+        }};
   }
 
  private:
