@@ -429,7 +429,14 @@ void BlockProgram::Finish(std::span<void* const> buffers, std::byte* partials, s
 
 void BlockProgram::Run(std::span<void* const> buffers, std::byte* scratch, int threads) const {
   const int64_t items = num_items();
-#pragma omp parallel num_threads(threads) if (items > 1)
+  // Even a region of one thread takes longer than a tiny kernel.
+  if (items <= 1) {
+    RunItems(buffers, scratch, scratch + PartialBytes(), 0, items);
+    FinishStreaming();
+    if (num_partials_ > 0) Finish(buffers, scratch, scratch + PartialBytes(), 0, 1);
+    return;
+  }
+#pragma omp parallel num_threads(threads)
   {
     const int thread = omp_get_thread_num();
     const int team = omp_get_num_threads();
