@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def tensors() -> None:
         run = graphopt.Executable(graphopt.parse(f"graph({inputs}) {{ return {results} }}"))
         given = {"torch": [torch.ones(4) for _ in range(count)]}
         arrays = {"NumPy": [x.numpy() for x in given["torch"]], **given}
-        calls = {name: lambda xs=xs, run=run: run(*xs) for name, xs in arrays.items()}
+        calls = {name: partial(run, *xs) for name, xs in arrays.items()}
         times = fastest_us(dict(calls), 5000 // count)
         each = ", ".join(f"{us / (2 * count):.2f} with {name}" for name, us in times.items())
         print(f"{2 * count} tensors, µs for each: {each}")
@@ -54,7 +55,7 @@ def tiny() -> None:
     compiled = {
         name: torch.compile(lambda x, y: (x * y).relu(), backend=name) for name in BACK_ENDS
     }
-    times = fastest_us({name: lambda f=f: f(x, y) for name, f in compiled.items()}, 2000)
+    times = fastest_us({name: partial(f, x, y) for name, f in compiled.items()}, 2000)
     print("a tiny graph, µs a call:", ", ".join(f"{us:.1f} {name}" for name, us in times.items()))
 
 

@@ -69,7 +69,7 @@ class Plans:
         self._compile = partial(
             _core.compile, graph._core, graph._rules, hooks=hooks, keeping_calls=keeping_calls
         )
-        self._followed = self._wanted()
+        self._followed: Any = self._wanted()
         self.latest = self._compile_for(self._followed)
 
     def current(self) -> _core.Function:

@@ -14,7 +14,8 @@ Function = Callable[[list[Any]], Any]
 
 def _worth_freezing(module: GraphModule, weights: set[Node]) -> set[Node]:
     """On a GPU a frozen weight is copied, which pays only if some work depends on weights alone."""
-    constant, useful = set(weights), set()
+    constant = set(weights)
+    useful: set[Node] = set()
     for node in module.graph.nodes:
         operands = node.all_input_nodes
         if node.op == "call_function" and all(operand in constant for operand in operands):

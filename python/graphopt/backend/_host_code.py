@@ -77,7 +77,7 @@ class HostCode:
     def function(self) -> Callable[[list[Any]], Any]:
         """It empties the list of its arguments, so that a backward pass frees what was saved."""
         self._graph.set_codegen(_Unpacking())
-        forward = GraphModule(self._module, self._graph).forward
+        forward = self._plan_alone() or GraphModule(self._module, self._graph).forward
         on_gpu = self._plans.on_gpu if self._plans else nullcontext
         if on_gpu is nullcontext:
             return partial(forward)  # which, unlike a method, takes attributes
@@ -87,6 +87,21 @@ class HostCode:
                 return forward(args)
 
         return run
+
+    def _plan_alone(self) -> Callable[..., Any] | None:
+        """The plan, if the code would only hand it the arguments and return its results."""
+        if self._plans is None:
+            return None
+        inputs = tuple(self._graph.find_nodes(op="placeholder"))
+        listed, plan, *results, output = [*self._graph.nodes][len(inputs) :]
+        if (listed.target, listed.args, plan.args) != (list, (inputs,), (listed, ())):
+            return None
+        taken = [(node.target, node.args) for node in results]
+        if taken != [
+            (operator.getitem, (plan, i)) for i in range(len(self._division.epilogue.operands))
+        ]:
+            return None
+        return plan.target if list(output.args[0]) == results else None
 
     def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         return self._graph.call_function(target, args, kwargs)
@@ -101,7 +116,7 @@ class HostCode:
         library = library_at(str(self._device))
         method = _core.Function.start if stepwise else _core.Function.run
 
-        def plan(arguments: list[Any], sizes: Sequence[int]) -> Any:
+        def plan(arguments: list[Any], sizes: Sequence[int] = ()) -> Any:
             return method(plans.current(), library, arguments, sizes)
 
         meanings = self._division.recording.fakes.symbols()

@@ -33,7 +33,7 @@ class Sizes:
 
     def __init__(self, graph: Graph, arguments: Mapping[Node, Node]) -> None:
         self._graph = graph
-        self._last_argument = next(reversed(arguments.values()), None)
+        self._last_argument = next(reversed([*arguments.values()]), None)
         self._sources: dict[sympy.Expr, tuple[Node, _Read]] = {}
         for node, argument in arguments.items():
             for size, read in _sizes_of(value(node)):
