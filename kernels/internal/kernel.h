@@ -120,6 +120,9 @@ struct Kernel {
   std::vector<Reduction> reductions;
   int num_buffers = 0;
   int num_passes = 1;
+  // A bool that is the same throughout, or -1. If it is false, as is expected, the kernel leaves
+  // once it has made the stores whose address is fixed.
+  int gate = -1;
 
   int64_t rows() const;
   int64_t columns() const;
@@ -139,6 +142,8 @@ struct Kernel {
   bool IsPerRow(const Store& store) const;
   // Whether it only moves or fills data.
   bool IsCopy() const;
+  // What comes before the gate, as a kernel of one point. It stores the gate in one more buffer.
+  Kernel Opening() const;
 
   bool operator==(const Kernel&) const = default;
 };
@@ -151,7 +156,7 @@ struct Traffic {
   bool operator==(const Traffic&) const = default;
 };
 
-// With each load counted once.
+// With each load counted once, and with any gate shut.
 Traffic LeastTraffic(const Kernel& kernel);
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -110,7 +110,31 @@ bool Kernel::IsCopy() const {
          });
 }
 
+Kernel Kernel::Opening() const {
+  Kernel opening{.dims = {1}, .instrs = {}, .stores = {}, .reductions = {}};
+  opening.num_buffers = num_buffers + 1;
+  std::vector<int> moved(instrs.size(), -1);
+  for (size_t i = 0; i < instrs.size(); ++i) {
+    if (instrs[i].scope != Scope::kKernel) continue;
+    moved[i] = static_cast<int>(opening.instrs.size());
+    Instr& instr = opening.instrs.emplace_back(instrs[i]);
+    for (int& operand : instr.operands) operand = operand < 0 ? operand : moved[operand];
+    if (!instr.access.strides.empty()) instr.access.strides = {0};
+  }
+  for (const auto& [value, access] : stores) {
+    if (access.IsFixed() && moved[value] >= 0)
+      opening.stores.push_back({moved[value], {access.buffer, {0}, access.offset}});
+  }
+  opening.stores.push_back({moved[gate], {num_buffers, {0}}});
+  return opening;
+}
+
 Traffic LeastTraffic(const Kernel& kernel) {
+  if (kernel.gate >= 0) {
+    Kernel opening = kernel.Opening();
+    opening.stores.pop_back();
+    return LeastTraffic(opening);
+  }
   Traffic traffic;
   for (int i = 0; i < std::ssize(kernel.instrs); ++i) {
     if (kernel.instrs[i].ReadsMemory()) traffic.bytes_read += kernel.BytesRead(i);

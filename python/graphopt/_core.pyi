@@ -55,6 +55,13 @@ class Registry:
 def convert_to_fp8(
     graph: Graph, options: Fp8Options, /
 ) -> tuple[Graph, list[_Product], list[_Product]]: ...
+def add_fp8_products(
+    draft: Draft, options: Fp8Options, choices: Mapping[str, tuple[str, bool]], hinted: bool, /
+) -> tuple[
+    list[_Product], list[_Product], list[tuple[int, int]], list[tuple[str, str, int, int]]
+]: ...
+def fp8_history_step(options: Fp8Options, /) -> Graph: ...
+def spells_a_layer(glob: str, /) -> bool: ...
 
 class Library:
     def __init__(self, arrays: Any, /) -> None: ...
@@ -112,7 +119,12 @@ class Draft(View):
     def graph(self) -> Graph: ...
     def set_metadata(self, key: str, text: str, /) -> None: ...
     def add_input(
-        self, name: str, type: _Type, data: Tensor | None = None, strides: Sequence[int] = ()
+        self,
+        name: str,
+        type: _Type,
+        data: Tensor | None = None,
+        strides: Sequence[int] = (),
+        is_weight: bool = False,
     ) -> int: ...
     def add_inlined(
         self, function: View, operands: Sequence[int], name: str, source: str, /

@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
     only: str | Sequence[str]
     disable: str | Sequence[str]
     max_rewrites: int | None
-    fp8: Literal["delayed", "current", "rowwise", "mxfp8"] | None
+    fp8: Literal["delayed", "current", "tensorwise", "rowwise", "mxfp8"] | None
     fp8_format: Literal["auto", "e4m3", "hybrid"]
     fp8_only: str | Sequence[str]
     fp8_skip: str | Sequence[str]
@@ -52,6 +52,26 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _assign(options: object, given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        try:
+            setattr(options, name, value)
+        except TypeError:
+            raise TypeError(f"{name} cannot be {value!r}") from None
+
+
+def fp8_options(given: Mapping[str, Any]) -> _core.Fp8Options:
+    options = _core.Fp8Options()
+    _assign(options, {**given, "fp8": "current"} if given.get("fp8") == "tensorwise" else given)
+    # An option of another recipe must not pass for one that had an effect.
+    for name in given:
+        if "fp8" not in given:
+            raise InvalidError(f"{name} needs fp8")
+        if name in _RECIPE_OF and given["fp8"] != _RECIPE_OF[name]:
+            raise InvalidError(f"{name} is only for fp8='{_RECIPE_OF[name]}'")
+    return options
+
+
 class _Work:
     """The options in the extension's terms, and the graph as the rules are to find it."""
 
@@ -60,18 +80,8 @@ class _Work:
         self.rules = with_replacements(registry(given.pop("rules", ())))
         store_weights = given.pop("fp8_store_weights", False)
         self.options = _core.OptimizeOptions()
-        fp8 = _core.Fp8Options()
-        for name, value in given.items():
-            of_fp8 = name.startswith("fp8")
-            try:
-                setattr(fp8 if of_fp8 else self.options, name, value)
-            except TypeError:
-                raise TypeError(f"{name} cannot be {value!r}") from None
-            # An option of another recipe must not pass for one that had an effect.
-            if of_fp8 and "fp8" not in given:
-                raise InvalidError(f"{name} needs fp8")
-            if name in _RECIPE_OF and given["fp8"] != _RECIPE_OF[name]:
-                raise InvalidError(f"{name} is only for fp8='{_RECIPE_OF[name]}'")
+        _assign(self.options, {k: v for k, v in given.items() if not k.startswith("fp8")})
+        fp8 = fp8_options({k: v for k, v in given.items() if k.startswith("fp8")})
         if given.get("max_rewrites", 0) < 0:
             raise InvalidError(f"max_rewrites must be 0 or more, found {given['max_rewrites']}")
 

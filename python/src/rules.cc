@@ -3,9 +3,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 
-#include "graphopt/patterns/fp8.h"
 #include "graphopt/runtime/executable.h"
-#include "python/src/bindings.h"
+#include "patterns/internal/fp8_products.h"
+#include "python/src/views.h"
 
 namespace graphopt::python {
 namespace {
@@ -77,6 +77,24 @@ nb::tuple ConvertedToFp8(Graph graph, const Fp8Options& options) {
                         ProductsToPython(report.skipped));
 }
 
+// A choice is an objection, and whether the layer is named.
+nb::tuple WithFp8Products(Draft& draft, const Fp8Options& options,
+                          const std::map<std::string, std::pair<std::string, bool>>& given,
+                          bool hinted) {
+  std::map<std::string, Fp8Choice> choices;
+  for (const auto& [layer, choice] : given) choices[layer] = {choice.first, choice.second};
+  const auto [report, replacements, casts] =
+      OrThrow(AddFp8Products(draft.edit(), options, choices, hinted));
+  nb::list pairs;
+  for (const auto& [old, value] : replacements)
+    pairs.append(nb::make_tuple(old.index, value.index));
+  nb::list hints;
+  for (const auto& [layer, part, hint, amax] : casts)
+    hints.append(nb::make_tuple(layer, part, hint.index, amax.index));
+  return nb::make_tuple(ProductsToPython(report.converted), ProductsToPython(report.skipped), pairs,
+                        hints);
+}
+
 nb::tuple WithFp8Weights(const Registry& registry, Graph graph) {
   const int64_t stored = Released([&] { return StoreFp8Weights(graph, FoldOnCpu(registry)); });
   return nb::make_tuple(std::move(graph), stored);
@@ -115,6 +133,10 @@ void BindRules(nb::module_& module) {
       .def("explain", &Explained)
       .def("store_fp8_weights", &WithFp8Weights);
   module.def("convert_to_fp8", &ConvertedToFp8);
+  module.def("add_fp8_products", &WithFp8Products);
+  module.def("fp8_history_step",
+             [](const Fp8Options& options) { return OrThrow(Fp8HistoryStep(options)); });
+  module.def("spells_a_layer", &SpellsALayer);
 }
 
 }  // namespace graphopt::python

@@ -22,9 +22,9 @@ constexpr std::array<const char*, 9> kKinds = {"none",  "value", "bool", "int", 
 TensorType TypeFrom(const Type& type) { return {DTypeNamed(type.first), IntsOf(type.second)}; }
 
 uint32_t AddInput(Draft& draft, const std::string& name, const Type& type,
-                  const std::optional<Tensor>& data, const Sizes& strides) {
+                  const std::optional<Tensor>& data, const Sizes& strides, bool is_weight) {
   const Input input{.name = name,
-                    .kind = data ? Input::Kind::kParameter : Input::Kind::kUser,
+                    .kind = data || is_weight ? Input::Kind::kParameter : Input::Kind::kUser,
                     .strides = IntsOf(strides),
                     .data = data.value_or(Tensor())};
   return OrThrow(draft.edit().AddInput(input, TypeFrom(type))).index;
@@ -164,7 +164,7 @@ void BindDraft(nb::module_& module) {
       .def("set_metadata", [](Draft& self, const std::string& key,
                               const std::string& text) { self.edit().metadata()[key] = text; })
       .def("add_input", &AddInput, nb::arg("name"), nb::arg("type"), nb::arg("data") = nb::none(),
-           nb::arg("strides") = Sizes())
+           nb::arg("strides") = Sizes(), nb::arg("is_weight") = false)
       .def("add_inlined", &AddInlined)
       .def("add_unknown", &AddUnknown, nb::arg("target"), nb::arg("operands"), nb::arg("call"),
            nb::arg("sizes"), nb::arg("results"), nb::arg("strides") = std::vector<Sizes>())

@@ -20,6 +20,17 @@ def compiled(model, dynamic=None, **options):
     return torch.compile(model, backend="graphopt", dynamic=dynamic, options=options)
 
 
+def step(model, x):
+    model.zero_grad()
+    y = model(x)
+    y.square().sum().backward()
+    return y.detach(), [weight.grad for weight in model.parameters()]
+
+
+def error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
 def computed_by_pytorch():
     return [f.op for f in backend.report().fallbacks if "moves no data" not in f.reason]
 

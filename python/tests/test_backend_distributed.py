@@ -42,7 +42,7 @@ def test_ddp_agrees_with_one_process(ranks):
     assert first["graphs"] > 2
 
 
-def test_ddp_ranks_have_one_delayed_state(ranks):
+def test_ddp_ranks_that_reduce_amaxes_have_one_delayed_state(ranks):
     first, second = (rank["ddp_fp8"] for rank in ranks)
     assert_equal(first["state"], second["state"])
     assert first["state"]["fp8.blocks.0.down.grad_amax_history"].count_nonzero() == 4
@@ -84,12 +84,23 @@ def test_delayed_scaling_gathers_weights_in_half_the_bytes(ranks):
         assert_equal((fp8["results"], fp8["state"]), (bf16["results"], bf16["state"]))
 
 
-def test_amaxes_take_one_all_reduce_a_step(ranks):
+def test_only_what_is_gathered_in_fp8_takes_an_all_reduce(ranks):
     # Any others are how gloo scatters the gradients.
-    assert ranks[0]["sharded"]["reduces"] == ranks[0]["sharded_local"]["reduces"] + 1
-    assert ranks[0]["sharded_local"]["gathered"] == [512, 512]
+    assert ranks[0]["sharded"]["reduces"] == ranks[0]["sharded_bf16"]["reduces"] + 2
 
 
-def test_ranks_that_resume_from_different_states_are_made_to_agree(ranks):
+def test_ranks_that_resume_from_different_states_gather_by_one_scale(ranks):
     for rank in ranks:
-        assert_equal(rank["resumed_apart"]["results"], rank["resumed_alike"]["results"])
+        assert_equal(rank["resumed_apart"]["results"], rank["sharded"]["results"])
+
+
+def test_a_constant_may_change_on_one_rank(ranks):
+    for rank in ranks:
+        for result, expected in rank["changing_constant"]:
+            assert_equal(result, expected)
+
+
+def test_ranks_may_run_different_layers_unless_they_reduce_amaxes(ranks):
+    for rank in ranks:
+        steps, message = rank["uneven_stages"]
+        assert steps == 1 and "the ranks ran different FP8 layers" in message

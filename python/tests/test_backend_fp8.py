@@ -1,14 +1,22 @@
 """FP8 training through torch.compile."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import compiled, computed_by_pytorch, fresh_compiler, results_and_gradients  # noqa: F401
+from compiling import (
+    compiled,
+    computed_by_pytorch,
+    error,
+    fresh_compiler,  # noqa: F401
+    results_and_gradients,
+    step,
+)
 from llama import batch, make_llama, train
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import graphopt
 from graphopt import backend
@@ -18,22 +26,6 @@ BATCHES = [batch(step) for step in range(20)]
 
 def converted():
     return [(p.layer, p.role) for graph in backend.report().graphs for p in graph.fp8_converted]
-
-
-def mlp():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 16))
-
-
-def step(model, x):
-    model.zero_grad()
-    y = model(x)
-    y.square().sum().backward()
-    return y.detach(), [weight.grad for weight in model.parameters()]
-
-
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "rowwise", "mxfp8"])
@@ -59,135 +51,6 @@ def test_sizes_that_need_padding_may_change(recipe):
         assert 1e-3 < error(y, expected_y) < 0.06 and 1e-3 < error(dw, expected_dw) < 0.1
 
 
-def test_delayed_scales_are_those_of_transformer_engine():
-    layer = nn.Linear(16, 16, bias=False)
-    model = compiled(nn.Sequential(layer), fp8="delayed", fp8_margin=2, fp8_history=8)
-    for (w, x, dy), scales, (y, dx) in [
-        ((2, 7, 1), (56, 16, 14336), (224, 32)),
-        ((5, 3, 2), (22.4, 16, 7168), (246.857, 164.571)),
-        ((3, 5, 1), (22.4, 16, 7168), (228.571, 45.714)),
-    ]:
-        nn.init.constant_(layer.weight, w)
-        inputs = torch.full((16, 16), float(x), requires_grad=True)
-        result = model(inputs)
-        result.backward(torch.full_like(result, dy))
-        state = backend.fp8_state_dict(model)
-        found = [state[f"fp8.0.{part}_scale"].item() for part in ("weight", "input", "grad")]
-        assert found == pytest.approx(scales)
-        assert (result[0, 0].item(), inputs.grad[0, 0].item()) == pytest.approx((y, dx), abs=1e-3)
-
-
-@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
-def test_delayed_scales_are_those_that_a_graph_keeps_itself(algorithm):
-    options = {"fp8": "delayed", "fp8_history": 3, "fp8_margin": 1, "fp8_amax": algorithm}
-    text = "graph(x: f32[16, 16], w: f32[16, 16]) { return linear(x, w) }"
-    executable = graphopt.Executable(graphopt.optimize(graphopt.parse(text), **options))
-    model = nn.Sequential(nn.Linear(16, 16, bias=False))
-    optimized = compiled(model, **options)
-    for size in (4, 0, float("nan"), 1, float("inf"), 0.5, 0, 0, 0, 1e-40):
-        x = size * torch.randn(16, 16)
-        executable(x, model[0].weight)
-        step(optimized, x)
-        ours = {name.replace(".0.", ".w."): v for name, v in backend.fp8_state_dict(model).items()}
-        theirs = {name.removeprefix("state."): v for name, v in executable.state.items()}
-        torch.testing.assert_close(
-            {name: ours[name] for name in theirs}, theirs, rtol=0, atol=0, equal_nan=True
-        )
-
-
-def test_state_moves_once_a_backward_pass_whatever_graphs_run():
-    model = mlp()
-    optimized = compiled(model, fp8="delayed", fp8_history=4)
-
-    def history():
-        return backend.fp8_state_dict(model)["fp8.0.input_amax_history"].tolist()
-
-    step(optimized, torch.full((16, 32), 1.0))
-    step(optimized, torch.full((24, 32), 2.0))
-    assert len(backend.report().graphs) == 4
-    (
-        optimized(torch.full((7, 32), 4.0)).sum() + optimized(torch.full((9, 32), 3.0)).sum()
-    ).backward()
-    assert history() == [4, 2, 1, 0]
-    optimized(torch.full((7, 32), 9.0))
-    with torch.no_grad():
-        optimized(torch.full((7, 32), 9.0))
-    assert "scales are current" in str(backend.report().graphs[-1])
-    step(optimized, torch.full((16, 32), 5.0))
-    assert history() == [5, 4, 2, 1]
-
-
-class Stack(nn.Module):
-    """Dynamo compiles one graph for all of its blocks."""
-
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.linear = nn.Linear(16, 16)
-
-        def forward(self, x):
-            torch._dynamo.graph_break()
-            return self.linear(x)
-
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(self.Block() for _ in range(4))
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return x
-
-
-def test_modules_that_share_a_graph_have_their_own_state_and_names():
-    model = Stack()
-    optimized = compiled(model, fp8="delayed", fp8_skip=["blocks.2.*"])
-    step(optimized, torch.randn(16, 16, requires_grad=True).clone())
-    assert len(backend.report().graphs) == 4
-    state = backend.fp8_state_dict(model)
-    assert {name.split(".")[2] for name in state} == {"0", "1", "3"}
-    for i in (0, 1, 3):
-        amax = model.blocks[i].linear.weight.abs().max()
-        assert state[f"fp8.blocks.{i}.linear.weight_amax_history"][:2].tolist() == [amax, 0]
-
-
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
-def test_checkpointing_changes_nothing(recipe):
-    plain, inner = compiled(mlp(), fp8=recipe), mlp()
-    recomputing = compiled(lambda x: checkpoint(inner, x, use_reentrant=False), fp8=recipe)
-    for x in torch.randn(2, 16, 32):
-        torch.testing.assert_close(
-            torch.autograd.grad(recomputing(x).square().sum(), list(inner.parameters())),
-            step(plain, x)[1],
-        )
-    torch.testing.assert_close(backend.fp8_state_dict(inner), backend.fp8_state_dict(plain))
-
-
-def test_resuming_is_the_same_as_not_stopping(tmp_path):
-    inputs = [size * torch.randn(16, 32) for size in (1, 3, 2)]
-    model = compiled(mlp(), fp8="delayed")
-    step(model, inputs[0])
-    torch.save(backend.fp8_state_dict(model), tmp_path / "fp8.pt")
-    expected = [step(model, x) for x in inputs[1:]]
-
-    resumed = mlp()
-    backend.load_fp8_state_dict(resumed, torch.load(tmp_path / "fp8.pt"))
-    resumed = compiled(resumed, fp8="delayed")
-    torch.testing.assert_close([step(resumed, x) for x in inputs[1:]], expected, rtol=0, atol=0)
-    assert not torch.equal(step(compiled(mlp(), fp8="delayed"), inputs[1])[0], expected[0][0])
-
-    state = backend.fp8_state_dict(resumed)
-    for damage, message in [
-        ({"fp8.7.input_scale": torch.ones(())}, "no layer for 'fp8.7.input_scale'"),
-        ({"fp8.2.grad_scale": torch.ones(2)}, "float32 of rank 0"),
-        ({"fp8.2.grad_scale": torch.zeros(())}, "finite and positive"),
-        ({"fp8.2.grad_amax_history": None}, "no tensor"),
-    ]:
-        with pytest.raises(graphopt.InvalidError, match=message):
-            backend.load_fp8_state_dict(resumed, state | damage)
-    torch.testing.assert_close(backend.fp8_state_dict(resumed), state, rtol=0, atol=0)
-
-
 def test_only_products_with_a_weight_are_converted():
     def function(x, weight):
         y = F.linear(x, weight)
@@ -204,6 +67,117 @@ def test_a_frozen_layer_that_is_traced_as_bmm_is_converted():
     x = torch.randn(5, 3, 32).transpose(0, 1)
     assert 1e-3 < error(compiled(model, fp8="current")(x), model(x)) < 0.06
     assert converted() == [("0", "forward")]
+
+
+def left_out(caplog):
+    """The start of each line below a warning's first."""
+    warnings = (record.getMessage() for record in caplog.records if record.name == "graphopt")
+    return [line.strip().partition(",")[0] for text in warnings for line in text.splitlines()[1:]]
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.router = nn.Linear(32, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        scores, experts = self.router(x).softmax(-1).topk(2)
+        return self.up(x) * scores[:, :1], experts
+
+
+def test_a_router_picks_as_in_eager_unless_it_is_named(caplog):
+    model, x = Routed(), torch.randn(256, 32)
+    optimized = compiled(model, fp8="tensorwise")
+    for _ in range(2):
+        assert torch.equal(optimized(x)[1], model(x)[1])
+    assert {layer for layer, _ in converted()} == {"up"}
+    assert left_out(caplog) == ["router: its result picks experts or classes"]
+    named = compiled(model, fp8="tensorwise", fp8_only=["*", "router"], fp8_strict=True)
+    assert not torch.equal(named(x)[1], model(x)[1])
+
+
+class PartlyEager(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(8, 16)
+        self.first, self.hidden, self.last = (nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        x = self.first(self.embedding(x))
+        return self.last(
+            torch.compiler.disable(self.hidden)(x) if self.training else self.hidden(x)
+        )
+
+
+def test_a_layer_that_dynamo_misses_is_named_once_or_is_an_error(caplog):
+    model, x = PartlyEager(), torch.arange(8)
+    optimized = compiled(model, fp8="rowwise")
+    with torch.no_grad():
+        optimized.eval()(x)
+    assert left_out(caplog) == []
+    for _ in range(2):
+        optimized.train()(x)
+        assert left_out(caplog) == ["hidden: it was in no graph"]
+    assert "leaves 1 layers out of FP8" in str(backend.report())
+    strict = compiled(PartlyEager(), fp8="rowwise", fp8_strict=True)
+    for _ in range(2):
+        with pytest.raises(graphopt.UnsupportedError, match="hidden: it was in no graph"):
+            strict(x)
+    compiled(PartlyEager(), fp8="rowwise", fp8_strict=True, fp8_skip="hidden")(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.up(x), self.down(x)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [{"skip": ["0.*", "11.up"]}, {"module_filter_fn": lambda _, n: n[:2] not in ("0.", "11")}],
+    ids=["globs", "function"],
+)
+def test_blocks_that_are_chosen_alike_share_a_graph(choice):
+    blocks, x = nn.ModuleList(Block() for _ in range(12)), torch.randn(16, 16)
+    backend.choose_fp8_layers(blocks, **choice)
+    optimized = [compiled(block, fp8="current", fp8_skip="down") for block in blocks]
+    for _ in range(2):
+        in_fp8 = [
+            [error(*pair) > 1e-3 for pair in zip(one(x), block(x), strict=True)]
+            for one, block in zip(optimized, blocks, strict=True)
+        ]
+        assert in_fp8 == [[i not in (0, 11), False] for i in range(12)]
+    assert len(backend.report().graphs) == 2
+    with pytest.raises(graphopt.InvalidError, match=r"no layer matches '12\.up'"):
+        backend.choose_fp8_layers(blocks, skip="12.up")
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_selective_checkpointing_saves_no_more_than_in_bf16(recipe):
+    model = nn.Sequential(
+        nn.LayerNorm(64), nn.Linear(64, 128, False), nn.GELU(), nn.Linear(128, 64)
+    )
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model, x = model.bfloat16(), torch.randn(256, 64, dtype=torch.bfloat16, requires_grad=True)
+
+    def saved_bytes(**options):
+        sizes = {}
+
+        def pack(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        function = functools.partial(checkpoint, model, use_reentrant=False, context_fn=policy)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            result = compiled(lambda x: function(x), **options)(x)
+        return sum(sizes.values()), torch.autograd.grad(result.square().sum(), x)[0]
+
+    (in_bf16, expected), (in_fp8, gradient) = saved_bytes(), saved_bytes(fp8=recipe)
+    # The hints and scales take a few bytes.
+    assert in_fp8 <= in_bf16 + 256 and 1e-2 < error(gradient, expected) < 0.125
 
 
 def test_a_product_that_stays_in_pytorch_has_the_same_value():

@@ -67,7 +67,7 @@ def test_a_caller_captures_a_llamas_training_step(options):
         return torch.stack(losses), copy.deepcopy(model.state_dict()), backend.fp8_state_dict(model)
 
     warm_up(step)
-    scales = backend.fp8_state_dict(model)
+    scales = backend.fp8_state_dict(optimized)
     assert bool(scales) == bool(options)
     expected = [train(step, scales, seed=1), train(step, {}, seed=2)]
     backend.load_fp8_state_dict(model, {name: x.cpu() for name, x in scales.items()})

@@ -86,7 +86,7 @@ def gathers():
         "current": current,
         "input": lambda x, scale: quantize(gather(x), scale),
         "local_amax": lambda x, _: quantize(gather(x), 448 / x.abs().max().float()),
-        "rank_constant": lambda x, _: quantize(gather(x), 3.0 + RANK),
+        "rank_constant": lambda x, _: quantize(gather(x), 3.0 + dist.get_rank()),
         "both_dtypes": both_dtypes,
     }
     torch.manual_seed(RANK)
@@ -136,18 +136,34 @@ def sharded(loaded_scale=None, **options):
     return sent | {"results": results, "state": backend.fp8_state_dict(model)}
 
 
+def changing_constant():
+    optimized = compiled(lambda x, top: quantize(gather(x), top / 64))
+    x = torch.full((8, 16), 1.0 + RANK, dtype=torch.bfloat16)
+    tops = (448.0, 448.0 / (1 + RANK), 448.0 / (1 + 3 * RANK))
+    return [(optimized(x, top).float(), quantize(gather(x), top / 64).float()) for top in tops]
+
+
+def uneven_stages(**options):
+    stage = nn.Sequential(*(nn.Linear(16, 16) for _ in range(1 + RANK)))
+    try:
+        compiled(stage, fp8="delayed", **options)(torch.randn(16, 16)).sum().backward()
+    except RuntimeError as error:
+        return str(error)
+    return backend.fp8_state_dict(stage)["fp8.0.grad_amax_history"].count_nonzero().item()
+
+
 def main(folder):
     timeout = datetime.timedelta(minutes=1)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=RANK)
     seen = {
         "ddp": data_parallel(),
-        "ddp_fp8": data_parallel(fp8="delayed", fp8_skip="head"),
+        "ddp_fp8": data_parallel(fp8="delayed", fp8_skip="head", fp8_reduce_amax=True),
         "gathers": gathers(),
         "sharded": sharded(),
         "sharded_bf16": sharded(disable=[RULE]),
-        "sharded_local": sharded(fp8_reduce_amax=False),
-        "resumed_apart": sharded(loaded_scale=2.0 + RANK),
-        "resumed_alike": sharded(loaded_scale=2.0),
+        "resumed_apart": sharded(loaded_scale=(16.0, 1e9)[RANK]),
+        "changing_constant": changing_constant(),
+        "uneven_stages": [uneven_stages(), uneven_stages(fp8_reduce_amax=True)],
     }
     torch.save(seen, folder / f"{RANK}.pt")
     dist.destroy_process_group()

@@ -109,7 +109,7 @@ class Command(unittest.TestCase):
         done = self.call("opt", model, *flags, "-o", "1.pt2", "--report", "1.json")
         self.assertIn("6 of 7 matrix products converted to FP8 (delayed)", done.stdout)
         report = json.loads((self.folder / "1.json").read_text())
-        self.assertEqual(report["rules"]["fp8.delayed_amax"], 6)
+        self.assertEqual(report["ops"]["graphopt.quantize"], 6)
         converted, (skipped,) = report["fp8"]["converted"], report["fp8"]["skipped"]
         self.assertEqual([product["a"][:4] for product in converted], 2 * ["e4m3"] + 4 * ["e5m2"])
         self.assertEqual(skipped["layer"], "teacher")

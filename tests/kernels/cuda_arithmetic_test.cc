@@ -15,6 +15,7 @@ void ExpectExactly(const Graph& graph, const TensorMap& inputs,
                    const std::vector<std::string>& calls) {
   const Emulated emulated(graph, {});
   std::vector<const Step*> steps;
+  steps.reserve(emulated.plan.steps.size());
   for (const Step& step : emulated.plan.steps) steps.push_back(&step);
   const std::string source = cuda::GenerateSource(steps).text;
   for (const std::string& call : calls)

@@ -58,9 +58,8 @@ TEST(Bundles, RunMembersOfAnySizeInAFewLaunchesOfOneKernel) {
     memory.push_back(Must(seam->Allocate(4 * count)));
     Must(seam->Upload(memory.back().get(), start.data(), 4 * count));
   }
-  std::vector<void*> buffers;
-  for (size_t i = 0; i < sizes.size() * memory.size(); ++i)
-    buffers.push_back(memory[i % memory.size()].get());
+  std::vector<void*> buffers(sizes.size() * memory.size());
+  for (size_t i = 0; i < buffers.size(); ++i) buffers[i] = memory[i % memory.size()].get();
   const Memory scratch = Must(seam->Allocate(selection.scratch_bytes));
   const Memory counters = Must(seam->Allocate(selection.zeroed_bytes));
   Must(seam->Clear(counters.get(), selection.zeroed_bytes));

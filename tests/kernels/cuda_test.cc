@@ -229,11 +229,8 @@ TEST_F(Nvrtc, CompilesEveryKernelOfTheCasesWithoutSpills) {
     SCOPED_TRACE(folder.filename().string());
     Graph graph = LoadCase(folder);
     graph = Must(Specialize(graph));
-    const std::string plain = GpuSource(graph);
-    ExpectNoSpills(plain);
     Must(Optimize(graph, BuiltinRules()));
-    if (const std::string optimized = GpuSource(graph); optimized != plain)
-      ExpectNoSpills(optimized);
+    ExpectNoSpills(GpuSource(graph));
   }
 }
 

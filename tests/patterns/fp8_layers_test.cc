@@ -65,8 +65,7 @@ TEST(Fp8Layers, OneCastOfEachTensorServesAllThreeProducts) {
   Graph graph = Parse(kJoint);
   Must(ConvertToFp8(graph, {Recipe::kDelayed}));
   const Report report = Must(Optimize(graph, BuiltinRules()));
-  EXPECT_EQ(report.ops.at("graphopt.quantize_amax"), 3);
-  EXPECT_FALSE(report.ops.contains("graphopt.quantize"));
+  EXPECT_EQ(report.ops.at("graphopt.quantize"), 3);
 }
 
 // Every size is the same, and the weights are plain inputs like the data.
@@ -145,6 +144,40 @@ TEST(Fp8Layers, SaysWhyEachOtherProductIsLeft) {
                   HasSubstr("middle: its dims do not merge"),
                   HasSubstr("crossed: its dims do not merge"),
                   HasSubstr("trace: its dims do not merge"), "other: baddbmm is not converted"));
+}
+
+TEST(Fp8Layers, ARouterIsConvertedOnlyIfItIsNamed) {
+  constexpr std::string_view kGraph = R"(
+    graph(up: bf16[32, 32] = parameter("block.up.weight"), x: bf16[16, 32],
+          router: bf16[16, 32] = parameter("block.router.weight"),
+          head: bf16[4096, 32] = parameter("head.weight")) {
+      h = add(linear(x, up), x)
+      logits = linear(h, router)
+      weights, experts = topk(softmax(cast(logits, f32), -1), 2)
+      return weights, experts, argmax(linear(h, head), -1)
+    })";
+  const auto left_out = ElementsAre(HasSubstr("block.up forward"), HasSubstr("head forward"),
+                                    HasSubstr("logits: its result picks experts"));
+  EXPECT_THAT(Converted(kGraph), left_out);
+  EXPECT_THAT(Converted(kGraph, {.only = {"block.*", "head"}}), left_out);
+  EXPECT_THAT(Converted(kGraph, {.only = {"*", "*.router"}})[1], HasSubstr("block.router forward"));
+}
+
+TEST(Fp8Layers, ALayerThatA16BitModelComputesInF32KeepsAllItsProducts) {
+  const auto in_f32 = HasSubstr("computes it in f32");
+  EXPECT_THAT(Converted(R"(
+    graph(w: bf16[16, 32] = parameter("gate.weight"), x: bf16[16, 32], tangent: f32[16, 16]) {
+      rows = cast(x, f32)
+      wide = cast(w, f32)
+      return linear(rows, wide), mm(tangent, wide), mm(t(tangent), rows)
+    })"),
+              ElementsAre(in_f32, in_f32, in_f32));
+  // As in a block without autocast.
+  EXPECT_THAT(Converted(R"(
+    graph(a: f32[16, 32] = parameter("a"), b: f32[16, 32] = parameter("b"), x: f32[16, 32]) {
+      return linear(cast(x, bf16), cast(a, bf16)), linear(x, b)
+    })"),
+              ElementsAre(HasSubstr("a forward"), in_f32));
 }
 
 TEST(Fp8Layers, NeverMultipliesE5m2ByE5m2) {

@@ -1,4 +1,4 @@
-// What the FP8 recipes compute, beside torchao, Transformer Engine's worked example and f64.
+// What the FP8 recipes compute, beside torchao and f64.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -43,53 +43,68 @@ class Fp8Recipes : public DeviceTest {
   }
 };
 
-// The figures are those of Transformer Engine's test_fp8_scale_update, with FP8's rounding.
-TEST_P(Fp8Recipes, DelayedScalingGivesTheWorkedExample) {
+TEST_P(Fp8Recipes, AHintIsThePowerOfTwoThatSuitsTheHistory) {
   Executable step = Compile(InFp8(Parse(R"(
     graph(w: f32[16, 16], x: f32[16, 16], tangent: f32[16, 16]) {
       return linear(x, w), mm(tangent, w), mm(t(tangent), x)
     })"),
                                   {.recipe = Recipe::kDelayed, .margin = 2, .history_length = 8}));
   struct Row {
-    double w, x, dy, w_scale, x_scale, dy_scale, y, dx;
+    double w, x, dy, w_scale, x_scale, dy_scale;
   };
   for (const Row& row :
-       {Row{2, 7, 1, 56, 16, 14336, 224, 32}, Row{5, 3, 2, 22.4, 16, 7168, 246.857, 164.571},
-        Row{3, 5, 1, 22.4, 16, 7168, 228.571, 45.714}}) {
+       {Row{2, 7, 1, 32, 16, 8192}, Row{5, 3, 2, 16, 16, 4096}, Row{3, 5, 1, 16, 16, 4096}}) {
     const TensorMap results = Must(step.Run({{"w", Filled({16, 16}, row.w)},
                                              {"x", Filled({16, 16}, row.x)},
                                              {"tangent", Filled({16, 16}, row.dy)}}));
     const auto first = [&](const char* name) { return results.at(name).GetFloat(0); };
-    EXPECT_EQ(first("state.fp8.w.weight_scale"), static_cast<float>(row.w_scale));
+    EXPECT_EQ(first("state.fp8.w.weight_scale"), row.w_scale);
     EXPECT_EQ(first("state.fp8.w.input_scale"), row.x_scale);
     EXPECT_EQ(first("state.fp8.w.grad_scale"), row.dy_scale);
-    // The table has three decimals.
-    EXPECT_NEAR(first("output_0"), row.y, 5e-4);
-    EXPECT_NEAR(first("output_1"), row.dx, 5e-4);
+    // FP8 holds these numbers exactly.
+    EXPECT_EQ(first("output_0"), 16 * row.x * row.w);
+    EXPECT_EQ(first("output_1"), 16 * row.dy * row.w);
   }
 }
 
-TEST_P(Fp8Recipes, AnAmaxCountsUntilItLeavesTheHistory) {
+TEST_P(Fp8Recipes, AnAmaxCountsUntilItLeavesTheHistoryUnlessItWasASpike) {
   EXPECT_THAT(ScalesAfter({.recipe = Recipe::kDelayed, .history_length = 2}, {-8, 1, 2, 1}),
-              ::testing::ElementsAre(56, 56, 224, 224));
+              ::testing::ElementsAre(32, 32, 128, 128));
+  EXPECT_THAT(ScalesAfter({.recipe = Recipe::kDelayed}, {2, 400, 1}),
+              ::testing::ElementsAre(128, 1, 128));
 }
 
 TEST_P(Fp8Recipes, ZeroInfinityAndNanSetNoDelayedScale) {
   Fp8Options options{.recipe = Recipe::kDelayed, .history_length = 4};
   const std::vector<double> xs = {0, 4, INFINITY, NAN, 8, 0, 2};
-  EXPECT_THAT(ScalesAfter(options, xs), ::testing::ElementsAre(1, 112, 112, 112, 56, 56, 56));
+  EXPECT_THAT(ScalesAfter(options, xs), ::testing::ElementsAre(1, 64, 64, 64, 32, 32, 32));
   options.amax_algorithm = Fp8Options::AmaxAlgorithm::kMostRecent;
-  EXPECT_THAT(ScalesAfter(options, xs), ::testing::ElementsAre(1, 112, 112, 112, 56, 56, 224));
+  EXPECT_THAT(ScalesAfter(options, xs), ::testing::ElementsAre(1, 64, 64, 64, 32, 32, 128));
 }
 
-TEST_P(Fp8Recipes, ZerosGiveZerosAndNanIsNeverHidden) {
+TEST_P(Fp8Recipes, AProductThatIsFiniteInF32IsFinite) {
+  for (const Recipe recipe : kRecipes) {
+    Executable step =
+        Compile(InFp8(Parse("graph(x: f32[1, 32], w: f32[32, 16]) { return mm(x, w) }"), {recipe}));
+    for (const auto& [x, w] : {std::pair(0x1p124, 0x1p-8), std::pair(0x1p-8, 0x1p124)}) {
+      const TensorMap results =
+          Must(step.Run({{"x", Filled({1, 32}, x)}, {"w", Filled({32, 16}, w)}}));
+      EXPECT_FLOAT_EQ(results.at("output_0").GetFloat(0), 32 * x * w) << ToString(recipe);
+    }
+  }
+}
+
+TEST_P(Fp8Recipes, ZerosGiveZerosAndWhatIsNotFiniteIsNeverHidden) {
   for (const Recipe recipe : kRecipes) {
     Executable step =
         Compile(InFp8(Parse("graph(x: f32[1, 32], w: f32[32, 16]) { return mm(x, w) }"), {recipe}));
     TensorMap inputs = {{"x", Filled({1, 32}, 0)}, {"w", Filled({32, 16}, 1)}};
     EXPECT_EQ(Must(step.Run(inputs)).at("output_0").GetFloat(0), 0) << ToString(recipe);
-    inputs["x"].SetFloat(3, NAN);
-    EXPECT_TRUE(std::isnan(Must(step.Run(inputs)).at("output_0").GetFloat(0))) << ToString(recipe);
+    for (const double bad : {NAN, INFINITY}) {
+      inputs["x"].SetFloat(3, bad);
+      EXPECT_TRUE(std::isnan(Must(step.Run(inputs)).at("output_0").GetFloat(0)))
+          << ToString(recipe);
+    }
   }
 }
 

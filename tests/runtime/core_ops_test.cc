@@ -92,8 +92,10 @@ TEST_P(CoreOps, FuseATakeWithItsIndexArithmeticAndItsReduction) {
     starts = reshape(mul(arange(0, 64), 1000), [64, 1, 1])
     window = add(reshape(mul(arange(0, 499), 2), [499, 1]), arange(0, 3))
     return amax(graphopt.take(x, add(starts, window)), dim=[2]) })");
-  EXPECT_EQ(plan.steps.size(), 1);
-  EXPECT_LT(plan.peak_bytes, 64 * 1500 * 4 * 1.1);
+  ASSERT_EQ(plan.steps.size(), 1);
+  EXPECT_EQ(plan.steps[0].bytes_written, 64 * 499 * 4);
+  // No index of the whole is kept either.
+  for (const PlanSummary::Step& step : plan.setup) EXPECT_LE(step.bytes_written, 1500 * 8);
 }
 
 TEST_P(CoreOps, ReportTheFirstFailedCheckAndKeepTheOldState) {

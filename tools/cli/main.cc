@@ -73,6 +73,8 @@ void AddFp8Flags(CLI::App& app, Flags& flags) {
   Fp8Options& fp8 = flags.fp8;
   CLI::Option* recipe = AddChoice(app, "--fp8", fp8.recipe, Fp8Options::Recipe::kMxfp8,
                                   "Turn linear layers into FP8 matmuls, by this recipe");
+  recipe->transform(
+      [](const std::string& word) { return word == "tensorwise" ? "current" : word; });
   recipe->default_str("")->group("FP8")->each(
       [&](const std::string&) { flags.convert_to_fp8 = true; });
   const auto globs = [&](const char* name, std::vector<std::string>& target, const char* help) {

@@ -82,6 +82,8 @@ absl::StatusOr<ZipArchive> ZipArchive::Open(Bytes bytes) {
     return opened;
   }
   zip_source_free(source);
+  if (zip_error_code_zip(&error) == ZIP_ER_MEMORY)
+    return absl::ResourceExhaustedError("there is not enough memory to open the archive");
   if (!looks_like_zip) return Invalid("not a zip archive, as a .pt2 file is");
   return Invalid("the archive is truncated or damaged (", zip_error_strerror(&error), ")");
 }

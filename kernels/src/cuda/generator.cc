@@ -91,6 +91,7 @@ class Generator {
       if (kernel_.instrs[i].scope == Scope::kKernel) Define(i);
     }
     FixedStores(0);
+    if (kernel_.gate >= 0) Line("if (v", kernel_.gate, "[0] == 0) return;");
     for (int i = 0; i < std::ssize(kernel_.instrs); ++i) {
       if (!geometry_.fetched[i]) continue;
       Line("Words<", TypeName(kernel_.instrs[i].dtype), ", ", lanes_, "> ahead", i, "[",

@@ -366,6 +366,7 @@ Geometry ChooseGeometry(const Kernel& kernel, const Variation& variation) {
   }
   FetchAhead(kernel, geometry);
   PlaceMeetings(kernel, geometry);
+  if (kernel.gate >= 0) geometry.traffic = LeastTraffic(kernel);
   return geometry;
 }
 

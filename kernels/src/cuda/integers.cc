@@ -89,6 +89,7 @@ class Narrower {
     }
     for (int i = 0; i < std::ssize(settled_); ++i) Settle(i);
     for (Store& store : to_.stores) store.value = AsBefore(store.value);
+    if (to_.gate >= 0) to_.gate = AsBefore(to_.gate);
     to_.Analyze();
     return std::move(to_);
   }

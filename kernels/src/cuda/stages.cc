@@ -77,6 +77,7 @@ class Stager {
     const int64_t blocks = std::min(CeilDiv(threads, kBlockThreads), kResidentBlocks);
     NumberWriter writer(static_cast<int>(call.matrices.size()));
     std::vector<std::string> arguments;
+    arguments.reserve(call.matrices.size());
     for (const Matrix& matrix : call.matrices) {
       arguments.push_back(
           Cat("static_cast<", TypeName(matrix.dtype), "*>(args.at[", arguments.size(), "])"));

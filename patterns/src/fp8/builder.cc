@@ -12,8 +12,10 @@ namespace graphopt::fp8 {
 ValueId Builder::Place(const absl::StatusOr<NodeId>& node) {
   status_ = node.status();
   if (!node.ok()) return {};
-  graph_.MoveBefore(*node, product_);
-  graph_.SetOrigin(*node, {graph_.origin(product_).source, rule_});
+  if (product_) {
+    graph_.MoveBefore(*node, product_);
+    graph_.SetOrigin(*node, {graph_.origin(product_).source, rule_});
+  }
   return graph_.result(*node);
 }
 

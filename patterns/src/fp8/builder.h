@@ -1,4 +1,5 @@
-// Adds the nodes that replace one product, before it and with its source lines.
+// Adds the nodes that replace one product, before it and with its source lines. Without a product
+// they go last.
 #pragma once
 
 #include <string_view>
@@ -15,6 +16,10 @@ class Builder {
       : graph_(graph), product_(product), rule_(rule) {}
 
   ValueId operator()(Op op, Args args);
+  // An f32 without dims.
+  ValueId Number(double number) {
+    return Reshape((*this)(Op::kFull, {Ints{1}, number, DType::kF32}), {});
+  }
   ValueId Cast(ValueId value, DType dtype);
   // These three take symbolic sizes, and add nothing where the shape is already right.
   ValueId Reshape(ValueId value, const Ints& shape);

@@ -1,9 +1,9 @@
 // Replaces the products of the chosen layers by FP8 ones.
 #include <utility>
 
-#include "graphopt/patterns/fp8.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "patterns/internal/driver.h"
+#include "patterns/internal/fp8_products.h"
 #include "patterns/src/fp8/layers.h"
 #include "patterns/src/fp8/recipes.h"
 
@@ -30,14 +30,15 @@ int64_t RoundedUp(int64_t size, int64_t multiple) {
 
 class Converter {
  public:
-  Converter(Graph& graph, const Fp8Options& options, const std::vector<Provenance>& provenance)
+  Converter(Graph& graph, const Fp8Options& options, const std::vector<Provenance>& provenance,
+            Keeper keeper)
       : graph_(graph),
         options_(options),
         provenance_(provenance),
-        quantizer_(options),
+        quantizer_(options, keeper),
         rule_(Cat("fp8.", options.recipe)) {}
 
-  absl::StatusOr<Fp8Report> Run(const std::vector<Site>& sites) {
+  absl::StatusOr<Fp8Products> Run(const std::vector<Site>& sites) {
     Fp8Report report;
     for (const Site& site : sites) {
       const NodeId node = site.product.node;
@@ -47,13 +48,7 @@ class Converter {
       if (entry.reason.empty()) GO_RETURN_IF_ERROR(At(Convert(site, entry), site.layer));
       (entry.reason.empty() ? report.converted : report.skipped).push_back(std::move(entry));
     }
-    // Only now, since a site may name the result of an earlier one as its operand.
-    for (const auto& [node, value] : replacements_) {
-      graph_.SetName(value, std::string(graph_.name(graph_.result(node))));
-      graph_.ReplaceUses(graph_.result(node), value);
-      graph_.Erase(node);
-    }
-    return report;
+    return Fp8Products{std::move(report), std::move(replacements_), quantizer_.hinted_casts()};
   }
 
  private:
@@ -82,9 +77,8 @@ class Converter {
     entry.padded = entry.b.shape != product.b.shape();
     const auto cast = [&](const Matrix& matrix, const TensorType& type, int summed_dim,
                           const std::string& part) {
-      const bool varies = provenance_[matrix.root.index].varies;
-      return quantizer_.Cast(add, {matrix, type.dtype, type.shape, summed_dim,
-                                   varies ? Cat("fp8.", site.layer, ".", part) : ""});
+      return quantizer_.Cast(add, {matrix, type.dtype, type.shape, summed_dim, site.layer, part,
+                                   provenance_[matrix.root.index].varies});
     };
     const Quantized a = cast(product.a, entry.a, 1, site.a_is);
     const Quantized b = cast(product.b, entry.b, 0, site.b_is);
@@ -106,7 +100,7 @@ class Converter {
       const ValueId wide = add.Cast(product.bias, DType::kF32);
       result = add.Cast(add(Op::kAdd, {result, wide, product.beta}), type.dtype);
     }
-    replacements_.emplace_back(product.node, result);
+    replacements_.emplace_back(graph_.result(product.node), result);
     return add.status();
   }
 
@@ -115,7 +109,7 @@ class Converter {
   const std::vector<Provenance>& provenance_;
   Quantizer quantizer_;
   std::string rule_;
-  std::vector<std::pair<NodeId, ValueId>> replacements_;
+  std::vector<std::pair<ValueId, ValueId>> replacements_;
 };
 
 // Running no rules still removes dead and repeated nodes.
@@ -130,14 +124,34 @@ absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) 
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
   GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
                       fp8::TraceProvenance(converted, options.gradient_inputs));
-  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance);
-  GO_RETURN_IF_ERROR(fp8::FilterLayers(converted, options, sites));
-  GO_ASSIGN_OR_RETURN(Fp8Report report, fp8::Converter(converted, options, provenance).Run(sites));
+  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance, true);
+  GO_ASSIGN_OR_RETURN(const fp8::Choices choices, fp8::ChooseByGlobs(converted, options, sites));
+  fp8::LeaveOut(converted, choices, sites);
+  GO_ASSIGN_OR_RETURN(
+      Fp8Products products,
+      fp8::Converter(converted, options, provenance, fp8::Keeper::kGraph).Run(sites));
+  // Only now, since a site may name the result of an earlier one as its operand.
+  for (const auto& [old, value] : products.replacements) {
+    converted.SetName(value, std::string(converted.name(old)));
+    converted.ReplaceUses(old, value);
+    converted.Erase(converted.producer(old));
+  }
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
   // State files record it, and refuse to go on under another.
-  if (!report.converted.empty()) converted.metadata()["fp8.recipe"] = ToString(options.recipe);
+  if (!products.replacements.empty()) converted.metadata()["fp8.recipe"] = ToString(options.recipe);
   graph = std::move(converted);
-  return report;
+  return std::move(products.report);
+}
+
+absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options,
+                                           const fp8::Choices& choices, bool hinted) {
+  GO_RETURN_IF_ERROR(fp8::CheckRanges(options));
+  GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
+                      fp8::TraceProvenance(graph, options.gradient_inputs));
+  std::vector<fp8::Site> sites = fp8::FindLayers(graph, provenance, false);
+  fp8::LeaveOut(graph, choices, sites);
+  const fp8::Keeper keeper = hinted ? fp8::Keeper::kHost : fp8::Keeper::kNobody;
+  return fp8::Converter(graph, options, provenance, keeper).Run(sites);
 }
 
 }  // namespace graphopt

@@ -1,8 +1,10 @@
 // Choosing layers by name.
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
+#include "absl/strings/strip.h"
 #include "patterns/src/fp8/layers.h"
 
 namespace graphopt::fp8 {
@@ -30,7 +32,8 @@ std::map<std::string, std::vector<std::string>> NamesOfLayers(const Graph& graph
 
 }  // namespace
 
-absl::Status FilterLayers(const Graph& graph, const Fp8Options& options, std::vector<Site>& sites) {
+absl::StatusOr<Choices> ChooseByGlobs(const Graph& graph, const Fp8Options& options,
+                                      const std::vector<Site>& sites) {
   const auto names = NamesOfLayers(graph, sites);
   const auto matching = [&](const std::string& glob) -> absl::StatusOr<std::set<std::string>> {
     std::set<std::string> found;
@@ -44,25 +47,38 @@ absl::Status FilterLayers(const Graph& graph, const Fp8Options& options, std::ve
     return Invalid("no layer matches '", glob, "'; the graph has ",
                    all.empty() ? "none" : Join(all));
   };
-  std::set<std::string> chosen;
+  Choices choices;
+  for (const auto& [layer, aliases] : names)
+    choices[layer].objection = options.only.empty() ? "" : "it is not among the chosen layers";
   for (const std::string& glob : options.only) {
-    GO_ASSIGN_OR_RETURN(std::set<std::string> layers, matching(glob));
-    chosen.merge(layers);
-  }
-  std::map<std::string, std::string> skipped_by;
-  for (const std::string& glob : options.skip) {
     GO_ASSIGN_OR_RETURN(const std::set<std::string> layers, matching(glob));
-    for (const std::string& layer : layers) skipped_by.emplace(layer, glob);
+    for (const std::string& layer : layers)
+      choices[layer] = {"", choices[layer].named || SpellsALayer(glob)};
   }
+  for (const std::string& glob : std::views::reverse(options.skip)) {
+    GO_ASSIGN_OR_RETURN(const std::set<std::string> layers, matching(glob));
+    for (const std::string& layer : layers)
+      choices[layer].objection = Cat("it matches '", glob, "', which is to be skipped");
+  }
+  return choices;
+}
+
+void LeaveOut(const Graph& graph, const Choices& choices, std::vector<Site>& sites) {
+  const std::map<std::string, std::string> delicate = FindDelicateLayers(graph, sites);
   for (Site& site : sites) {
-    if (skipped_by.contains(site.layer)) {
-      site.product.obstacle =
-          Cat("it matches '", skipped_by[site.layer], "', which is to be skipped");
-    } else if (!site.layer.empty() && !options.only.empty() && !chosen.contains(site.layer)) {
-      site.product.obstacle = "it is not among the chosen layers";
+    const auto found = choices.find(site.layer);
+    const Fp8Choice choice = found == choices.end() ? Fp8Choice{} : found->second;
+    if (!choice.objection.empty()) {
+      site.product.obstacle = choice.objection;
+    } else if (!choice.named && delicate.contains(site.layer)) {
+      site.product.obstacle = delicate.at(site.layer);
     }
   }
-  return absl::OkStatus();
 }
 
 }  // namespace graphopt::fp8
+
+bool graphopt::SpellsALayer(const std::string& glob) {
+  const auto path = absl::StripSuffix(glob, ".weight");
+  return path.substr(path.rfind('.') + 1).find_first_not_of("*?") != std::string_view::npos;
+}

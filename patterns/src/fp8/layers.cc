@@ -18,8 +18,8 @@ std::pair<Matrix, Matrix> AlongSum(const MatrixProduct& product) {
 
 class Finder {
  public:
-  Finder(const Graph& graph, const std::vector<Provenance>& provenance)
-      : graph_(graph), provenance_(provenance) {}
+  Finder(const Graph& graph, const std::vector<Provenance>& provenance, bool either_side)
+      : graph_(graph), provenance_(provenance), either_side_(either_side) {}
 
   std::vector<Site> Run() {
     std::vector<size_t> weight_gradients;
@@ -55,16 +55,8 @@ class Finder {
     return from.weight && !from.from_user && !from.gradient;
   }
 
-  // The value behind casts and views, which autocast and packed projections put on a weight.
-  ValueId Uncovered(ValueId value) const {
-    for (NodeId node; (node = graph_.producer(value)); value = graph_.operand(node, 0)) {
-      if (OpOf(graph_, node) != Op::kCast && !IsView(OpOf(graph_, node))) break;
-    }
-    return value;
-  }
-
   bool IsPlainInput(const Matrix& matrix) const {
-    const ValueId value = Uncovered(matrix.root);
+    const ValueId value = Uncovered(graph_, matrix.root);
     return graph_.input(value) != nullptr && graph_.type(value).rank() == 2 && !IsGradient(matrix);
   }
 
@@ -74,19 +66,19 @@ class Finder {
   std::optional<bool> SideOfWeight(const Site& site) {
     const auto [a, b] = AlongSum(site.product);
     const auto is_declared = [&](const Matrix& matrix) {
-      return IsModuleWeight(matrix) && graph_.input(Uncovered(matrix.root)) != nullptr;
+      return IsModuleWeight(matrix) && graph_.input(Uncovered(graph_, matrix.root)) != nullptr;
     };
     if (is_declared(a) || is_declared(b)) return is_declared(b);
     if (FindOwner(site).use != nullptr) return std::nullopt;
     if (site.product.is_linear && !IsGradient(b)) return true;
     if (IsModuleWeight(a) || IsModuleWeight(b)) return IsModuleWeight(b);
-    if (IsPlainInput(a) || IsPlainInput(b)) return IsPlainInput(b);
+    if ((either_side_ && IsPlainInput(a)) || IsPlainInput(b)) return IsPlainInput(b);
     return std::nullopt;
   }
 
   std::string NameOf(const Matrix& weight) const {
-    const ValueId value =
-        IsModuleWeight(weight) ? provenance_[weight.root.index].weight : Uncovered(weight.root);
+    const ValueId value = IsModuleWeight(weight) ? provenance_[weight.root.index].weight
+                                                 : Uncovered(graph_, weight.root);
     const Input* input = graph_.input(value);
     if (input != nullptr) return LayerName(*input);
     return graph_.name(value).empty() ? Cat("layer_", value.index) : Cat(graph_.name(value));
@@ -144,6 +136,7 @@ class Finder {
 
   const Graph& graph_;
   const std::vector<Provenance>& provenance_;
+  bool either_side_;
   std::vector<Site> sites_;
   std::map<Matrix, std::vector<Use>> uses_;  // by the operand that is no weight
 };
@@ -157,8 +150,16 @@ std::string LayerName(const Input& weight) {
   return name.substr(0, name.size() - (suffixed ? kSuffix.size() : 0));
 }
 
-std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance) {
-  return Finder(graph, provenance).Run();
+ValueId Uncovered(const Graph& graph, ValueId value) {
+  for (NodeId node; (node = graph.producer(value)); value = graph.operand(node, 0)) {
+    if (OpOf(graph, node) != Op::kCast && !IsView(OpOf(graph, node))) break;
+  }
+  return value;
+}
+
+std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance,
+                             bool either_side) {
+  return Finder(graph, provenance, either_side).Run();
 }
 
 }  // namespace graphopt::fp8

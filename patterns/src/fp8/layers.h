@@ -1,10 +1,11 @@
 // Which products of a graph belong to which linear layer, and as which of its three.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
-#include "graphopt/patterns/fp8.h"
+#include "patterns/internal/fp8_products.h"
 #include "patterns/src/fp8/products.h"
 #include "patterns/src/fp8/provenance.h"
 
@@ -23,12 +24,29 @@ struct Site {
 // The weight's qualified name without ".weight", or the name of a plain input.
 std::string LayerName(const Input& weight);
 
-// Every product, in the graph's order. The graph has no repeated nodes.
-std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance);
+// The value behind casts and views, which autocast and packed projections put on a weight.
+ValueId Uncovered(const Graph& graph, ValueId value);
+
+// Every product, in the graph's order. With `either_side`, a plain input on the left of a product
+// may be its weight too.
+std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance,
+                             bool either_side);
 
 // filter.cc
 
-// Gives an obstacle to the products of the layers that the options leave out.
-absl::Status FilterLayers(const Graph& graph, const Fp8Options& options, std::vector<Site>& sites);
+using Choices = std::map<std::string, Fp8Choice>;  // by layer
+
+absl::StatusOr<Choices> ChooseByGlobs(const Graph& graph, const Fp8Options& options,
+                                      const std::vector<Site>& sites);
+
+// Gives an obstacle to the products of each layer that has an objection, or is delicate and not
+// named.
+void LeaveOut(const Graph& graph, const Choices& choices, std::vector<Site>& sites);
+
+// delicate_layers.cc
+
+// The layers whose model wants more precision than FP8 has, each with the reason.
+std::map<std::string, std::string> FindDelicateLayers(const Graph& graph,
+                                                      const std::vector<Site>& sites);
 
 }  // namespace graphopt::fp8

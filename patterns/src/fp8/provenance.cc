@@ -81,7 +81,10 @@ absl::StatusOr<std::vector<Provenance>> TraceProvenance(
   for (const NodeId node : graph.nodes()) {
     if (graph.num_results(node) == 0) continue;
     Provenance all = values[graph.result(node).index];
-    all.from_user = all.varies = !graph.op_def(node).pure;
+    all.varies = !graph.op_def(node).pure;
+    // An unknown op, such as an all-gather, makes a weight of weights.
+    all.from_user =
+        all.varies && (OpOf(graph, node) != Op::kOpaque || graph.num_operands(node) == 0);
     for (int i = 0; i < graph.num_operands(node); ++i) {
       const Provenance& operand = values[graph.operand(node, i).index];
       if (size_of(operand.weight) > size_of(all.weight)) all.weight = operand.weight;

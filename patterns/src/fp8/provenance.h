@@ -12,7 +12,7 @@ namespace graphopt::fp8 {
 struct Provenance {
   // The largest matrix among the module's weights that it depends on, if any.
   ValueId weight = {};
-  bool from_user = false;  // it depends on a user input, or on an op that is not pure
+  bool from_user = false;  // it depends on a user input, or on random numbers
   bool varies = false;     // it may differ from one run to the next
   bool gradient = false;
 };

@@ -1,10 +1,10 @@
 #include "patterns/src/fp8/recipes.h"
 
-#include <cfloat>
 #include <cmath>
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/sizes/size_expr.h"
+#include "patterns/src/fp8/delayed.h"
 
 namespace graphopt::fp8 {
 namespace {
@@ -27,38 +27,12 @@ ValueId Amax(Builder& add, ValueId x, const Ints& dims = {}) {
   return add.Cast(add(Op::kAmax, {add(Op::kAbs, {x}), dims, !dims.empty()}), DType::kF32);
 }
 
-// One division, correctly rounded. PyTorch would take a number over a tensor in two steps.
-ValueId Over(Builder& add, double number, ValueId divisor) {
-  const ValueId dividend = add.Reshape(add(Op::kFull, {Ints{1}, number, DType::kF32}), {});
-  return add(Op::kDiv, {dividend, divisor});
-}
-
+// One division, correctly rounded, where PyTorch would take a number over a tensor in two steps.
 // torchao's least amax keeps the scale of a tensor of zeros finite.
 ValueId CurrentScale(Builder& add, ValueId amax, DType dtype) {
   constexpr double kLeastAmax = 1e-12;
-  return Over(add, Info(dtype).max_finite, add(Op::kClamp, {amax, kLeastAmax}));
-}
-
-// Gives the scale that earlier steps left, and leaves one for the next.
-ValueId DelayedScale(Builder& add, ValueId amax, const CastRequest& request,
-                     const Fp8Options& options) {
-  const int64_t length = options.history_length;
-  const ValueId scale = add.AddState(request.state + "_scale", Ints(0), 1);
-  const ValueId old_history = add.AddState(request.state + "_amax_history", {length}, 0);
-  ValueId history = add.Reshape(amax, {1});
-  if (length > 1)
-    history = add(Op::kCat, {std::vector{history, add.Crop(old_history, {length - 1})}});
-  add.WriteState(old_history, history);
-
-  // An infinity or NaN is recorded, but must not fix the scale for as long as it is remembered.
-  const bool by_max = options.amax_algorithm == Fp8Options::AmaxAlgorithm::kMax;
-  const ValueId seen = by_max ? history : amax;
-  ValueId largest = add(Op::kWhere, {add(Op::kIsFinite, {seen}), seen, 0.0});
-  if (by_max) largest = add(Op::kAmax, {largest});
-  const double top = std::ldexp(Info(request.dtype).max_finite, -options.margin);
-  const ValueId fitted = add(Op::kClamp, {Over(add, top, largest), FLT_MIN, FLT_MAX});
-  add.WriteState(scale, add(Op::kWhere, {add(Op::kGt, {largest, 0.0}), fitted, scale}));
-  return scale;
+  const ValueId limit = add.Number(Info(dtype).max_finite);
+  return add(Op::kDiv, {limit, add(Op::kClamp, {amax, kLeastAmax})});
 }
 
 Quantized Rowwise(Builder& add, ValueId x, int dim, DType dtype) {
@@ -112,10 +86,33 @@ Quantized Quantizer::Tensorwise(Builder& add, const CastRequest& request) {
   Quantized& known = whole_tensors_[{x, request.dtype}];
   if (known.data) return known;
   const ValueId amax = Amax(add, x);
-  const ValueId scale = options_.recipe == Recipe::kDelayed && !request.state.empty()
-                            ? DelayedScale(add, amax, request, options_)
-                            : CurrentScale(add, amax, request.dtype);
-  return known = {Saturated(add, x, scale, request.dtype), add(Op::kReciprocal, {scale})};
+  HintedScale chosen;
+  if (options_.recipe == Recipe::kCurrent) {
+    chosen.guessed = chosen.scale = CurrentScale(add, amax, request.dtype);
+  } else if (request.varies && keeper_ != Keeper::kNobody) {
+    chosen = CheckHint(add, HintFor(add, amax, request), amax, request.dtype, options_);
+  } else {
+    const ValueId limit = add.Number(Info(request.dtype).max_finite);
+    chosen.guessed = chosen.scale = FittedScale(add, amax, limit, options_);
+  }
+  known.data = Saturated(add, x, chosen.guessed, request.dtype);
+  known.scale = add(Op::kReciprocal, {chosen.scale});
+  return known;
+}
+
+ValueId Quantizer::HintFor(Builder& add, ValueId amax, const CastRequest& request) {
+  const std::string name = Cat("fp8.", request.layer, ".", request.part);
+  const ValueId hint = add.AddState(name + "_scale", Ints(0), 1);
+  hinted_casts_.push_back({request.layer, request.part, hint, amax});
+  if (keeper_ == Keeper::kHost) return hint;
+  const Ints shape = {options_.history_length};
+  const History old = {hint, add.AddState(name + "_amax_history", shape, 0)};
+  const ValueId newest = add.Reshape(amax, {1});
+  const History next =
+      Advanced(add, old, shape, newest, add.Number(Info(request.dtype).max_finite), options_);
+  add.WriteState(old.amaxes, next.amaxes);
+  add.WriteState(hint, add.Reshape(next.hint, {}));
+  return hint;
 }
 
 // A tensor is cast as it lies and transposed afterwards, so that one pass can serve all its uses.

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "graphopt/patterns/fp8.h"
+#include "patterns/internal/fp8_products.h"
 #include "patterns/src/fp8/builder.h"
 #include "patterns/src/fp8/products.h"
 
@@ -23,23 +23,32 @@ struct CastRequest {
   // Of the operand as the product sees it.
   Ints padded_shape;
   int summed_dim = 0;
-  // What a delayed scale is named after. Empty for a tensor that never changes, and so needs none.
-  std::string state;
+  // What its delayed state is named after.
+  std::string layer;
+  std::string part;
+  bool varies = true;  // if not, it needs no state
 };
+
+// Who looks after the state of delayed scaling.
+enum class Keeper : uint8_t { kGraph, kHost, kNobody };
 
 class Quantizer {
  public:
-  explicit Quantizer(const Fp8Options& options) : options_(options) {}
+  Quantizer(const Fp8Options& options, Keeper keeper) : options_(options), keeper_(keeper) {}
 
   // What the sizes of a product's sum must be multiples of.
   int64_t SumMultiple() const;
   // Products must come in the graph's order, since later ones share the casts of earlier ones.
   Quantized Cast(Builder& add, const CastRequest& request);
+  const std::vector<Fp8Products::HintedCast>& hinted_casts() const { return hinted_casts_; }
 
  private:
   Quantized Tensorwise(Builder& add, const CastRequest& request);
+  ValueId HintFor(Builder& add, ValueId amax, const CastRequest& request);
 
   const Fp8Options& options_;
+  Keeper keeper_;
+  std::vector<Fp8Products::HintedCast> hinted_casts_;
   std::map<std::pair<ValueId, DType>, Quantized> whole_tensors_;
 };
 

@@ -113,7 +113,7 @@ class Emitter:
             values = [node.meta["val"].detach() for node in nodes]
             traced = make_fx(flat, self._decompositions)(*values, *sizes).graph
         traced.eliminate_dead_code()
-        given = [*nodes, *(self._size(self._fakes.size(size)) for size in sizes)]
+        given = [*nodes, *(self.size(self._fakes.size(size)) for size in sizes)]
         copies: dict[Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), given, strict=True))
         for node in traced.nodes:
             if node.op == "get_attr":
@@ -130,7 +130,7 @@ class Emitter:
                     copy.meta |= {key: source.meta[key] for key in _INHERITED if key in source.meta}
         return [copies[result] for result in pytree.tree_leaves(traced.output_node().args)]
 
-    def _size(self, size: int) -> Node | int:
+    def size(self, size: int) -> Node | int:
         """What computes one of graphopt's sizes from the graph's inputs."""
         if not _core.is_symbolic(size):
             return size
@@ -139,7 +139,7 @@ class Emitter:
             if isinstance(kind, str):
                 self._sizes[size] = self._symbol(self._fakes.integer(size))
             else:
-                self._sizes[size] = self.number(size_operation(kind), *map(self._size, operands))
+                self._sizes[size] = self.number(size_operation(kind), *map(self.size, operands))
         return self._sizes[size]
 
     def _symbol(self, symbol: torch.SymInt) -> Node:

@@ -88,9 +88,10 @@ class Recording:
         held = self.values.get(node, [])
         return [held] if isinstance(held, int) else [item for item in held if item is not None]
 
-    def add_input(self, node: Node) -> None:
+    def add_input(self, node: Node, is_weight: bool = False) -> None:
         type_ = self._type_or_none(node.meta.get("val"))
-        self.values[node] = value = self.draft.add_input(node.name, type_ or _TOKEN)
+        value = self.draft.add_input(node.name, type_ or _TOKEN, is_weight=is_weight)
+        self.values[node] = value
         if type_ is None:
             self._tokens.add(value)
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import operator
+import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ import torch.distributed as dist
 from torch.fx import Node, map_arg
 
 from graphopt import Error
+from graphopt._fx.calls import value_of
 
-from ._fx import aten, collectives, outside_tracing, tensors
+from ._fx import OF_RECIPE, aten, collectives, outside_tracing, tensors
 
 _SAME_FOR_ALL = (
     collectives.all_reduce.default,
     collectives.all_gather_into_tensor.default,
     collectives.broadcast.default,
 )
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _MOST_CONSTANT_ELEMENTS = 64
+_RANGES = {448, 57344}
+_OF_LIBRARIES = re.compile("__import_torch|__(kw)?defaults__|group_name$")
 # For each group, whether its ranks had the same program, by this rank's.
 _verdicts = weakref.WeakKeyDictionary[Any, dict[str, bool]]()
 
@@ -50,40 +55,71 @@ def _is_function_of_operands(node: Node) -> bool:
     )
 
 
-def derive(nodes: Iterable[Node], group: Any, known: Mapping[Node, Any]) -> list[str] | None:
-    """The calls that compute these from what all ranks share, or None if anything else enters.
+def derive(nodes: Iterable[Node], group: Any, known: Collection[Node]) -> list[Node] | None:
+    """The nodes that compute these from what all ranks share, or None if anything else enters.
 
-    `known` gives inputs that are the same across a group. Sizes are not among what is shared.
+    The caller will make the `known` nodes the same on all ranks. Sizes are not shared.
     """
-    steps = []
-    seen = set()
+    seen: dict[Node, None] = {}
     stack = list(nodes)
     while stack:
         node = stack.pop()
         if node in seen:
             continue
-        seen.add(node)
-        if node in known or node.target in _SAME_FOR_ALL:
-            if not covers(known[node] if node in known else group_of(node), group):
+        seen[node] = None
+        if node in known:
+            continue
+        if node.target in _SAME_FOR_ALL:
+            if not covers(group_of(node), group):
                 return None
-            steps.append(node.name)
         elif node.op == "get_attr":
-            constant = operator.attrgetter(node.target)(node.graph.owning_module)
+            constant = value_of(node)
             if not isinstance(constant, torch.Tensor) or constant.numel() > _MOST_CONSTANT_ELEMENTS:
                 return None
-            with outside_tracing():
-                steps.append(f"{node.name} = {constant.dtype} {constant.tolist()}")
         elif node.op == "call_function" and _is_function_of_operands(node):
-            steps.append(spell(node))
             stack += node.all_input_nodes
         else:
             return None
-    return steps
+    return list(seen)
 
 
-def spell(node: Node) -> str:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.name)
-    return f"{node.name} = {node.target}{args}{[kwargs[k] for k in kwargs if k != 'device']}"
+def spell(nodes: list[Node], known: Collection[Node]) -> list[str]:
+    """Without names or sizes, so that a rank that compiles again for new sizes says the same."""
+    numbers = {node: i for i, node in enumerate(nodes)}
+    lines = []
+    for node in nodes:
+        if node.op == "get_attr":
+            with outside_tracing():
+                lines.append(f"{value_of(node).dtype} {value_of(node).tolist()}")
+        elif node in known or node.target in _SAME_FOR_ALL or node.target in _RESHAPES:
+            lines.append(str(node.target))
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda n: f"%{numbers.get(n)}")
+            lines.append(f"{node.target}{args}{[kwargs[k] for k in kwargs if k != 'device']}")
+    return lines
+
+
+def holds_a_number(node: Node) -> bool:
+    """Whether it holds a value from the user's Python, other than a format's range."""
+    if node.op == "get_attr":
+        return True
+    if node.meta.get(OF_RECIPE):
+        return False
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return not node.all_input_nodes
+    numbers = {n for n in (*node.args, *node.kwargs.values()) if isinstance(n, int | float)}
+    is_clamp = node.target.overloadpacket in (aten.clamp, aten.clamp_min, aten.clamp_max)
+    return bool({abs(number) for number in numbers} - (_RANGES if is_clamp else set()))
+
+
+def numbers_may_change() -> bool:
+    """Whether Dynamo took a Python variable for a constant. It compiles again when that changes."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    return any(
+        guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")
+        and not _OF_LIBRARIES.search(guard.name)
+        for guard in guards
+    )
 
 
 def same_on_all_ranks(program: Iterable[str], group: Any) -> bool:

@@ -9,15 +9,16 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from . import _fp8, _gathers, _losses, _norms, _training
+from . import _gathers, _losses, _norms, _training
 from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraphs
+from ._fp8 import Conversion
 from ._freezing import Function, with_frozen_weights
 from ._fx import mode_of, outside_tracing
+from ._layers import Layers
 from ._options import Options, read_options
 from ._reports import GraphReport, publish
 from ._runner import Work, compile_module
-from ._weights import describe_arguments
 
 _numbers = itertools.count()
 
@@ -28,52 +29,41 @@ class _Compilation:
     def __init__(self, captured: GraphModule, examples: Sequence[Any], options: Options) -> None:
         self._name = f"graph {next(_numbers)}"
         self._options = options
-        self._arguments = describe_arguments(captured, options.layers) if options.fp8 else []
-        self._conversion = _fp8.Conversion()
+        self.layers = Layers(captured, options) if options.fp8 else None
+        self._conversion = Conversion()
         self._freezes = options.freeze and not torch.is_grad_enabled()
         self._cuda_graphs = CudaGraphs(options)
         self._moved = 0
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
-        self.link: _training.DelayedLink | None = None
 
-    def _convert(self, module: GraphModule, recipe: Mapping[str, Any]) -> None:
-        if recipe:
-            layers = self._options.layers
-            self._conversion = _fp8.convert(module.graph, self._arguments, recipe, layers)
+    def _convert(self, module: GraphModule, hinted: bool) -> _training.DelayedLink | None:
+        if self.layers:
+            self.layers.convert(module, hinted)
+            self._conversion = self.layers.conversion
+        return self.layers.link if self.layers else None
 
     def _move_quantizes(self, module: GraphModule) -> None:
         module.graph.eliminate_dead_code()
         if self._options.moves_quantize:
-            delayed = self._options.delayed
-            recorded = {cast.amax for cast in self._conversion.casts}
-            self._moved, notes = _gathers.move_quantizes(
-                module.graph, self._conversion.scales, recorded, delayed and delayed.group
-            )
+            hints = {cast.hint for cast in self._conversion.casts}
+            self._moved, notes = _gathers.move_quantizes(module.graph, hints)
             self._notes += notes
 
     def partition(
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwargs: Any
     ) -> tuple[GraphModule, GraphModule]:
-        self._convert(joint, self._options.fp8)
-        if self._options.delayed and self._conversion.casts:
-            self.link = _training.DelayedLink(
-                joint, self._conversion, self._arguments, self._options.delayed, num_fwd_outputs
-            )
+        if link := self._convert(joint, True):
+            link.expose(joint, self._conversion, num_fwd_outputs)
         self._move_quantizes(joint)
-        if self.link:
-            self.link.needs_agreement = self._moved > 0
         _losses.mark_recomputed(joint.graph)
-        return _training.partition(joint, inputs, self.link, num_fwd_outputs, **kwargs)
+        return _training.partition(joint, inputs, link, num_fwd_outputs, **kwargs)
 
     def inference(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        recipe = self._options.fp8
-        if self._options.delayed:
-            recipe = {"fp8": "current", "fp8_format": recipe.get("fp8_format", "auto")}
-        self._convert(module, recipe)
-        if self._options.delayed and self._conversion.converted:
-            self._notes.append("without a backward pass there are no steps, so scales are current")
+        link = self._convert(module, not self._freezes)
         self._move_quantizes(module)
+        if link:
+            link.feed(module)
         return self._compile(module, "inference")
 
     def forward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -143,6 +133,6 @@ def compile_graph(
         decompositions=_norms.decompositions() | _losses.decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return compilation.aliasing.around(
-        compilation.link.around(compiled) if compilation.link else compiled
-    )
+    if compilation.layers:
+        compiled = compilation.layers.around(compiled)
+    return compilation.aliasing.around(compiled)

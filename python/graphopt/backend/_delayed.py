@@ -1,8 +1,9 @@
 """The state of delayed scaling, which outlives any one compiled graph.
 
 It belongs to the weight, because Dynamo runs one graph for many modules, and many graphs for one.
-Graphs only read scales. A backward graph hands in the amaxes of its forward pass and its own, and
-the scales change once, when the whole backward pass ends.
+Graphs only read hints. A backward graph hands in the amaxes of its forward pass and its own, and
+the hints change once, when the whole backward pass ends. So a forward pass that is recomputed, or
+run without gradients, has the same hints.
 
 A warm step only launches kernels, and changes the state in place, so a CUDA graph can replay it.
 """
@@ -13,26 +14,24 @@ import threading
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.weak import WeakIdKeyDictionary
 
-from graphopt import InvalidError
+import graphopt
+from graphopt import InvalidError, _core
+from graphopt._optimize import fp8_options
 
-from ._weights import layer_name, name_in_model, named_weights
-
-PARTS = ("input", "weight", "grad")
+from ._weights import Weight
 
 
 @dataclass(frozen=True)
 class Recipe:
-    margin: int
+    settings: tuple[tuple[str, Any], ...]  # of graphopt.optimize
     history: int
-    by_max: bool
     hybrid: bool
     group: Any  # over which amaxes are reduced, or None
 
@@ -48,16 +47,20 @@ class Slot:
     part: str
     scale: torch.Tensor
     history: torch.Tensor  # newest first
-    serial: int = field(default_factory=lambda: next(_serials))
-    # The group in which every rank is known to hold this same state.
-    agreed_in: Any = None
+    serial: int = -1
     # Whether a CUDA graph has the addresses of its tensors.
     captured: bool = False
-    # Whether it has been neither loaded nor used since it started afresh.
-    dormant: bool = False
+
+    def __post_init__(self) -> None:
+        self.renumber()
+
+    def renumber(self) -> None:
+        """The amaxes of earlier forward passes then no longer reach it."""
+        _by_serial.pop(self.serial, None)
+        self.serial = next(_serials)
+        _by_serial[self.serial] = self
 
 
-_by_weight = WeakIdKeyDictionary()
 _by_serial = weakref.WeakValueDictionary[int, Slot]()
 _pending: defaultdict[Recipe, list[tuple[list[Slot], torch.Tensor]]] = defaultdict(list)
 _lock = threading.Lock()
@@ -88,28 +91,25 @@ def _check_not_capturing(device: torch.device) -> None:
         raise InvalidError("delayed scaling must take one whole step before a step is captured")
 
 
-def _fitted(history: torch.Tensor, length: int) -> torch.Tensor:
+def fitted(history: torch.Tensor, length: int) -> torch.Tensor:
     missing = length - history.shape[0]
     return torch.nn.functional.pad(history, (0, missing)) if missing else history
 
 
-def slots_of(uses: Sequence[tuple[object, str]], device: torch.device) -> list[Slot]:
-    """For each weight and part. Those that are new have a scale of 1 and no history."""
+def slots_of(uses: Sequence[tuple[Weight, str]], device: torch.device) -> list[Slot]:
+    """For each weight and part. Those that are new have a hint of 1 and no history."""
     slots, capturing = [], _is_capturing(device)
     for weight, part in uses:
-        parts = _by_weight.setdefault(weight, {})
-        slot = parts.get(part)
-        if slot is None:
+        slot = weight.slots.get(part)
+        if slot is None or slot.scale.device != device:
             _check_not_capturing(device)
-            one = torch.ones((), dtype=torch.float32, device=device)
-            slot = parts[part] = Slot(name_in_model(weight), part, one, one.new_zeros(1))
-            _by_serial[slot.serial] = slot
-        elif slot.scale.device != device:
-            _check_not_capturing(device)
-            slot.scale, slot.history = slot.scale.to(device), slot.history.to(device)
-            slot.captured = False
+            # Steps could not write the tensors of inference mode.
+            with torch.inference_mode(False):
+                one = torch.ones((), dtype=torch.float32, device=device)
+                state = (slot.scale, slot.history) if slot else (one, one.new_zeros(1))
+                slot = Slot(weight.name, part, *(tensor.to(device) for tensor in state))
+            weight.slots[part] = slot
         slot.captured |= capturing
-        slot.dormant = False
         slots.append(slot)
     return slots
 
@@ -128,29 +128,13 @@ def _stacked(slots: Sequence[Slot], recipe: Recipe) -> tuple[torch.Tensor, torch
                     f"expected an fp8_history of {slot.history.shape[0]}, with which a CUDA graph "
                     f"has captured the layer, found {recipe.history}"
                 )
-            slot.history = _fitted(slot.history, recipe.history)
+            slot.history = fitted(slot.history, recipe.history)
     return torch.stack([s.scale for s in slots]), torch.stack([s.history for s in slots])
 
 
 def _bits(magnitudes: torch.Tensor) -> torch.Tensor:
     """These have the magnitudes' order with NaN on top, where a collective's max may drop it."""
     return magnitudes.abs().view(torch.int32)
-
-
-def make_agree(slots: Sequence[Slot], recipe: Recipe) -> None:
-    """Gives every rank one state, in case they have loaded different ones. Steps keep it so."""
-    # Any replay may follow a load.
-    always = _is_capturing(slots[0].scale.device)
-    slots = [slot for slot in dict.fromkeys(slots) if always or slot.agreed_in is not recipe.group]
-    if not slots:
-        return
-    scales, histories = _stacked(slots, recipe)
-    # The least scale clips nothing that another would keep.
-    state = torch.cat([-_bits(scales)[:, None], _bits(histories)], dim=1)
-    dist.all_reduce(state, dist.ReduceOp.MAX, recipe.group)
-    _store(slots, (-state[:, 0]).view(torch.float32), state[:, 1:].view(torch.float32))
-    for slot in () if always else slots:
-        slot.agreed_in = recipe.group
 
 
 def record(recipe: Recipe, serials: torch.Tensor, *amaxes: torch.Tensor) -> None:
@@ -178,103 +162,40 @@ def _end_step() -> None:
                     _update(recipe, seen, torch.cat([amaxes for _, amaxes in records]))
 
 
-def _reduce_over_ranks(bits: torch.Tensor, slots: Sequence[Slot], group: Any) -> torch.Tensor:
-    # Layers are matched by position, so the same collective checks that they are the same layers.
+def _reduce_over_ranks(bits: torch.Tensor, slots: Sequence[Slot], group: Any) -> None:
+    # Layers are matched by position, and a collective aborts on tensors of different sizes.
     mark = zlib.crc32(" ".join(slot.layer + slot.part for slot in slots).encode()) // 2
-    message = torch.cat([bits, bits.new_full((1,), mark), bits.new_full((1,), -mark)])
-    dist.all_reduce(message, dist.ReduceOp.MAX, group)
+    marks = _constant((mark, -mark), torch.int32, bits.device).clone()
+    dist.all_reduce(marks, dist.ReduceOp.MAX, group)
     torch._assert_async(
-        message[-2] == -message[-1],
+        marks[0] == -marks[1],
         "graphopt: the ranks ran different FP8 layers in this step; set fp8_reduce_amax to a "
         "group whose ranks run the same, or to False",
     )
-    return message[:-2]
+    dist.all_reduce(bits, dist.ReduceOp.MAX, group)
+
+
+@functools.cache
+def _history_step(settings: tuple[tuple[str, Any], ...], device: torch.device) -> Any:
+    draft = _core.Draft(_core.fp8_history_step(fp8_options(dict(settings))))
+    draft.set_metadata("torch.device", str(device))
+    return graphopt.Executable(graphopt.Graph(draft.graph()))
 
 
 def _update(recipe: Recipe, seen: Sequence[Slot], amaxes: torch.Tensor) -> None:
     positions = {slot: i for i, slot in enumerate(dict.fromkeys(seen))}
     slots = list(positions)
-    bits = _bits(amaxes)
+    bits, device = _bits(amaxes), amaxes.device
     if len(slots) < len(seen):
-        index = _constant((positions[slot] for slot in seen), torch.int64, bits.device)
+        index = _constant((positions[slot] for slot in seen), torch.int64, device)
         bits = bits.new_zeros(len(slots)).scatter_reduce_(0, index, bits, "amax")
     if recipe.group is not None:
-        bits = _reduce_over_ranks(bits, slots, recipe.group)
-    for slot in slots:
-        if slot.agreed_in is not recipe.group:
-            slot.agreed_in = None
-
+        _reduce_over_ranks(bits, slots, recipe.group)
+    wide = (recipe.hybrid and slot.part == "grad" for slot in slots)
+    formats = (torch.float8_e5m2 if is_wide else torch.float8_e4m3fn for is_wide in wide)
+    limits = _constant((torch.finfo(one).max for one in formats), torch.float32, device)
     scales, histories = _stacked(slots, recipe)
-    histories = torch.cat([bits.view(torch.float32)[:, None], histories[:, :-1]], dim=1)
-    counted = histories if recipe.by_max else histories[:, :1]
-    largest = counted.nan_to_num(0, 0).amax(dim=1)
-    limits = {part: torch.finfo(torch.float8_e4m3fn).max for part in PARTS}
-    if recipe.hybrid:
-        limits["grad"] = torch.finfo(torch.float8_e5m2).max
-    tops = (limits[slot.part] / 2**recipe.margin for slot in slots)
-    f32 = torch.finfo(torch.float32)
-    fitted = (_constant(tops, scales.dtype, scales.device) / largest).clamp(f32.tiny, f32.max)
-    _store(slots, torch.where(largest > 0, fitted, scales), histories)
-
-
-def fp8_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Copies of the delayed scales and amax histories of the model's layers, by name."""
-    state = {}
-    for name, weight in named_weights(model, remove_duplicate=True):
-        for part, slot in _by_weight.get(weight, {}).items():
-            if slot.captured or not slot.dormant:
-                state[f"fp8.{layer_name(name)}.{part}_scale"] = slot.scale.clone()
-                state[f"fp8.{layer_name(name)}.{part}_amax_history"] = slot.history.clone()
-    return state
-
-
-def _overwrite(slot: Slot, scale: torch.Tensor, history: torch.Tensor) -> None:
-    if history.shape[0] > slot.history.shape[0] and not slot.captured:
-        slot.history = slot.history.new_empty(history.shape)
-    slot.scale.copy_(scale)
-    slot.history.copy_(_fitted(history, slot.history.shape[0]))
-    slot.agreed_in = None
-    # The amaxes of an earlier forward pass are not this state's.
-    del _by_serial[slot.serial]
-    slot.serial = next(_serials)
-    _by_serial[slot.serial] = slot
-
-
-def load_fp8_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
-    """Replaces all that `fp8_state_dict` gives, before or after compiling or capturing.
-
-    Layers that it leaves out start afresh. After an error nothing has changed.
-    """
-    left = dict(state)
-    loaded = {}
-    weights = list(named_weights(model, remove_duplicate=True))
-    for (name, _), part in itertools.product(weights, PARTS):
-        prefix = f"fp8.{layer_name(name)}.{part}"
-        scale, history = left.pop(f"{prefix}_scale", None), left.pop(f"{prefix}_amax_history", None)
-        if scale is None and history is None:
-            continue
-        for suffix, tensor, rank in (("scale", scale, 0), ("amax_history", history, 1)):
-            if not isinstance(tensor, torch.Tensor):
-                raise InvalidError(f"the state has no tensor '{prefix}_{suffix}'")
-            if tensor.dtype != torch.float32 or tensor.dim() != rank:
-                raise InvalidError(
-                    f"expected '{prefix}_{suffix}' to be float32 of rank {rank}, "
-                    f"found {tensor.dtype} of rank {tensor.dim()}"
-                )
-        assert scale is not None and history is not None
-        if not 0 < scale.item() < float("inf"):
-            raise InvalidError(f"expected '{prefix}_scale' to be finite and positive")
-        loaded[name, part] = scale.detach(), history.detach()
-    if left:
-        raise InvalidError(f"the model has no layer for '{next(iter(left))}'")
-    # Steps could not write the tensors of inference mode.
-    with torch.inference_mode(False):
-        for (name, weight), part in itertools.product(weights, PARTS):
-            slot = _by_weight.get(weight, {}).get(part)
-            if given := loaded.get((name, part)):
-                slot = slot or slots_of([(weight, part)], given[0].device)[0]
-                _overwrite(slot, *given)
-                slot.layer, slot.dormant = name, False
-            elif slot:
-                _overwrite(slot, torch.ones_like(slot.scale), slot.history.new_zeros(1))
-                slot.dormant = True
+    scales, histories = _history_step(recipe.settings, device)(
+        scales[:, None], histories, bits.view(torch.float32)[:, None], limits[:, None]
+    )
+    _store(slots, scales[:, 0], histories)

@@ -1,163 +1,205 @@
-"""Puts the products that graphopt's FP8 recipes convert in place of a graph's own."""
+"""Puts the products that graphopt's FP8 recipes make in place of an FX graph's own."""
 
 import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy
 
-import graphopt
-from graphopt import Fp8Product
+from graphopt import Error, Fp8Product, _core
+from graphopt._fx import calls
+from graphopt._fx.emitter import Emitter
+from graphopt._fx.fakes import Fakes
+from graphopt._fx.recording import Recording, operands_of
 
-from . import _gemm_op  # noqa: F401 (the converted products call it)
-from ._fx import add_call, aten, fake_mode, outside_tracing, source_line, value
-from ._products import Products, fold_batches
-from ._weights import Argument, Filter, layer_name
+from ._choices import Choice
+from ._fx import (
+    OF_RECIPE,
+    add_call,
+    aten,
+    base_of,
+    fake_mode,
+    is_view,
+    same_sizes,
+    source_line,
+    value,
+)
+from ._gemm_op import gemm
+from ._placement import plan_device
+from ._weights import Argument, layer_name
 
-_SCALE = re.compile(r"fp8\.(\w+)\.([a-z]+)_scale(_\d+)?")
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.mv, aten.addmv)
 
 
 @dataclass(frozen=True)
 class DelayedCast:
     argument: int  # the layer's weight
     part: str
-    amax: Node  # f32[1]
+    hint: Node
+    amax: Node
 
 
 @dataclass
 class Conversion:
     converted: list[Fp8Product] = field(default_factory=list)
     skipped: list[Fp8Product] = field(default_factory=list)
-    # For delayed scaling: a new input, with the scale of each cast. Those of gradients come last.
-    scales: Node | None = None
+    # By argument that is a layer's weight: why it is not in FP8, or nothing.
+    reasons: dict[int, str] = field(default_factory=dict)
+    # For delayed scaling: a new input, with the hint of each cast. Those of gradients come last.
+    hints: Node | None = None
     casts: list[DelayedCast] = field(default_factory=list)
 
 
 def add_primal(graph: Graph, name: str, length: int, dtype: torch.dtype, device: Any) -> Node:
     inputs = graph.find_nodes(op="placeholder")
-    with graph.inserting_after([n for n in inputs if n.name.startswith("primals")][-1]):
+    with graph.inserting_after([n for n in inputs if not n.name.startswith("tangents")][-1]):
         node = graph.placeholder(f"primals_{name}")
     with fake_mode():
         node.meta["val"] = torch.empty(length, dtype=dtype, device=device)
     return node
 
 
-class _Grafter:
-    """Copies nodes of the converted program, each just before the first product that needs it."""
+def _argument_index(node: Node) -> int | None:
+    description: Any = node.meta.get("desc") if node.op == "placeholder" else None
+    while hasattr(description, "base"):  # a part of a tensor subclass
+        description = description.base
+    return description.idx if type(description).__name__ == "PlainAOTInput" else None
 
-    def __init__(self, graph: Graph, program: Any, products: Products) -> None:
-        self._graph = graph
-        self._products = products
-        self._copies: dict[Node, Node] = {}
-        self._replaced: dict[Node, Node] = {}
-        self.device = value(next(iter(products.results))).device
-        self.scales: Node | None = None
 
-        signature = program.graph_signature
-        nodes = {node.name: node for node in program.graph.nodes}
-        given = zip(signature.user_inputs, products.inputs.values(), strict=True)
-        self._inputs = {nodes[name]: node for name, node in given}
-        outputs = zip(products.names(), signature.user_outputs, strict=True)
-        self._outputs = {product: nodes[name] for product, name in outputs}
-        # With a history of one step, what is written to it is the amax.
-        written = {target: nodes[name] for name, target in signature.buffers_to_mutate.items()}
-        states = [
-            (found, nodes[name])
-            for name, target in signature.inputs_to_buffers.items()
-            if (found := _SCALE.fullmatch(target))
+class _Converter:
+    def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
+        self._graph, self._arguments = graph, arguments
+        self._recording = Recording(Fakes(plan_device(graph), fake_mode()))
+        self._draft = self._recording.draft
+        self._emitter = Emitter(graph, self._recording.fakes)
+        self._nodes: dict[int, Node] = {}  # by value
+        self._by_name = {node.name: node for node in graph.nodes}
+        self._conversion = Conversion()
+        for node in graph.nodes:
+            self._record(node)
+            if isinstance(held := self._recording.values.get(node), int):
+                self._nodes.setdefault(held, node)
+
+    def _record(self, node: Node) -> None:
+        if node.op in ("placeholder", "get_attr"):
+            index = _argument_index(node)
+            is_weight = index is not None and self._arguments[index].anchor is None
+            self._recording.add_input(node, is_weight)
+        elif node.op != "output" and not self._recording.add_item(node):
+            try:
+                self._recording.add_known(node)
+            except Error as error:
+                # The size of a gradient is no gradient.
+                if not isinstance(value(node), torch.SymInt):
+                    self._recording.add_unknown(node)
+                if getattr(node.target, "overloadpacket", None) in _PRODUCTS:
+                    self._list(Fp8Product(node.name, "", "", "", "", "", False, str(error)))
+
+    def _list(self, entry: Fp8Product) -> None:
+        """Gives it the user's names."""
+        node = self._by_name.get(entry.node)
+        index = (
+            _argument_index(self._by_name[entry.layer]) if entry.layer in self._by_name else None
+        )
+        if index is not None:
+            entry = dataclasses.replace(entry, layer=layer_name(self._arguments[index].names[0]))
+        for weight in self._weights_in(node) if index is None and node else [index]:
+            if weight is not None and not self._conversion.reasons.get(weight):
+                self._conversion.reasons[weight] = entry.reason
+        entry = dataclasses.replace(entry, source=source_line(node) if node else entry.source)
+        (self._conversion.skipped if entry.reason else self._conversion.converted).append(entry)
+
+    def _weights_in(self, product: Node) -> list[int | None]:
+        found = []
+        for node in product.all_input_nodes:
+            while is_view(node) or node.target is aten._to_copy.default:
+                node = node.args[0]
+            index = _argument_index(node)
+            if index is not None and not self._arguments[index].anchor and value(node).dim() > 1:
+                found.append(index)
+        return [*found]
+
+    def run(self, options: _core.Fp8Options, choices: Sequence[Choice], hinted: bool) -> Conversion:
+        inputs = {node.name: _argument_index(node) for node in self._by_name.values()}
+        by_input = {name: choices[index] for name, index in inputs.items() if index is not None}
+        converted, skipped, replacements, casts = _core.add_fp8_products(
+            self._draft, options, by_input, hinted
+        )
+        for entry in (*converted, *skipped):
+            self._list(Fp8Product(*entry))
+        casts.sort(key=lambda cast: cast[1] == "grad")
+        if casts:
+            self._add_hints([hint for _, _, hint, _ in casts])
+        for old, new in replacements:
+            self._replace(self._nodes[old], old, new)
+        self._conversion.casts = [
+            DelayedCast(inputs[layer] or 0, part, self._nodes[hint], self._nodes[amax])
+            for layer, part, hint, amax in casts
         ]
-        states.sort(key=lambda state: state[0][2] == "grad")
-        self._scale_index = {node: i for i, (_, node) in enumerate(states)}
-        self._states = [
-            (
-                products.layers[found[1]],
-                found[2],
-                written[f"fp8.{found[1]}.{found[2]}_amax_history{found[3] or ''}"],
-            )
-            for found, _ in states
-        ]
-        self._due: list[Node] = []
-        if states:
-            self.scales = add_primal(graph, "fp8_scales", len(states), torch.float32, self.device)
+        return self._conversion
 
-    def _copy(self, node: Node, like: Node) -> Node:
-        if node in self._copies:
-            return self._copies[node]
-        if node in self._scale_index:
-            index = self._scale_index[node]
-            copy = add_call(self._graph, aten.select.int, (self.scales, 0, index), like=like)
-            self._due.append(self._states[index][2])
-        elif node in self._inputs:
-            copy = self._replaced.get(self._inputs[node], self._inputs[node])
-            if value(copy).dim() < value(node).dim():
-                copy = add_call(self._graph, aten.unsqueeze.default, (copy, 0), like=like)
-        else:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda n: self._copy(n, like))
-            if "device" in kwargs:
-                kwargs = {**kwargs, "device": self.device}
-            copy = add_call(self._graph, node.target, args, kwargs, like)
-        self._copies[node] = copy
-        return copy
+    def _add_hints(self, hints: Sequence[int]) -> None:
+        device = self._recording.fakes.device
+        whole = add_primal(self._graph, "fp8_hints", len(hints), torch.float32, device)
+        self._conversion.hints = whole
+        first = next(node for node in self._graph.nodes if node.op != "placeholder")
+        with self._graph.inserting_before(first):
+            for i, hint in enumerate(hints):
+                self._nodes[hint] = add_call(self._graph, aten.select.int, (whole, 0, i))
 
-    def replace(self, product: Node) -> None:
+    def _replace(self, product: Node, old: int, new: int) -> None:
+        before = product.prev
         with self._graph.inserting_before(product):
-            result = self._copy(self._outputs[self._products.results[product]], product)
-            while self._due:
-                self._copy(self._due.pop(), product)
+            result = self._emit(new, product)
+            if not same_sizes(value(result).stride(), value(product).stride()):
+                dense = {"memory_format": torch.contiguous_format}
+                result = add_call(self._graph, aten.clone.default, (result,), dense, product)
         product.replace_all_uses_with(result)
-        self._replaced[product] = result
+        self._nodes[old] = result
+        # A checkpoint's policy speaks of the product's result. Of its casts, only scales are kept.
+        node = before.next
+        while node is not product:
+            node.meta[OF_RECIPE] = True
+            if "recompute" in node.meta and base_of(node) is not base_of(result):
+                is_scale = isinstance(value(node), torch.Tensor) and value(node).dim() == 0
+                policy = CheckpointPolicy.PREFER_RECOMPUTE
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if is_scale else policy
+            node = node.next
 
-    def casts(self) -> list[DelayedCast]:
-        return [DelayedCast(layer, part, self._copies[amax]) for layer, part, amax in self._states]
+    def _emit(self, held: int, like: Node) -> Node:
+        """A recipe's nodes are few in a row, and each has one result."""
+        if held in self._nodes:
+            return self._nodes[held]
+        made = self._draft.producer(held)
+        assert made is not None, "every input has its node"
+        operands = {one: self._emit(one, like) for one in operands_of(self._draft, made)}
+        name, fakes = self._draft.op(made), self._recording.fakes
+        op = gemm if name == "graphopt.gemm" else calls.find_op(name)
+        args, kwargs = calls.decode(op, self._draft.args(made), fakes, operands.__getitem__)
+        if not operands:
+            kwargs["device"] = fakes.device
+        args = tree_map_only(torch.SymInt, lambda n: self._emitter.size(fakes.size(n)), args)
+        # One of graphopt's ops stands for the overloads that take numbers, too.
+        given = zip(op._schema.arguments, args, strict=False)
+        if any("Tensor" in str(p.type) and isinstance(arg, int | float) for p, arg in given):
+            overload = torch._C._jit_resolve_packet(
+                op._schema.name, *map_arg(args, value), **kwargs
+            )
+            op = getattr(op.overloadpacket, overload)
+        node = self._nodes[held] = add_call(self._graph, op, args, kwargs, like)
+        return node
 
 
 def convert(
-    graph: Graph, arguments: Sequence[Argument], recipe: Mapping[str, Any], layers: Filter
+    graph: Graph,
+    arguments: Sequence[Argument],
+    options: _core.Fp8Options,
+    choices: Sequence[Choice],
+    hinted: bool,
 ) -> Conversion:
     """Leaves the old products in the graph, without users."""
-    fold_batches(graph)
-    products = Products(graph, arguments)
-    conversion = Conversion()
-    for node, reason in products.left_out.items():
-        conversion.skipped.append(
-            Fp8Product(node.name, source_line(node), "", "", "", "", False, reason)
-        )
-    if not products.results:
-        return conversion
-
-    options: dict[str, Any] = {**recipe, "max_rewrites": 0}
-    if recipe["fp8"] == "delayed":
-        options["fp8_history"] = 1
-    names = {layer: arguments[index].names for layer, index in products.layers.items()}
-    objections = {layer: why for layer in names if (why := layers.objection(names[layer]))}
-    with outside_tracing():
-        plain = graphopt.parse(products.text())
-        converted = graphopt.optimize(plain, **options)
-        assert converted.report is not None
-        if skip := {product.layer for product in converted.report.fp8_converted} & set(objections):
-            converted = graphopt.optimize(plain, **options, fp8_skip=sorted(skip))
-        program = graphopt.to_torch(converted)
-
-    grafter = _Grafter(graph, program, products)
-    report = converted.report
-    assert report is not None
-    entries = {entry.node: entry for entry in (*report.fp8_converted, *report.fp8_skipped)}
-    for node, name in products.results.items():
-        entry = entries[name]
-        entry = dataclasses.replace(
-            entry,
-            node=node.name,
-            source=source_line(node),
-            layer=entry.layer and layer_name(names[entry.layer][0]),
-            reason=objections.get(entry.layer, entry.reason),
-        )
-        if entry.reason:
-            conversion.skipped.append(entry)
-        else:
-            conversion.converted.append(entry)
-            grafter.replace(node)
-    conversion.scales, conversion.casts = grafter.scales, grafter.casts()
-    return conversion
+    return _Converter(graph, arguments).run(options, choices, hinted)

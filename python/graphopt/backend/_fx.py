@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 collectives = torch.ops._c10d_functional
 
+# In the meta of the nodes that an FP8 recipe has made.
+OF_RECIPE = "graphopt_recipe"
 # What a node that is made for another takes from it: its place in the source and in the passes.
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id")
 

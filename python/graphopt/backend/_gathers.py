@@ -4,13 +4,20 @@ This is a pass over FX, because the rule engine sees one rank's graph and no pro
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from ._agreement import covers, derive, group_of, same_on_all_ranks, spell
+from ._agreement import (
+    derive,
+    group_of,
+    holds_a_number,
+    numbers_may_change,
+    same_on_all_ranks,
+    spell,
+)
 from ._fx import add_call, aten, collectives, value
 
 RULE = "distributed.quantize_before_all_gather"
@@ -76,6 +83,7 @@ class _Move:
         self._elementwise: set[Node] = set()
         self._amaxes: list[Node] = []
         self._others: list[Node] = []
+        self._hints: list[Node] = []
         self.quantizes: list[Node] = []
         stack = [wait]
         while stack:
@@ -107,7 +115,7 @@ class _Move:
             self._others.append(user)
         return None
 
-    def obstacle(self, known: Mapping[Node, Any]) -> str:
+    def obstacle(self, hints: Collection[Node]) -> str:
         if self._others or len(self._gather.users) > 1:
             return "what it gathers is also used in its own dtype"
         if len(self.quantizes) >= value(self._shard).dtype.itemsize:
@@ -116,7 +124,7 @@ class _Move:
             return "its process group is not known while compiling"
         steps = sorted(self._elementwise)
         scales = [n for step in steps for n in step.all_input_nodes if n is not self._source[step]]
-        derivation = derive(scales, group, known)
+        derivation = derive(scales, group, hints)
         if derivation is None:
             return "the scale may differ between ranks"
         for scale in map(value, scales):
@@ -124,9 +132,13 @@ class _Move:
                 return "the scale is not one number"
             if scale.dim() > value(self._shard).dim():
                 return "the scale has more dims than what is gathered"
+        # The rank on which it changed would compile again alone, and send another dtype.
+        if any(map(holds_a_number, (*derivation, *steps))) and numbers_may_change():
+            return "a number in the cast may change on one rank; all-reduce the whole scale"
+        self._hints = [node for node in derivation if node in hints]
         # Without the files' paths, which may differ between hosts.
         site = re.findall(r"line \d+, in \S+", self._gather.meta.get("stack_trace") or "")
-        program = [*site, *derivation, *map(spell, steps)]
+        program = [*site, *spell([*derivation, *steps], hints)]
         return "" if same_on_all_ranks(program, group) else "the ranks' graphs compute other scales"
 
     def _add_early(self, target: Any, args: Any, like: Node, kwargs: Any = None) -> Node:
@@ -151,20 +163,22 @@ class _Move:
             self._local[node] = local
         return self._local[node]
 
-    def _largest_of_ranks(self, amax: Node) -> Node:
-        # The bits have the magnitudes' order with NaN on top, which a max of floats may drop.
-        result = amax
-        for target, rest, kwargs in (
-            (aten._to_copy.default, (), {"dtype": torch.float32}),
-            (aten.abs.default, (), {}),
-            (aten.view.dtype, (torch.int32,), {}),
-            (collectives.all_reduce.default, ("max", self._gather.args[-1]), {}),
-            (collectives.wait_tensor.default, (), {}),
-            (aten.view.dtype, (torch.float32,), {}),
-            (aten._to_copy.default, (), {"dtype": value(amax).dtype}),
-        ):
-            result = self._add_early(target, (result, *rest), self._gather, kwargs)
-        return result
+    def _largest_of_ranks(self, numbers: Sequence[Node]) -> list[Node]:
+        """By one collective, on their bits, since a max of floats may drop a NaN."""
+
+        def add(target: Any, *args: Any, **kwargs: Any) -> Node:
+            return self._add_early(target, args, self._gather, kwargs)
+
+        wide = [add(aten._to_copy.default, number, dtype=torch.float32) for number in numbers]
+        bits = add(
+            aten.view.dtype, add(aten.abs.default, add(aten.stack.default, wide)), torch.int32
+        )
+        bits = add(collectives.all_reduce.default, bits, "max", self._gather.args[-1])
+        largest = add(aten.view.dtype, add(collectives.wait_tensor.default, bits), torch.float32)
+        return [
+            add(aten._to_copy.default, add(aten.select.int, largest, 0, i), dtype=value(n).dtype)
+            for i, n in enumerate(numbers)
+        ]
 
     def _rearranged(self, node: Node, done: dict[Node, Node]) -> Node:
         if node in self._elementwise:
@@ -174,16 +188,12 @@ class _Move:
             done[node] = add_call(self._graph, node.target, args, node.kwargs, node)
         return done.get(node, node)
 
-    def apply(self, recorded: Collection[Node], recorded_in: Any) -> None:
-        for amax in sorted(self._amaxes):
-            last = amax
-            while last not in recorded and len(last.users) == 1:
-                last = next(iter(last.users))
-            local = self._on_shard(amax)
-            # The step's one all-reduce completes an amax that only goes to the history.
-            if last not in recorded or not covers(recorded_in, group_of(self._gather)):
-                local = self._largest_of_ranks(local)
-            amax.replace_all_uses_with(local)
+    def apply(self) -> None:
+        """Ranks that loaded different states have different hints, and any one of those serves."""
+        users = {node: set(node.users) for node in (*sorted(self._amaxes), *self._hints)}
+        local = [*map(self._on_shard, sorted(self._amaxes)), *self._hints]
+        for node, shared in zip(users, local and self._largest_of_ranks(local), strict=True):
+            node.replace_all_uses_with(shared, users[node].__contains__)
         for quantize in self.quantizes:
             # gloo has no FP8 types.
             data = self._add_early(
@@ -202,13 +212,10 @@ class _Move:
             self._graph.erase_node(node)
 
 
-def move_quantizes(
-    graph: Graph, scales: Node | None, recorded: Collection[Node], amax_group: Any
-) -> tuple[int, list[str]]:
+def move_quantizes(graph: Graph, hints: Collection[Node]) -> tuple[int, list[str]]:
     """Gives the number of gathers that now send FP8, and why each other before a quantize does not.
 
-    The caller keeps the input `scales` the same across `amax_group`, and takes the maximum of the
-    `recorded` amaxes over it.
+    `hints` are those of delayed scaling.
     """
     moved, notes = 0, []
     for wait in graph.find_nodes(op="call_function", target=collectives.wait_tensor.default):
@@ -218,9 +225,9 @@ def move_quantizes(
         move = _Move(graph, wait)
         if not move.quantizes or value(gather).dtype.itemsize == 1:
             continue
-        if why := move.obstacle({} if scales is None else {scales: amax_group}):
+        if why := move.obstacle(hints):
             notes.append(f"{RULE} leaves {gather.name}: {why}")
         else:
-            move.apply(recorded, amax_group)
+            move.apply()
             moved += 1
     return moved, notes

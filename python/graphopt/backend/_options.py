@@ -12,9 +12,9 @@ from torch._inductor import config, list_mode_options
 import graphopt
 from graphopt import InvalidError
 
+from ._choices import Filter, globs
 from ._delayed import Recipe
 from ._gathers import RULE
-from ._weights import Filter
 
 _REWRITING = ("rules", "numerics", "only", "disable")
 # With the one recipe that each is for.
@@ -22,6 +22,7 @@ _FP8 = {
     "fp8_format": None,
     "fp8_only": None,
     "fp8_skip": None,
+    "fp8_strict": None,
     "fp8_margin": "delayed",
     "fp8_history": "delayed",
     "fp8_amax": "delayed",
@@ -31,7 +32,7 @@ _FP8 = {
 _SWITCHES = ("fallback_random", "freeze", "cuda_graphs")
 _NAMES = ("fp8", *_FP8, *_REWRITING, "device", *_SWITCHES)
 _DEVICES = ("cpu", "cuda", "cuda-emu", "reference")
-_DEFAULT_HISTORY = 1024
+DEFAULT_HISTORY = 1024
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Options:
     rewriting: Mapping[str, Any]  # for graphopt.optimize
     fp8: Mapping[str, Any]  # likewise, and empty without a recipe
     layers: Filter
+    fp8_strict: bool
     delayed: Recipe | None
     moves_quantize: bool
     device: str | None
@@ -48,12 +50,7 @@ class Options:
 
 
 def _globs(given: Mapping[str, Any], name: str) -> tuple[str, ...]:
-    globs = given.get(name, ())
-    if isinstance(globs, str):
-        return (globs,)
-    if not isinstance(globs, list | tuple) or not all(isinstance(glob, str) for glob in globs):
-        raise InvalidError(f"expected a list of strings for the option '{name}', found {globs!r}")
-    return tuple(globs)
+    return globs(given.get(name, ()), name)
 
 
 def _amax_group(choice: object) -> Any:
@@ -84,7 +81,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     _check_names(given)
     if given.get("device") not in (None, *_DEVICES):
         raise InvalidError(f"expected a device of {', '.join(_DEVICES)}, found {given['device']!r}")
-    for name in _SWITCHES:
+    for name in (*_SWITCHES, "fp8_strict"):
         if not isinstance(given.get(name, False), bool):
             raise InvalidError(f"expected a bool for the option '{name}'")
 
@@ -107,17 +104,17 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     delayed = None
     if fp8.get("fp8") == "delayed":
         delayed = Recipe(
-            margin=fp8.get("fp8_margin", 0),
-            history=fp8.get("fp8_history", _DEFAULT_HISTORY),
-            by_max=fp8.get("fp8_amax", "max") == "max",
+            settings=tuple(fp8.items()),
+            history=fp8.get("fp8_history", DEFAULT_HISTORY),
             hybrid=fp8.get("fp8_format") != "e4m3",
-            group=_amax_group(given.get("fp8_reduce_amax", True)),
+            group=_amax_group(given.get("fp8_reduce_amax", False)),
         )
     replays = modes[mode or "default"].get("triton.cudagraphs")
     return Options(
         rewriting=rewriting,
         fp8=fp8,
         layers=Filter(_globs(given, "fp8_only"), _globs(given, "fp8_skip")),
+        fp8_strict=given.get("fp8_strict", False),
         delayed=delayed,
         moves_quantize=(not only or any(fnmatchcase(RULE, glob) for glob in only))
         and not any(fnmatchcase(RULE, glob) for glob in disable),

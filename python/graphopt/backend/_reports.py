@@ -65,15 +65,26 @@ class Report:
 
     def __str__(self) -> str:
         total = f"graphopt runs {self.share:.1%} of the nodes of {len(self.graphs)} graphs"
+        left = {p.layer for graph in self.graphs for p in graph.fp8_skipped if p.layer}
+        if left:
+            total += f", and leaves {len(left)} layers out of FP8"
         return "\n".join([*map(str, self.graphs), total])
 
 
 _graphs: list[GraphReport] = []
+_warnings: set[str] = set()
 
 
 def publish(graph: GraphReport, *, warn: bool) -> None:
     _graphs.append(graph)
     logging.getLogger("graphopt").log(logging.WARNING if warn else logging.INFO, "%s", graph)
+
+
+def warn_once(text: str) -> None:
+    """Blocks that are compiled one by one would each say the same."""
+    if text not in _warnings:
+        _warnings.add(text)
+        logging.getLogger("graphopt").warning("%s", text)
 
 
 def report() -> Report:
@@ -83,3 +94,4 @@ def report() -> Report:
 
 def clear_report() -> None:
     _graphs.clear()
+    _warnings.clear()

@@ -1,7 +1,8 @@
 """Cuts a joint graph into a forward and a backward one, and connects both to the delayed state."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from . import _delayed
 from ._fp8 import Conversion, add_primal
 from ._fx import add_call, aten, base_of, value
-from ._weights import Argument
-
-
-class _Anchor:
-    """Holds the state of a weight that is a plain argument, and may be a new tensor every step."""
-
-
-_anchors: dict[object, _Anchor] = {}
+from ._weights import Weight
 
 
 def _set_outputs(module: GraphModule, outputs: Sequence[Any], descriptions: Sequence[Any]) -> None:
@@ -35,44 +29,27 @@ def _outputs(module: GraphModule) -> tuple[list[Any], list[Any]]:
 
 
 class DelayedLink:
-    """The two passes get their scales, and give their amaxes, by calls that AOTAutograd never sees.
+    """Graphs get their hints, and give their amaxes, by calls that AOTAutograd never sees.
 
-    While the graph is cut, these are extra inputs and outputs.
+    While a joint graph is cut, these are extra inputs and outputs.
     """
 
-    def __init__(
-        self,
-        joint: GraphModule,
-        conversion: Conversion,
-        arguments: Sequence[Argument],
-        recipe: _delayed.Recipe,
-        num_forward_outputs: int,
-    ) -> None:
-        assert conversion.scales is not None
-        self.needs_agreement = False
+    def __init__(self, conversion: Conversion, recipe: _delayed.Recipe) -> None:
+        assert conversion.hints is not None
+        self._casts = [(cast.argument, cast.part) for cast in conversion.casts]
         self._recipe = recipe
-        self._device = value(conversion.scales).device
-        self._position = num_forward_outputs
+        self._device = value(conversion.hints).device
         self._call = threading.local()
-        self._uses = [
-            (
-                cast.argument,
-                None
-                if arguments[cast.argument].is_weight
-                else _anchors.setdefault(arguments[cast.argument].key, _Anchor()),
-                cast.part,
-            )
-            for cast in conversion.casts
-        ]
 
+    def expose(self, joint: GraphModule, conversion: Conversion, num_forward_outputs: int) -> None:
+        self._position = num_forward_outputs
         graph = joint.graph
-        serials = add_primal(graph, "fp8_serials", len(self._uses), torch.int64, "cpu")
-        self._input_names = (conversion.scales.name, serials.name)
+        serials = add_primal(graph, "fp8_serials", len(self._casts), torch.int64, "cpu")
         joined = []
         for backward in (False, True):
             if amaxes := [c.amax for c in conversion.casts if (c.part == "grad") == backward]:
                 with graph.inserting_after(max(amaxes)):
-                    joined.append(add_call(graph, aten.cat.default, (amaxes,)))
+                    joined.append(add_call(graph, aten.stack.default, (amaxes,)))
         # The backward pass would else read the weights again for their amaxes.
         forward = [] if conversion.casts[0].part == "grad" else joined[:1]
         for node in forward:
@@ -84,24 +61,30 @@ class DelayedLink:
         descriptions[self._position : self._position] = [None] * len(forward)
         _set_outputs(joint, [*outputs, serials, *joined], descriptions + [None] * (1 + len(joined)))
 
-    def connect(self, forward: GraphModule, backward: GraphModule) -> None:
-        def fp8_scales() -> torch.Tensor:
+    def feed(self, module: GraphModule) -> None:
+        """Puts calls in place of the extra inputs."""
+
+        def fp8_hints() -> torch.Tensor:
             return torch.stack([slot.scale for slot in self._call.slots])
 
         def fp8_serials() -> torch.Tensor:
             return torch.tensor([slot.serial for slot in self._call.slots], device="cpu")
 
+        inputs = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
+        first = next(node for node in module.graph.nodes if node.op != "placeholder")
+        for function in (fp8_hints, fp8_serials):
+            if extra := inputs.get(f"primals_{function.__name__}"):
+                with module.graph.inserting_before(first):
+                    call = _add_own_call(module, function, ())
+                call.meta["val"] = value(extra)
+                extra.replace_all_uses_with(call)
+                module.graph.erase_node(extra)
+
+    def connect(self, forward: GraphModule, backward: GraphModule) -> None:
         def fp8_record(*operands: torch.Tensor) -> None:
             _delayed.record(self._recipe, *operands)
 
-        inputs = {node.name: node for node in forward.graph.find_nodes(op="placeholder")}
-        first = next(node for node in forward.graph.nodes if node.op != "placeholder")
-        for name, function in zip(self._input_names, (fp8_scales, fp8_serials), strict=True):
-            with forward.graph.inserting_before(first):
-                call = _add_own_call(forward, function, ())
-            call.meta["val"] = value(inputs[name])
-            inputs[name].replace_all_uses_with(call)
-            forward.graph.erase_node(inputs[name])
+        self.feed(forward)
         outputs, descriptions = _outputs(forward)
         extra = slice(self._position, self._position + self.extra_forward_outputs)
         del outputs[extra], descriptions[extra]
@@ -115,20 +98,14 @@ class DelayedLink:
         forward.recompile()
         backward.recompile()
 
-    def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """Only here, outside AOTAutograd, are the weights the very objects that the model holds."""
-
-        def run(*args: Any) -> Any:
-            uses = [(anchor or args[index], part) for index, anchor, part in self._uses]
-            self._call.slots = _delayed.slots_of(uses, self._device)
-            try:
-                if self.needs_agreement:
-                    _delayed.make_agree(self._call.slots, self._recipe)
-                return compiled(*args)
-            finally:
-                self._call.slots = None
-
-        return run
+    @contextlib.contextmanager
+    def calling(self, weights: Mapping[int, Weight]) -> Iterator[None]:
+        uses = [(weights[argument], part) for argument, part in self._casts]
+        self._call.slots = _delayed.slots_of(uses, self._device)
+        try:
+            yield
+        finally:
+            self._call.slots = None
 
 
 def _add_own_call(

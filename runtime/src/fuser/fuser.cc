@@ -61,7 +61,7 @@ class Fuser {
           for (const int buffer : list_.tasks[i].buffers) std::erase(reads_[i], buffer);
           continue;
         }
-        const auto [built, obstacle] = BuildKernel(graph_, list_, std::array{i});
+        const auto [built, obstacle, second] = BuildKernel(graph_, list_, std::array{i});
         if (built) {
           reads_[i] = built->read;
           if (const std::optional<Bundle> alone = AsBundle(built->kernel))
@@ -130,8 +130,9 @@ class Fuser {
           return gemm != nullptr && CanOverwrite(*gemm, task.work_buffers, state);
         }
         if (list_.writers[source].size() > 1) return false;
-        const auto built = BuildKernel(graph_, list_, grouper.groups()[group].tasks).built;
-        return built && MayOverwrite(built->kernel, built->buffers, state, source);
+        const auto [built, obstacle, second] =
+            BuildKernel(graph_, list_, grouper.groups()[group].tasks);
+        return built && !second && MayOverwrite(built->kernel, built->buffers, state, source);
       };
       if (buffer.kind == Buffer::Kind::kTemporary &&
           std::ranges::all_of(list_.writers[source], is_late)) {
@@ -189,6 +190,7 @@ class Fuser {
     }
     for (const Group& group : std::views::reverse(groups_)) {
       const Task& first = list_.tasks[group.tasks[0]];
+      std::vector<Step>& steps = group.constant ? plan.setup : plan.steps;
       Step step;
       if (first.work) {
         const bool needed = std::ranges::any_of(first.buffers, [&](int one) { return live[one]; });
@@ -197,8 +199,14 @@ class Fuser {
           convolution->constant_weight =
               !group.constant && constant_[step.buffers[Convolution::kWeight]];
       } else {
-        std::optional<BuiltKernel> built = BuildKernel(graph_, list_, group.tasks, &live).built;
+        auto [built, obstacle, second] = BuildKernel(graph_, list_, group.tasks, &live);
         if (!built) return Internal("no kernel for ", names_[first.label.index]);
+        if (second && !second->written.empty()) {
+          Step& again = steps.emplace_back(
+              Step{std::move(second->kernel), second->buffers, second->written, ""});
+          again.description = Cat("again if the guess was wrong: ", Describe(group, again));
+          for (const int buffer : again.buffers) live[buffer] = true;
+        }
         step = {std::move(built->kernel), built->buffers, built->written, ""};
       }
       const bool has_effect =
@@ -215,7 +223,7 @@ class Fuser {
         if (fallback != fallbacks_.end() && (first.work || list_.tasks[task].reduction))
           step.fallback = fallback->second;
       }
-      (group.constant ? plan.setup : plan.steps).push_back(std::move(step));
+      steps.push_back(std::move(step));
     }
     std::ranges::reverse(plan.setup);
     std::ranges::reverse(plan.steps);

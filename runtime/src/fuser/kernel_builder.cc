@@ -6,11 +6,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
 #include "runtime/src/fuser/emitter.h"
+#include "runtime/src/fuser/guesses.h"
 
 namespace graphopt {
 namespace {
@@ -52,14 +54,37 @@ class Attempt {
     kernel.dims = dims;
   }
 
+  // Scalars come last. A kernel that guesses leaves them to its second launch, which can load the
+  // results of its reductions.
   bool Run() {
-    for (size_t i = 0; i < tasks_.size(); ++i) {
-      if (!AddTask(list_.tasks[tasks_[i]], approaches_.empty() ? Approach() : approaches_[i]))
-        return false;
-    }
-    return true;
+    may_guess_ = true;
+    if (!AddTasks([](const Task& task) { return !IsScalar(task); })) return false;
+    may_guess_ = false;
+    return guessed() ? NoteGuessedBuffers() : AddTasks(IsScalar);
   }
 
+  bool guessed() const { return !guesses_.empty(); }
+
+  // Makes the second launch of `first`, which has guessed.
+  bool RunAfter(const Attempt& first) {
+    is_second_ = true;
+    if (!AddTasks([&](const Task& task) { return !task.reduction || !IsOneNumber(task.label); }))
+      return false;
+    const StridedView anywhere = StridedView::Broadcast({}, kernel.dims);
+    for (const auto& [test, guess] : first.guesses_) {
+      const int right = Reach(test, anywhere);
+      if (right == kFailed) return false;
+      const int wrong = emitter_.Apply(Primitive::kBitwiseXor, DType::kBool, right,
+                                       emitter_.Constant(true, DType::kBool));
+      kernel.gate = kernel.gate < 0
+                        ? wrong
+                        : emitter_.Apply(Primitive::kBitwiseOr, DType::kBool, kernel.gate, wrong);
+    }
+    return !WaitsForAReduction(kernel, kernel.gate);
+  }
+
+  // What a second launch writes.
+  std::set<int> deferred;
   // Its accesses name the plan's buffers.
   Kernel kernel;
   // After a failure.
@@ -68,6 +93,37 @@ class Attempt {
 
  private:
   static constexpr int kFailed = -1;
+
+  static bool IsScalar(const Task& task) { return !task.reduction && Product(task.shape) == 1; }
+  bool IsOneNumber(ValueId value) const { return graph_.type(value).numel() == 1; }
+
+  template <typename F>
+  bool AddTasks(const F& is_wanted) {
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      const Task& task = list_.tasks[tasks_[i]];
+      if (is_wanted(task) && !AddTask(task, approaches_.empty() ? Approach() : approaches_[i]))
+        return false;
+    }
+    return true;
+  }
+
+  // False if a second launch could not mend a wrong guess.
+  bool NoteGuessedBuffers() {
+    std::vector<int> guesses;
+    guesses.reserve(guesses_.size());
+    for (const auto& [test, guess] : guesses_) guesses.push_back(guess);
+    const std::vector<bool> doubtful = Downstream(kernel, guesses);
+    for (const Store& store : kernel.stores) {
+      if (doubtful[store.value]) deferred.insert(store.access.buffer);
+    }
+    for (const int index : tasks_) {
+      const Task& task = list_.tasks[index];
+      if (list_.buffers[task.buffers[0]].input >= 0) return false;
+      if (IsScalar(task)) deferred.insert(task.buffers[0]);
+    }
+    return std::ranges::none_of(kernel.reductions,
+                                [&](const Reduction& one) { return doubtful[one.value]; });
+  }
 
   bool Through(StridedView& at, const StridedView& view, ValueId blamed) {
     failure = Compose(at, view);
@@ -142,7 +198,11 @@ class Attempt {
     if (const auto known = reached_.find(key); known != reached_.end()) return known->second;
     const int buffer = list_.buffer_of[value.index];
     // What this very kernel writes is not in memory yet, so it is computed on the spot.
-    const bool load = buffer >= 0 && !list_.recomputed[value.index] && !IsWrittenHere(buffer);
+    const NodeId node = graph_.producer(value);
+    const bool settled =
+        is_second_ && node && IsReduction(OpOf(graph_, node)) && IsOneNumber(value);
+    const bool load =
+        buffer >= 0 && !list_.recomputed[value.index] && (settled || !IsWrittenHere(buffer));
     return reached_[key] = load ? Load(buffer, graph_.type(value).dtype, at) : Expand(value, at);
   }
 
@@ -173,6 +233,8 @@ class Attempt {
       operands[i] = Reach(args[i].value(), inner);
       if (operands[i] == kFailed) return kFailed;
     }
+    if (may_guess_ && GuessOf(graph_, node) && WaitsForAReduction(kernel, operands[2]))
+      return guesses_[args[0].value()] = operands[1];
     return emitter_.Pointwise(op, Call(graph_, args), type.dtype, operands);
   }
 
@@ -224,6 +286,9 @@ class Attempt {
   std::span<const Approach> approaches_;
   Emitter emitter_{kernel.instrs};
   std::map<std::tuple<ValueId, int64_t, Ints>, int> reached_;
+  bool may_guess_ = false;
+  bool is_second_ = false;
+  std::map<ValueId, int> guesses_;  // by the test of whether it was right
 };
 
 // Gives the buffers the kernel's own numbers.
@@ -248,6 +313,20 @@ BuiltKernel Package(Kernel kernel) {
   return built;
 }
 
+BuildOutcome WithSecondLaunch(Attempt& first, Attempt second, const TaskList& list,
+                              const std::vector<bool>* live) {
+  std::vector<bool> wanted(list.buffers.size());
+  for (const int buffer : first.deferred) wanted[buffer] = live == nullptr || (*live)[buffer];
+  if (!second.RunAfter(first) || !ScheduleKernel(second.kernel, &wanted, false, list.long_rows))
+    return {};
+  BuiltKernel later = Package(std::move(second.kernel));
+  if (live != nullptr) wanted = *live;
+  for (const int buffer : later.read) wanted[buffer] = true;
+  if (!ScheduleKernel(first.kernel, live ? &wanted : nullptr, live == nullptr, list.long_rows))
+    return {};
+  return {Package(std::move(first.kernel)), {}, std::move(later)};
+}
+
 // Without approaches, each task goes through its value in that value's order.
 BuildOutcome Build(const Graph& graph, const TaskList& list, std::span<const int> tasks,
                    std::span<const Approach> approaches, const std::vector<bool>* live) {
@@ -257,6 +336,8 @@ BuildOutcome Build(const Graph& graph, const TaskList& list, std::span<const int
   while (true) {
     Attempt attempt(graph, list, tasks, dims, approaches);
     if (attempt.Run()) {
+      if (attempt.guessed())
+        return WithSecondLaunch(attempt, {graph, list, tasks, dims, approaches}, list, live);
       // Dropping dead writes can change the schedule, but must not turn a kernel down.
       if (!ScheduleKernel(attempt.kernel, live, live == nullptr && tasks.size() > 1,
                           list.long_rows))

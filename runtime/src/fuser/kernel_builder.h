@@ -22,6 +22,8 @@ struct BuildOutcome {
   // If even one task alone cannot be built: a value whose elements no strides can reach from it,
   // and which must be stored first.
   ValueId obstacle = {};
+  // If the kernel goes by a guess (guesses.h): the one that must follow it at once.
+  std::optional<BuiltKernel> second = {};
 };
 
 // The tasks are in order. All have as many elements as the first, or as an earlier one reduces to,

@@ -42,6 +42,7 @@ void DropDeadWork(Kernel& kernel, const F& is_dead) {
     used_reductions[i] = used[kernel.reductions[i].value] = true;
   };
   for (const Store& store : kernel.stores) used[store.value] = true;
+  if (kernel.gate >= 0) used[kernel.gate] = true;
   for (size_t i = 0; i < kernel.reductions.size(); ++i) {
     if (!std::ranges::all_of(kernel.reductions[i].outputs, is_dead)) use_reduction(i);
   }
@@ -58,6 +59,7 @@ void DropDeadWork(Kernel& kernel, const F& is_dead) {
     if (instr.reduction >= 0) instr.reduction = moved_reductions[instr.reduction];
   }
   for (Store& store : kernel.stores) store.value = moved[store.value];
+  if (kernel.gate >= 0) kernel.gate = moved[kernel.gate];
   for (Reduction& reduction : kernel.reductions) reduction.value = moved[reduction.value];
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/internal/ops/attend.h"
+#include "runtime/src/fuser/guesses.h"
 #include "runtime/src/fuser/tasks.h"
 #include "runtime/src/plan/convolutions.h"
 
@@ -209,8 +210,10 @@ class Chooser {
   void Weigh(NodeId node, ValueId value) {
     const TensorType& type = graph_.type(value);
     Recipe& recipe = recipes_[value.index] = {{value}, {}};
+    const ValueId guess = GuessOf(graph_, node);
     for (int i = 0; i < graph_.num_operands(node); ++i) {
       const ValueId operand = graph_.operand(node, i);
+      if (guess && operand != guess) continue;
       if (graph_.type(operand).numel() * 2 < type.numel() && IsWorthStoringForBroadcast(operand))
         stored_[operand.index] = true;
       if (stored_[operand.index] && !recomputed_[operand.index]) {

@@ -437,6 +437,7 @@ class TaskMaker {
     const ValueId result = stored[problem.result];
     const int buffer = Define(result);
     std::vector<int> buffers;
+    buffers.reserve(stored.size());
     for (const ValueId value : stored) buffers.push_back(list_.buffer_of[value.index]);
     Push({.base = {},
           .shape = graph_.type(result).shape,

@@ -185,7 +185,8 @@ class Bundler {
 }  // namespace
 
 std::optional<Bundle> AsBundle(Kernel kernel) {
-  if (kernel.schedule != Kernel::Schedule::kFlat || kernel.dims.size() != 1) return std::nullopt;
+  if (kernel.schedule != Kernel::Schedule::kFlat || kernel.dims.size() != 1 || kernel.gate >= 0)
+    return std::nullopt;
   std::vector<std::optional<int64_t>> offsets(kernel.num_buffers);
   bool fits = true;
   const auto take_offset = [&](Access& access, DType dtype) {

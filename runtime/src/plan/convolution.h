@@ -47,7 +47,7 @@ struct Convolution {
     return role == kWeight ? weight_channels_last : images_channels_last;
   }
   StridedView layout(Role role) const {
-    const StridedView row_major = StridedView::Dense(shapes[role]);
+    StridedView row_major = StridedView::Dense(shapes[role]);
     if (!channels_last(role)) return row_major;
     const Ints dims = ChannelsLastDims(row_major.rank());
     return StridedView::Dense(row_major.Permuted(dims).shape).Permuted(InversePermutation(dims));

@@ -32,7 +32,7 @@ Ints DimsAlong(const StridedView& view, const Ints& source) {
   const Ints steps = StridedView::Dense(source).strides;
   Ints along(view.rank(), kNoDim);
   for (const int64_t dim : RowMajorOrder(view.shape)) {
-    for (int i = static_cast<int>(source.size()); i-- > 0 && steps[i] <= view.strides[dim];)
+    for (int i = static_cast<int>(source.size()) - 1; i >= 0 && steps[i] <= view.strides[dim]; --i)
       along[dim] = source[i] > 1 ? i : along[dim];
   }
   return along;

@@ -160,8 +160,11 @@ class Replacer {
       value = add_(op, {value, Convert(Value(index), part.result)});
     };
     if (part.scaling != whole_.scaling && whole_.scaling != Scaling::kBlock) {
-      apply(Op::kMul, gemm_arg::kScaleA);
-      apply(Op::kMul, gemm_arg::kScaleB);
+      // With the smaller scale first, nothing overflows unless the result does.
+      const Args scales = {Convert(Value(gemm_arg::kScaleA), part.result),
+                           Convert(Value(gemm_arg::kScaleB), part.result)};
+      for (const Op pick : {Op::kMinimum, Op::kMaximum})
+        value = add_(Op::kMul, {value, add_(pick, scales)});
     }
     if (part.alpha == 1 && whole_.alpha != 1) value = add_(Op::kMul, {value, whole_.alpha});
     if (whole_.bias && !part.bias) apply(Op::kAdd, gemm_arg::kBias);

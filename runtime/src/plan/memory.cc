@@ -179,7 +179,8 @@ bool MayOverwrite(const Kernel& kernel, const std::vector<int>& buffers, int old
     return access.buffer >= 0 && buffers[access.buffer] == buffer;
   };
   const auto writes_fresh = [&](const Store& one) { return is(one.access, fresh); };
-  if (kernel.num_passes > 1 || std::ranges::count_if(kernel.stores, writes_fresh) != 1)
+  if (kernel.num_passes > 1 || kernel.gate >= 0 ||
+      std::ranges::count_if(kernel.stores, writes_fresh) != 1)
     return false;
   const Store& store = *std::ranges::find_if(kernel.stores, writes_fresh);
   if (kernel.Footprint(store.access, DType::kU8) != Product(kernel.dims)) return false;

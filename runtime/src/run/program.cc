@@ -97,9 +97,9 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Make(Graph graph, const Regist
                                    std::move(options));
 }
 
-Program::Program(Graph graph, Registry registry, ChosenDevice device, ProgramOptions options)
+Program::Program(Graph graph, const Registry& registry, ChosenDevice device, ProgramOptions options)
     : graph_(std::move(graph)),
-      registry_(std::move(registry)),
+      registry_(registry),
       device_(std::move(device)),
       options_(std::move(options)) {
   for (const WriteBack& write : graph_.write_backs()) {

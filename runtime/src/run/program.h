@@ -40,7 +40,7 @@ class Program {
   static absl::StatusOr<std::unique_ptr<Program>> Make(Graph graph, const Registry& registry,
                                                        ChosenDevice device, ProgramOptions options);
   // For Make() alone.
-  Program(Graph graph, Registry registry, ChosenDevice device, ProgramOptions options);
+  Program(Graph graph, const Registry& registry, ChosenDevice device, ProgramOptions options);
 
   // With its generator.
   const Graph& graph() const { return graph_; }

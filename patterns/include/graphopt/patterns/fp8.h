@@ -12,7 +12,8 @@
 namespace graphopt {
 
 struct Fp8Options {
-  // Where a scale comes from: earlier steps, the tensor, its row or column, or its block of 32.
+  // Where a scale comes from: earlier steps if it still suits, the tensor, its row or column, or
+  // its block of 32.
   enum class Recipe : uint8_t { kDelayed, kCurrent, kRowwise, kMxfp8 };
   // kHybrid gives gradients e5m2. kAuto is kHybrid for one scale a tensor, and else kE4m3.
   enum class Format : uint8_t { kAuto, kE4m3, kHybrid };
@@ -24,7 +25,8 @@ struct Fp8Options {
 
   Recipe recipe = Recipe::kCurrent;
   Format format = Format::kAuto;
-  // Globs over the names of layers. A glob that matches none is an error.
+  // Globs over the names of layers. A glob that matches none is an error. A router is converted
+  // only if a glob in `only` spells its own name.
   std::vector<std::string> only = {};
   std::vector<std::string> skip = {};
   // Globs over the names of inputs. What depends on these, or on tangent*, is a gradient.

@@ -37,7 +37,8 @@ struct RunOptions {
 struct PlanSummary {
   // One launch or library call.
   struct Step {
-    std::string kind;  // "kernel", "gemm", "library", or "copy" if it only moves or fills data
+    // "kernel", "gemm", "library", "host", or "copy" if it only moves or fills data.
+    std::string kind;
     std::string description;
     int64_t bytes_read = 0;
     int64_t bytes_written = 0;

@@ -71,7 +71,21 @@ class CpuBackend final : public Backend {
   absl::Status Finish() override { return absl::OkStatus(); }
 
  private:
-  Selection For(const Kernel& kernel) { return Interpreted<cpu::BlockProgram>(kernel); }
+  Selection For(const Kernel& kernel) {
+    if (kernel.gate < 0) return Interpreted<cpu::BlockProgram>(kernel);
+    // The opening's last buffer is the scratch memory, which starts with room for the gate.
+    auto opening = std::make_shared<const cpu::BlockProgram>(kernel.Opening(), cpu::BestIsa());
+    auto whole = std::make_shared<const cpu::BlockProgram>(kernel, cpu::BestIsa());
+    const int64_t scratch_bytes =
+        std::max(kBufferAlignment + opening->ScratchBytes(1), whole->ScratchBytes(threads_));
+    return OneLaunch({LeastTraffic(kernel), scratch_bytes}, false,
+                     [this, opening, whole](std::span<void* const> buffers) {
+                       auto* scratch = static_cast<std::byte*>(buffers.back());
+                       opening->Run(buffers, scratch + kBufferAlignment, 1);
+                       if (*scratch != std::byte{0}) whole->Run(buffers, scratch, threads_);
+                       return absl::OkStatus();
+                     });
+  }
   Selection For(const Bundle& bundle) { return Interpreted<cpu::BundleProgram>(bundle); }
 
   template <typename Program, typename Kernels>

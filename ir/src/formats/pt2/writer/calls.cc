@@ -211,10 +211,7 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
     // aten.copy has no derivative.
     case Op::kCopy: return {WriteCopy(program, type(), args[1])};
     case Op::kBatchNorm: return WriteBatchNorm(program, graph, node, std::move(args));
-    case Op::kGemm:
-      if (graph.metadata().contains("torch.has_gemm_op"))
-        return {WriteGemmOp(program, graph.op_def(node), args, type())};
-      return {WriteGemm(program, args, type())};
+    case Op::kGemm: return {WriteGemm(program, args, type())};
     case Op::kCheck: WriteCheck(program, args); return {self};
     // Its overload for a tensor takes only one without dims.
     case Op::kMaskedFill:

@@ -157,15 +157,4 @@ bool IsWrittenWithoutFp8(const Graph& graph, NodeId node) {
   return IsFp8(a.dtype) && !IsScaledMm(a, b, scale && graph.type(scale).dtype == DType::kE8M0);
 }
 
-TensorId WriteGemmOp(Program& program, const OpDef& def, const Args& args, const TensorType& type) {
-  ProgramCall call{.target = "torch.ops.graphopt.gemm.default", .args = {}, .results = {}};
-  call.args.reserve(args.size());
-  for (size_t i = 0; i < args.size(); ++i) call.args.push_back({def.params[i].name, args[i]});
-  ProgramTensor result = Fresh(type, Trust::kCertain);
-  result.name = "gemm";
-  call.results = {program.AddTensor(std::move(result))};
-  program.AddCall(call);
-  return call.results[0];
-}
-
 }  // namespace graphopt::pt2

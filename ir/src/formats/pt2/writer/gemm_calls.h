@@ -1,7 +1,6 @@
 // graphopt.gemm in ops that PyTorch runs on the CPU and on CUDA alike.
 #pragma once
 
-#include "graphopt/ir/op_table.h"
 #include "ir/src/formats/pt2/writer/program.h"
 
 namespace graphopt::pt2 {
@@ -9,8 +8,5 @@ namespace graphopt::pt2 {
 // If all of a gemm's terms have its result's type, so has each op that is written, as in the model
 // that it was fused from. Otherwise they compute in f32.
 TensorId WriteGemm(Program& program, const Args& args, const TensorType& type);
-
-// As one call of the op that the torch.compile back end defines in PyTorch.
-TensorId WriteGemmOp(Program& program, const OpDef& def, const Args& args, const TensorType& type);
 
 }  // namespace graphopt::pt2
