@@ -36,6 +36,7 @@ struct DnnAttribute {
   }
   template <typename T>
   DnnAttribute(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, T value)
+      // NOLINTNEXTLINE(bugprone-sizeof-expression): a descriptor is passed as its pointer.
       : name(name), type(type), count(1), bytes(sizeof(T)) {
     static_assert(std::is_scalar_v<T>);
     std::memcpy(bytes.data(), static_cast<const void*>(&value), bytes.size());
