@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,11 +32,14 @@ class Graph:
         rules: _core.Registry | None = None,
         report: Report | None = None,
         borrowed: Borrowed | None = None,
+        program: Callable[[], str | None] | None = None,
     ) -> None:
         self._core = core
         self._own_rules = rules
         self._report = report
         self._borrowed = borrowed or Borrowed()
+        # Gives the JSON of the live program that it was read from.
+        self._program = program
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -56,6 +60,10 @@ class Graph:
     def _signature(self) -> Signature:
         return Signature(self._core)
 
+    def _to_write(self) -> _core.Graph:
+        text = self._program() if self._program else None
+        return self._core.with_program(text) if text else self._core
+
     def __str__(self) -> str:
         return self._core.text()
 
@@ -69,6 +77,11 @@ def checked(graph: object) -> Graph:
             f"expected a graphopt.Graph, as load and from_torch give, found {type(graph).__name__}"
         )
     return graph
+
+
+def _tell(notes: Sequence[str]) -> None:
+    for note in notes:
+        logging.getLogger("graphopt").warning("%s", note)
 
 
 def load(path: FilePath) -> Graph:
@@ -88,7 +101,7 @@ def save(graph: Graph, path: FilePath) -> None:
         raise UnsupportedError(
             f"the input '{numbers[0]}' is a number that may vary, which only .pb and .graph hold"
         )
-    graph._core.save(graph._rules, path)
+    _tell(graph._to_write().save(graph._rules, path))
 
 
 def from_torch(
@@ -101,15 +114,17 @@ def from_torch(
     """
     from graphopt._torch.reading import read
 
-    core, borrowed = read(program, example_inputs)
-    return Graph(core, borrowed=borrowed)
+    core, borrowed, text = read(program, example_inputs)
+    return Graph(core, borrowed=borrowed, program=text)
 
 
 def to_torch(graph: Graph) -> ExportedProgram:
-    """The graph in ATen's ops, with a copy of its weights. `.module()` of the result runs it."""
+    """The program that `save` would write, with a copy of the weights."""
     from graphopt._torch.writing import write
 
-    return write(checked(graph)._core, graph._rules, graph._signature)
+    program, notes = write(checked(graph)._to_write(), graph._rules, graph._signature)
+    _tell(notes)
+    return program
 
 
 def unsupported(program: ExportedProgram | GraphModule) -> dict[str, str]:

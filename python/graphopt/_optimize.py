@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     only: str | Sequence[str]
     disable: str | Sequence[str]
     max_rewrites: int | None
+    freeze: bool
     fp8: Literal["delayed", "current", "tensorwise", "rowwise", "mxfp8"] | None
     fp8_format: Literal["auto", "e4m3", "hybrid"]
     fp8_only: str | Sequence[str]
@@ -79,6 +80,8 @@ class _Work:
         given = _given(options)
         self.rules = with_replacements(registry(given.pop("rules", ())))
         store_weights = given.pop("fp8_store_weights", False)
+        if store_weights:
+            given["freeze"] = True
         self.options = _core.OptimizeOptions()
         _assign(self.options, {k: v for k, v in given.items() if not k.startswith("fp8")})
         fp8 = fp8_options({k: v for k, v in given.items() if k.startswith("fp8")})
@@ -111,7 +114,7 @@ def optimize(graph: Graph, **options: Unpack[Options]) -> Graph:
         fp8_skipped=work.skipped,
         fp8_weights_stored=work.weights_stored,
     )
-    return Graph(core, work.rules, report, graph._borrowed.read())
+    return Graph(core, work.rules, report, graph._borrowed.read(), graph._program)
 
 
 def explain(graph: Graph, rule: str, **options: Unpack[Options]) -> Explanation:

@@ -9,6 +9,7 @@
 
 #include "graphopt/ir/io.h"
 #include "graphopt/patterns/fused_ops.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/formats/pt2_convention.h"
 #include "ir/internal/sizes/size_expr.h"
@@ -22,17 +23,33 @@ Graph InAten(Graph graph, const Registry& registry) {
   return graph;
 }
 
-void Save(const Graph& graph, const Registry& registry, const std::filesystem::path& path) {
-  OrThrow(SaveGraph(IsPt2Path(path) ? InAten(graph, registry) : graph, path));
+// For a graph from a live program, whose JSON is made only when it is needed.
+Graph WithProgram(Graph graph, const std::string& json) {
+  if (Lineage* lineage = EditLineage(graph)) lineage->program = json;
+  return graph;
 }
 
-// Gives the program's JSON, the sizes of its symbols in order, and by qualified name each weight's
-// elements and the first weight that is the same tensor.
+// Gives the notes.
+std::vector<std::string> Save(const Graph& graph, const Registry& registry,
+                              const std::filesystem::path& path) {
+  std::vector<std::string> notes;
+  if (!IsPt2Path(path)) {
+    OrThrow(SaveGraph(graph, path));
+    return notes;
+  }
+  OrThrow(
+      WriteFiles({{path, OrThrow(At(EncodePt2(InAten(graph, registry), &notes), path.string()))}}));
+  return notes;
+}
+
+// Gives the program's JSON, the sizes of the symbols, by qualified name each weight's elements and
+// the first weight that is the same tensor, and the notes.
 auto Describe(const Graph& original, const Registry& registry) {
   const Graph graph = InAten(original, registry);
-  std::string json = OrThrow(DescribeForPyTorch(graph));
-  std::vector<int64_t> symbols;
-  for (const Symbol& symbol : SymbolsOf(graph)) symbols.push_back(OrThrow(SizeOf(symbol)));
+  std::vector<std::string> notes;
+  std::string json = OrThrow(DescribeForPyTorch(graph, &notes));
+  std::map<std::string, int64_t> symbols;
+  for (const Symbol& symbol : SymbolsOf(graph)) symbols[symbol.name] = OrThrow(SizeOf(symbol));
   const Convention convention = OrThrow(ConventionOf(graph));
   std::map<std::string, std::pair<Tensor, std::string>> weights;
   for (size_t i = 0; i < graph.inputs().size(); ++i) {
@@ -40,7 +57,7 @@ auto Describe(const Graph& original, const Registry& registry) {
     if (input.data)
       weights[input.target] = {input.data, graph.inputs()[convention.inputs[i].tied_to].target};
   }
-  return std::tuple(std::move(json), std::move(symbols), std::move(weights));
+  return std::tuple(std::move(json), std::move(symbols), std::move(weights), std::move(notes));
 }
 
 // Those that a caller passes.
@@ -65,6 +82,7 @@ void BindGraphs(nb::module_& module) {
       .def("num_nodes", &Graph::num_nodes)
       .def("metadata", [](const Graph& graph) { return graph.metadata(); })
       .def("inputs", &Inputs)
+      .def("with_program", &WithProgram)
       .def("save", &Save, WithoutGil())
       .def("describe", &Describe, WithoutGil());
   module.def(

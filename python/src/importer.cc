@@ -2,6 +2,7 @@
 #include <nanobind/stl/map.h>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/program_importer.h"
 #include "python/src/views.h"
 
@@ -73,6 +74,8 @@ class BoundImporter {
     importer_.SetLastUse(Checked(tensor), position);
   }
   void SetPosition(int64_t position) { importer_.SetPosition(position); }
+  void TrackTensors() { StartLineage(draft_.edit()); }
+  void SetScope(const std::string& scope) { importer_.scope = scope; }
   void AddAutocast(int blocks) { importer_.autocast_depth += blocks; }
 
   void EnterBranch(const Argument& predicate, bool when) {
@@ -155,6 +158,8 @@ void BindImporter(nb::module_& module) {
       .def("add_unknown", &BoundImporter::AddUnknown)
       .def("set_last_use", &BoundImporter::SetLastUse)
       .def("set_position", &BoundImporter::SetPosition)
+      .def("track_tensors", &BoundImporter::TrackTensors)
+      .def("set_scope", &BoundImporter::SetScope)
       .def("add_autocast", &BoundImporter::AddAutocast)
       .def("enter_branch", &BoundImporter::EnterBranch)
       .def("leave_branch", &BoundImporter::LeaveBranch)

@@ -24,6 +24,7 @@ void BindOptions(nb::module_& module) {
   options.def(nb::init())
       .def_rw("only", &OptimizeOptions::only)
       .def_rw("disable", &OptimizeOptions::disable)
+      .def_rw("freeze", &OptimizeOptions::freeze)
       .def_rw("max_rewrites", &OptimizeOptions::max_rewrites);
   BindChoice(options, "numerics", &OptimizeOptions::numerics, Numerics::kLossy);
 

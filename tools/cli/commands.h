@@ -57,7 +57,6 @@ struct Rewritten {
   Graph graph;
   Fp8Report fp8 = {};
   Report report = {};
-  int64_t parameters_loaded = 0;
   double load_seconds = 0;
   double rewrite_seconds = 0;
 };
@@ -74,7 +73,6 @@ absl::StatusOr<Rewritten> LoadAndRewrite(const Flags& flags);
 absl::StatusOr<TensorMap> LoadInputs(const Flags& flags, const Graph& graph);
 // At the sizes of the inputs, or without any, at the example sizes.
 absl::Status FitSizes(Graph& graph, const TensorMap& inputs);
-int64_t CountParameters(const Graph& graph);
 void WarnOfRefusals(const Report& report);
 // Says what the user did not ask for: the device that `auto` took, and where a GPU falls back.
 void Announce(const Flags& flags, const PlanSummary& plan);

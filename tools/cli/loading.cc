@@ -26,10 +26,6 @@ class Stopwatch {
 
 }  // namespace
 
-int64_t CountParameters(const Graph& graph) {
-  return std::ranges::count(graph.inputs(), Input::Kind::kParameter, &Input::kind);
-}
-
 absl::StatusOr<Registry> LoadRegistry(const Flags& flags) {
   Registry registry = Registry::Builtin();
   if (flags.rule_files.empty()) return registry;
@@ -46,6 +42,8 @@ absl::StatusOr<Registry> LoadRegistry(const Flags& flags) {
 OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
   OptimizeOptions options = flags.optimize;
   options.evaluate_constants = FoldOnCpu(registry);
+  // Nobody can change a weight inside one run of the command.
+  options.freeze = true;
   return options;
 }
 
@@ -75,7 +73,6 @@ void WarnOfRefusals(const Report& report) {
 
 absl::Status RewriteLoaded(const Flags& flags, Rewritten& loaded) {
   ShowProgress(Cat("rewriting ", loaded.graph.num_nodes(), " nodes"));
-  loaded.parameters_loaded = CountParameters(loaded.graph);
   Stopwatch stopwatch;
   GO_ASSIGN_OR_RETURN(loaded.report,
                       Optimize(loaded.graph, loaded.registry, WithFolding(flags, loaded.registry)));

@@ -40,6 +40,7 @@ CLI::Validator NonEmptyPath() {
 void AddSharedFlags(CLI::App& app, Flags& flags) {
   constexpr int kMaxThreads = 1024;
   AddChoice(app, "--device", flags.run.device, Device::kReference, "Where to run");
+  app.add_flag("--freeze", flags.optimize.freeze, "Let opt fold parameters into constants");
   AddChoice(app, "--numerics", flags.optimize.numerics, Numerics::kLossy,
             "The weakest promise that a rule may make");
   app.add_option("--threads", flags.run.threads, "Threads for the cpu device")

@@ -57,16 +57,55 @@ void WarnOfWideProducts(const Graph& graph) {
                    "take their block scales, types or sizes on every GPU"));
 }
 
-absl::StatusOr<std::vector<FileContents>> EncodeOutput(const Graph& graph,
-                                                       const std::filesystem::path& path) {
-  const std::string extension = absl::AsciiStrToLower(path.extension().string());
-  if (extension != ".dot" && extension != ".svg") return EncodeGraph(graph, path);
-  std::vector drawing = {DrawGraph(graph, UniqueNames(graph))};
-  if (extension == ".svg") {
-    ShowProgress("drawing");
-    GO_ASSIGN_OR_RETURN(drawing, LayOut(drawing));
+int64_t CountParameters(const Graph& graph) {
+  return std::ranges::count(graph.inputs(), Input::Kind::kParameter, &Input::kind);
+}
+
+int64_t CountFolds(const Report& report) {
+  int64_t folds = 0;
+  for (const auto& [rule, count] : report.rules) folds += rule.starts_with("fold.") ? count : 0;
+  return folds;
+}
+
+// A graph that is only run may fold all its weights. One that is stored may yet be trained.
+absl::StatusOr<Graph> GraphToStore(const Flags& flags, Graph loaded, const Rewritten& rewritten,
+                                   std::vector<std::string>& notes) {
+  const int64_t parameters = CountParameters(loaded);
+  if (flags.optimize.freeze || flags.store_fp8_weights || CountFolds(rewritten.report) == 0) {
+    loaded = rewritten.graph;
+  } else {
+    OptimizeOptions options = WithFolding(flags, rewritten.registry);
+    options.freeze = false;
+    GO_ASSIGN_OR_RETURN(const Report report, Optimize(loaded, rewritten.registry, options));
+    if (const int64_t left = CountFolds(rewritten.report) - CountFolds(report); left > 0)
+      notes.push_back(
+          Cat("if the weights will never change, --freeze makes ", left, " more folds"));
   }
-  return std::vector<FileContents>{{path, {std::move(drawing[0])}}};
+  if (const int64_t folded = parameters - CountParameters(loaded); folded > 0)
+    notes.push_back(Cat(folded, " of the parameters became constants"));
+  return loaded;
+}
+
+absl::StatusOr<std::vector<FileContents>> EncodeOutput(const Flags& flags, Graph loaded,
+                                                       const Rewritten& rewritten,
+                                                       std::vector<std::string>& notes) {
+  const std::filesystem::path path = flags.output;
+  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  if (extension == ".dot" || extension == ".svg") {
+    std::vector drawing = {DrawGraph(rewritten.graph, UniqueNames(rewritten.graph))};
+    if (extension == ".svg") {
+      ShowProgress("drawing");
+      GO_ASSIGN_OR_RETURN(drawing, LayOut(drawing));
+    }
+    return std::vector<FileContents>{{path, {std::move(drawing[0])}}};
+  }
+  GO_ASSIGN_OR_RETURN(Graph graph, GraphToStore(flags, std::move(loaded), rewritten, notes));
+  if (!IsPt2Path(path)) return EncodeGraph(graph, path);
+  GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(graph, rewritten.registry));
+  WarnOfRefusals(lowered);
+  WarnOfWideProducts(graph);
+  GO_ASSIGN_OR_RETURN(Pieces archive, At(EncodePt2(graph, &notes), path.string()));
+  return std::vector<FileContents>{{path, std::move(archive)}};
 }
 
 }  // namespace
@@ -81,6 +120,7 @@ absl::Status Print(const Flags& flags) {
 
 absl::Status Opt(const Flags& flags) {
   GO_ASSIGN_OR_RETURN(Rewritten rewritten, Load(flags));
+  Graph loaded = flags.output.empty() ? Graph() : rewritten.graph;
   std::string page;
   if (flags.html.empty()) {
     GO_RETURN_IF_ERROR(RewriteLoaded(flags, rewritten));
@@ -89,23 +129,15 @@ absl::Status Opt(const Flags& flags) {
   }
   const std::string report = ReportJson(flags, rewritten);
   ShowProgress("writing");
-  if (IsPt2Path(flags.output)) {
-    GO_ASSIGN_OR_RETURN(const Report lowered, LowerFusedOps(rewritten.graph, rewritten.registry));
-    WarnOfRefusals(lowered);
-    WarnOfWideProducts(rewritten.graph);
-  }
+  std::vector<std::string> notes;
   std::vector<FileContents> files;
   if (!flags.output.empty()) {
-    GO_ASSIGN_OR_RETURN(files, EncodeOutput(rewritten.graph, flags.output));
+    GO_ASSIGN_OR_RETURN(files, EncodeOutput(flags, std::move(loaded), rewritten, notes));
   }
   if (!flags.report.empty()) files.push_back({flags.report, {report}});
   if (!flags.html.empty()) files.push_back({flags.html, {std::move(page)}});
   GO_RETURN_IF_ERROR(WriteFiles(files));
-  if (const int64_t folded = rewritten.parameters_loaded - CountParameters(rewritten.graph);
-      folded > 0 && !flags.output.empty())
-    WriteMessage(
-        Cat(folded,
-            " of the parameters became constants; to train or load them, pass --disable 'fold.*'"));
+  for (const std::string& note : notes) WriteMessage(note);
   PrintFp8(flags, rewritten.fp8);
   for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
   Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);

@@ -10,6 +10,8 @@ struct GraphInternals {
   static const std::vector<int64_t>& SymbolicSizes(const Graph& graph) {
     return graph.symbolic_sizes_;
   }
+  static auto& LineageOf(Graph& graph) { return graph.lineage_; }
+  static const auto& LineageOf(const Graph& graph) { return graph.lineage_; }
   // Equal for constants that are the SameValue().
   static size_t Hash(const Arg& constant) { return Graph::ContentHash()(constant); }
 };

@@ -31,11 +31,12 @@ absl::StatusOr<std::string> EncodeProto(const Graph& graph);
 absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops);
 
 bool IsPt2Path(const std::filesystem::path& path);
-// Shares the weights' bytes. Fused ops must have been lowered.
-absl::StatusOr<Pieces> EncodePt2(const Graph& graph);
-// The calls, layouts and signature that the file would have, as the JSON of its program. Its
-// "range_constraints" are in the order of SymbolsOf().
-absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph);
+// Shares the weights' bytes. Fused ops must have been lowered. `notes` get what a user should know
+// of how the program differs from the graph, or from the one that was read.
+absl::StatusOr<Pieces> EncodePt2(const Graph& graph, std::vector<std::string>* notes = nullptr);
+// The calls, layouts and signature that the file would have, as the JSON of its program.
+absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph,
+                                               std::vector<std::string>* notes = nullptr);
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops);
 
 namespace pt2 {

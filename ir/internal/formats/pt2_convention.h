@@ -49,4 +49,7 @@ void KeepConvention(const Convention& convention, Graph& graph);
 // CPU. Fails if the metadata does not fit the graph.
 absl::StatusOr<Convention> ConventionOf(const Graph& graph);
 
+// Whether it has parameters, and none of them requires a gradient.
+bool IsFrozen(const Graph& graph);
+
 }  // namespace graphopt

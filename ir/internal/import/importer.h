@@ -85,6 +85,13 @@ class Importer {
   // How many autocast blocks the next call is in.
   int autocast_depth = 0;
 
+  // If the graph has a Lineage, each tensor gets a label there: this prefix, and then its name.
+  std::string scope;
+  const std::string& KeyOf(ValueId tensor) const { return tensors_[tensor.index].key; }
+  // What the calls so far have written: storages, and a norm's running statistics with their keys.
+  const std::vector<Purifier::TensorId>& written() const { return written_; }
+  const std::vector<std::pair<ValueId, std::string>>& updated() const { return updated_; }
+
   // The rest come after every call, and in this order.
   absl::Status AddOutput(const Arg& arg);
   absl::Status AddMutation(ValueId input, ValueId tensor);
@@ -102,6 +109,7 @@ class Importer {
     bool is_input = false;
     bool is_scalar = false;
     int64_t last_use = INT64_MAX;
+    std::string key = {};
   };
   struct Branch {
     ValueId taken;
@@ -124,6 +132,7 @@ class Importer {
   absl::StatusOr<ValueId> Read(ValueId tensor);
   absl::StatusOr<Args> ReadAll(Args args);
   absl::Status Define(ValueId tensor, Purifier::TensorId id);
+  std::string Label(const std::string& name, ValueId value);
   absl::Status Write(ValueId tensor, ValueId value);
   absl::Status Store(Purifier::TensorId id, ValueId value);
   void SetSources(NodeId after, std::string_view source);
@@ -196,6 +205,8 @@ class Importer {
   std::map<Purifier::TensorId, std::set<Purifier::TensorId>> may_be_;
   // For a copy or its source: the symbols at whose value 1 the two would be one tensor.
   std::map<Purifier::TensorId, std::set<Symbol>> fragile_;
+  std::vector<Purifier::TensorId> written_;
+  std::vector<std::pair<ValueId, std::string>> updated_;
   int64_t position_ = 0;
   std::vector<Branch> branches_;
   std::vector<std::pair<ValueId, std::string>> assertions_;

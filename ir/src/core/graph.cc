@@ -5,6 +5,7 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/limits.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/internal/support/status.h"
@@ -127,6 +128,7 @@ absl::Status Graph::AddWriteBack(WriteBack write) {
 void Graph::ReplaceUses(ValueId from, ValueId to) {
   GO_CHECK(at(from).type == at(to).type);
   if (from == to) return;
+  if (lineage_) EditLineage(*this)->NoteReplacement(*this, from, to);
   while (const UseId use = first_use(from)) {
     UnlinkUse(use);
     LinkUse(use, to);

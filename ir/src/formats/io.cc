@@ -8,6 +8,7 @@
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/support/file.h"
 #include "ir/internal/support/out_of_memory.h"
+#include "ir/src/formats/native/stored_lineage.h"
 #include "ir/src/formats/native/weights_file.h"
 #include "ir/src/formats/thunder/trace.h"
 
@@ -94,6 +95,7 @@ absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
                                 std::shared_ptr<const OpTable> ops, const TensorMap& inputs) try {
   GO_ASSIGN_OR_RETURN(Graph graph, ReadGraphFile(path, {std::move(ops), inputs}));
   GO_RETURN_IF_ERROR(At(AttachWeights(graph, path), path.string()));
+  GO_RETURN_IF_ERROR(At(RestoreLineage(graph), path.string()));
   return graph;
 } catch (const std::bad_alloc&) {
   return OutOfMemory();
@@ -105,7 +107,8 @@ absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
                                                       const std::filesystem::path& path,
                                                       int64_t max_inline_bytes) {
   if (Extension(path) == ".graph" || Extension(path) == ".pb") {
-    return At(EncodeOwnFormat(graph, path, max_inline_bytes), path.string());
+    GO_ASSIGN_OR_RETURN(const Graph whole, At(WithStoredLineage(graph), path.string()));
+    return At(EncodeOwnFormat(whole, path, max_inline_bytes), path.string());
   }
   if (!IsPt2Path(path))
     return Unimplemented(path.string(), ": graphs can be written as .pb or .graph, or as .pt2");

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/ops/signature.h"
 
 namespace graphopt {
@@ -63,8 +64,18 @@ absl::Status Importer::Define(ValueId tensor, Purifier::TensorId id) {
   }
   if (graph_.name(value).empty()) graph_.SetName(value, entry.recorded.name);
   entry.id = id;
+  entry.key = Label(entry.recorded.name, value);
   roots_.emplace(purifier_.Root(id), tensor);
   return absl::OkStatus();
+}
+
+// A cond is handed back whole, so what is in its branches needs no label.
+std::string Importer::Label(const std::string& name, ValueId value) {
+  Lineage* lineage = branches_.empty() ? EditLineage(graph_) : nullptr;
+  if (lineage == nullptr) return "";
+  std::string key = scope + name;
+  lineage->Add(key, {value});
+  return key;
 }
 
 // As copy_ does, this casts and broadcasts.
@@ -87,6 +98,7 @@ absl::Status Importer::Write(ValueId tensor, ValueId value) {
 
 absl::Status Importer::Store(Purifier::TensorId id, ValueId value) {
   input_order_.NoteWrite(purifier_.Root(id));
+  written_.push_back(purifier_.Root(id));
   return purifier_.Write(id, value);
 }
 

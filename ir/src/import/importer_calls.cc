@@ -166,8 +166,11 @@ absl::Status Importer::ImportCall(const RecordedCall& call, const Spelling& spel
   // A dropout gives its operand only if it draws nothing.
   const bool aliases = self && graph_.op_def(node).pure && Aliases(spelling, call, self);
   if (spelling.writes_statistics && tensors[5] == true && tensors[3].is_value()) {
-    for (const int i : {3, 4})
+    for (const int i : {3, 4}) {
       GO_RETURN_IF_ERROR(Write(tensors[i].value(), graph_.result(node, i)));
+      const std::string name = Cat(call.has_result() ? recorded(call.results[0]).name : "", "=", i);
+      updated_.emplace_back(tensors[i].value(), Label(name, graph_.result(node, i)));
+    }
   }
   if (!spelling.in_place) {
     GO_RETURN_IF_ERROR(DefineResults(spelling, call, node,

@@ -207,7 +207,7 @@ class Driver final : private Rewriter::Listener {
   Graph& graph_;
   const OptimizeOptions& options_;
   const int64_t loop_limit_;
-  Rewriter rewriter_{graph_, *this, options_.evaluate_constants};
+  Rewriter rewriter_{graph_, *this, options_.evaluate_constants, options_.freeze};
   std::vector<const Rule*> active_;
   const RuleIndex* index_ = nullptr;
   std::vector<int64_t> fired_;  // by entry of the index

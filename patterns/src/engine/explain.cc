@@ -38,7 +38,7 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::s
   }
 
   Deaf listener;
-  Rewriter rewriter(graph, listener, options.evaluate_constants);
+  Rewriter rewriter(graph, listener, options.evaluate_constants, options.freeze);
   std::vector<std::pair<int, Explanation::Site>> misses;
   for (const NodeId node : graph.nodes()) {
     if (!wanted[graph.op(node).index]) continue;

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "ir/internal/formats/pt2_convention.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 
@@ -35,7 +36,7 @@ bool WidensFp8(const Graph& graph, NodeId node) {
 bool Folder::IsFixedWeight(ValueId value) const {
   const Input& input = *graph_.input(value);
   if (!input.data || graph_.IsWritten(value)) return false;
-  if (!training_) training_ = IsForTraining(graph_);
+  if (!training_) training_ = IsForTraining(graph_) || (!freeze_ && !IsFrozen(graph_));
   return input.kind == Input::Kind::kConstant || training_ == false;
 }
 

@@ -19,8 +19,8 @@ class Folder {
   // time.
   static constexpr size_t kMaxNodes = 24;
 
-  Folder(Graph& graph, const ConstantEvaluator& evaluate, size_t max_nodes = kMaxNodes)
-      : graph_(graph), evaluate_(evaluate), max_nodes_(max_nodes) {}
+  Folder(Graph& graph, const ConstantEvaluator& evaluate, bool freeze, size_t max_nodes = kMaxNodes)
+      : graph_(graph), evaluate_(evaluate), freeze_(freeze), max_nodes_(max_nodes) {}
 
   // Whether a few nodes compute the value from nothing but weights that will never change.
   bool IsConstant(ValueId value) const { return ConeOf(value).has_value(); }
@@ -49,6 +49,7 @@ class Folder {
 
   Graph& graph_;
   const ConstantEvaluator& evaluate_;
+  bool freeze_;
   size_t max_nodes_;
   mutable std::optional<bool> training_;
   int64_t bytes_spent_ = 0;

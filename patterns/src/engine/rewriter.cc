@@ -269,7 +269,12 @@ void Rewriter::Commit() {
     for (const NodeId node : added_) graph_.SetOrigin(node, {sources, rule_->info.name});
   }
   listener_.WillRewrite({rule_->info, matcher_.nodes(), added_});
-  for (const auto [from, to] : replacements_) ReplaceUses(from, to);
+  const bool only_lowers = rule_->info.phases == std::vector{Phase::kLower};
+  Change change = rule_->info.respells || only_lowers ? Change::kNone : Change::kImproved;
+  if (const Lineage* lineage = LineageOf(graph_)) {
+    for (const NodeId node : matcher_.nodes()) change = std::max(change, lineage->ChangeOf(node));
+  }
+  for (const auto [from, to] : replacements_) ReplaceUses(from, to, change);
   for (const NodeId node : std::views::reverse(added_)) {
     for (int i = 0; i < graph_.num_operands(node); ++i)
       users_.NoteUse(node, graph_.operand(node, i));
@@ -279,7 +284,7 @@ void Rewriter::Commit() {
   for (const NodeId node : matcher_.roots()) EraseIfDead(node);
 }
 
-void Rewriter::ReplaceUses(ValueId from, ValueId to) {
+void Rewriter::ReplaceUses(ValueId from, ValueId to, Change change) {
   for (UseId use = graph_.first_use(from); use; use = graph_.next_use(use)) {
     const NodeId user = graph_.user(use);
     if (!user) continue;
@@ -287,7 +292,10 @@ void Rewriter::ReplaceUses(ValueId from, ValueId to) {
     users_.NoteUse(user, to);
     listener_.NodeChanged(user);
   }
+  Lineage* lineage = EditLineage(graph_);
+  if (lineage != nullptr) lineage->cause = change;
   graph_.ReplaceUses(from, to);
+  if (lineage != nullptr) lineage->cause = Change::kRequired;
 }
 
 void Rewriter::EraseIfDead(NodeId node) {
@@ -309,7 +317,7 @@ void Rewriter::MergeTwin(NodeId node) {
   if (!twin) return;
   if (graph_.ComesBefore(twin, node)) std::swap(twin, node);
   for (int i = 0; i < graph_.num_results(node); ++i)
-    ReplaceUses(graph_.result(twin, i), graph_.result(node, i));
+    ReplaceUses(graph_.result(twin, i), graph_.result(node, i), Change::kNone);
   EraseIfDead(twin);
   // It may have more twins, and results that had no use may now match a root.
   listener_.NodeMerged(node);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graphopt/patterns/optimize.h"
+#include "ir/internal/core/lineage.h"
 #include "patterns/src/engine/dependence.h"
 #include "patterns/src/engine/evaluator.h"
 #include "patterns/src/engine/folder.h"
@@ -29,8 +30,8 @@ class Rewriter final : public FoldingMatch {
     virtual void WillRewrite(const Rewrite& rewrite) = 0;
   };
 
-  Rewriter(Graph& graph, Listener& listener, const ConstantEvaluator& evaluate)
-      : graph_(graph), listener_(listener), folder_(graph, evaluate) {}
+  Rewriter(Graph& graph, Listener& listener, const ConstantEvaluator& evaluate, bool freeze)
+      : graph_(graph), listener_(listener), folder_(graph, evaluate, freeze) {}
 
   Folder& folder() const override { return folder_; }
 
@@ -75,7 +76,7 @@ class Rewriter final : public FoldingMatch {
   absl::Status PairWithRoots(const Args& values);
   absl::Status RestoreOrder();
   void Commit();
-  void ReplaceUses(ValueId from, ValueId to);
+  void ReplaceUses(ValueId from, ValueId to, Change change);
   std::string Sources() const;
   std::string Label(ValueId value) const;
 

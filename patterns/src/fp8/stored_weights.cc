@@ -33,7 +33,7 @@ bool IsRead(const Graph& graph, const Folder& folder, ValueId constant) {
 }  // namespace
 
 absl::StatusOr<int64_t> StoreFp8Weights(Graph& graph, const ConstantEvaluator& evaluate) {
-  Folder folder(graph, evaluate, kMaxCastNodes);
+  Folder folder(graph, evaluate, true, kMaxCastNodes);
   std::vector<ValueId> constants;
   std::set<ValueId> quantized;
   for (const NodeId node : graph.nodes()) {

@@ -189,13 +189,15 @@ absl::Status RuleParser::ParseRuleHead(RuleInfo& info) {
     return lexer_.Error(name, "lowering rules always run, so they cannot be lossy");
   }
   while (!lexer_.Accept("{")) {
-    if (lexer_.Accept("shared")) {
+    if (lexer_.Accept("respells")) {
+      info.respells = true;
+    } else if (lexer_.Accept("shared")) {
       info.shared = true;
     } else if (lexer_.Accept("priority")) {
       GO_ASSIGN_OR_RETURN(const int64_t priority, lexer_.ExpectInteger());
       info.priority = static_cast<int>(std::clamp<int64_t>(priority, INT32_MIN, INT32_MAX));
     } else {
-      return lexer_.Expected("'shared', 'priority' or '{'");
+      return lexer_.Expected("'shared', 'respells', 'priority' or '{'");
     }
   }
   return absl::OkStatus();

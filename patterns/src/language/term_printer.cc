@@ -62,9 +62,10 @@ class TermPrinter {
 
 std::string RuleText(const RuleInfo& info, const Terms& search, const Terms& replace) {
   TermPrinter printer;
-  std::string text = Cat("phase ", Join(info.phases), "\nrule ", SpellName(info.name), " ",
-                         info.numerics, info.shared ? " shared" : "", " priority ", info.priority,
-                         " {\n  match ", printer.Patterns(search), "\n");
+  std::string text =
+      Cat("phase ", Join(info.phases), "\nrule ", SpellName(info.name), " ", info.numerics,
+          info.shared ? " shared" : "", info.respells ? " respells" : "", " priority ",
+          info.priority, " {\n  match ", printer.Patterns(search), "\n");
   Append(text, printer.Replacement(replace), "\n}");
   return text;
 }

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,10 @@ class _Name(str):
 class Building:
     """`symbols` has graphopt's size for each symbol of the program, by its name there."""
 
-    def __init__(self, symbols: Mapping[str, int]) -> None:
+    def __init__(
+        self, symbols: Mapping[str, int], read_meta: Callable[[Json], dict[str, Any]]
+    ) -> None:
+        self._read_meta = read_meta
         self._fakes = Fakes(torch.device("cpu"))
         self._env: Any = self._fakes.mode.shape_env
         self._symbols = symbols
@@ -57,13 +60,15 @@ class Building:
             bodies[held["name"]] = self.module(held["graph"])
             return graph.get_attr(held["name"])
 
-        def add_items(node: Node, results: Any) -> None:
-            node.meta["nn_module_stack"] = {}
+        def add_items(node: Node, results: Any, meta: Mapping[str, Any]) -> None:
+            node.meta |= {"nn_module_stack": {}, **meta}
             if isinstance(results, _Name):
                 nodes[results] = node
             for i, item in enumerate(results if isinstance(results, list) else ()):
                 if isinstance(item, list | _Name):
-                    add_items(emitter.item(node, i, item if isinstance(item, str) else None), item)
+                    add_items(
+                        emitter.item(node, i, item if isinstance(item, str) else None), item, meta
+                    )
 
         for i, given in enumerate(stored_graph["inputs"]):
             held = stored.read_argument(given, _Name)
@@ -88,7 +93,7 @@ class Building:
                 value = self._values(stored_graph, results)
                 node = emitter.add(target, args, kwargs, value, name and str(name))
             self._bind_unbacked(node)
-            add_items(node, results)
+            add_items(node, results, self._read_meta(call["metadata"]))
             if target is torch.ops.aten._assert_scalar.default and isinstance(args[0], Node):
                 # Whoever traces the program again may need what it asserts.
                 torch._check(args[0].meta["val"])

@@ -83,6 +83,7 @@ class Importing:
         # The importer's tensor for a node, a list for one with several results, or a constant None.
         self._held: dict[Node, Any] = {}
         self._last_uses: dict[int, int] = {}
+        self._scope = ""
         # The symbols that some tensor has in its shape so far. The others are values of tensors.
         self._sized: set[sympy.Symbol] = set()
 
@@ -116,6 +117,10 @@ class Importing:
         args = [("self", "value", tensor)]
         self._held[node] = self._importer.add_number("_operator.pos", args, "", dtype, "")
         return "number"
+
+    def track_tensors(self) -> None:
+        """Comes first, for a program that may be handed back."""
+        self._importer.track_tensors()
 
     def add_same_input(self, node: Node, first: Node) -> None:
         self._hold(node, self._held[first])
@@ -183,7 +188,11 @@ class Importing:
             blocks = int(target == _AUTOCAST and node.args[2])
             self._importer.add_autocast(blocks)
             body, *operands = node.args[_WRAPPERS[target] :]
+            outer, self._scope = self._scope, f"{self._scope}{body.target}/"
+            self._importer.set_scope(self._scope)
             results = [self._held.get(result) for result in self._inline(body, operands)]
+            self._scope = outer
+            self._importer.set_scope(outer)
             self._importer.add_autocast(-blocks)
             self._hold(node, results if isinstance(value, list | tuple | None) else results[0])
         elif type(value) in _DTYPES:

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,16 @@ from graphopt._fx.calls import value_of
 from graphopt._fx.importing import Importing
 from graphopt._signature import kind_key
 from graphopt._torch.arrays import TorchArrays, check_plain
-from graphopt._torch.saving import add_missing_dtypes
+from graphopt._torch.saving import add_missing_dtypes, program_text
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 # For each input that is no user's: PyTorch's word for its kind, its qualified name, whether it is
 # persistent, and the tensor.
 _Weights = Mapping[Node, tuple[str, str, bool, Any]]
+_Reading = tuple[_core.Graph, Borrowed, Callable[[], str | None] | None]
 
 
-def read(program: Any, example_inputs: Sequence[Any] | None) -> tuple[_core.Graph, Borrowed]:
+def read(program: Any, example_inputs: Sequence[Any] | None) -> _Reading:
     add_missing_dtypes()
     if isinstance(program, ExportedProgram):
         if example_inputs is not None:
@@ -45,7 +46,7 @@ def read(program: Any, example_inputs: Sequence[Any] | None) -> tuple[_core.Grap
         raise InvalidError(
             f"'{node.name}' is not an ATen op with meta['val'], so example_inputs are needed"
         )
-    return _read_module(program)
+    return *_read_module(program), None
 
 
 def _needs_tracing(module: GraphModule) -> Node | None:
@@ -153,7 +154,7 @@ def _import(
     return draft.graph(), Borrowed.of({target: x for _, target, _, x in weights.values()})
 
 
-def _read_exported(exported: ExportedProgram) -> tuple[_core.Graph, Borrowed]:
+def _read_exported(exported: ExportedProgram) -> _Reading:
     graph, signature = exported.graph, exported.graph_signature
     known = {**exported.state_dict, **exported.constants}
     weights = {}
@@ -173,7 +174,8 @@ def _read_exported(exported: ExportedProgram) -> tuple[_core.Graph, Borrowed]:
     )
     guards = getattr(exported, "_guards_code", None) or ()
     importing = Importing(graph.nodes, exported.range_constraints)
-    return _import(importing, graph, weights, guards, outputs, convention)
+    importing.track_tensors()
+    return *_import(importing, graph, weights, guards, outputs, convention), program_text(exported)
 
 
 def _read_module(module: GraphModule) -> tuple[_core.Graph, Borrowed]:

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch._export.verifier import load_verifier
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import ExportedProgram
 from torch.export import graph_signature as specs
 from torch.fx import Node
-from torch.utils._pytree import treespec_loads
 
 from graphopt import _core
 from graphopt._fx.building import Building
 from graphopt._fx.stored import Json
 from graphopt._signature import Signature, Slot
-from graphopt._torch.saving import add_missing_dtypes
+from graphopt._torch.saving import add_missing_dtypes, read_meta, read_modules
 
 _aten = torch.ops.aten
 _INPUT_KINDS = {
@@ -30,25 +29,31 @@ _NUMBERS = {
 }
 
 
-def write(graph: _core.Graph, rules: _core.Registry, signature: Signature) -> ExportedProgram:
+def write(
+    graph: _core.Graph, rules: _core.Registry, signature: Signature
+) -> tuple[ExportedProgram, list[str]]:
+    """Also gives the notes."""
     add_missing_dtypes()
-    text, symbols, weights = graph.describe(rules)
+    text, symbols, weights, notes = graph.describe(rules)
     program = json.loads(text)
     stored = program["graph_module"]
     inputs, outputs = (
         [next(iter(spec.items())) for spec in stored["signature"][key]]
         for key in ("input_specs", "output_specs")
     )
-    building = Building(dict(zip(program["range_constraints"], symbols, strict=True)))
+    # A symbol's name may have gained an ending in the graph, or a start in the program.
+    spelled = {n: size for name, size in symbols.items() for n in (name.rstrip("_"), f"s_{name}")}
+    building = Building(spelled | symbols, read_meta)
     module = building.module(stored["graph"], [spec.get("name", "") for _, spec in inputs])
     given = list(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     passed = [node for node, (kind, _) in given if kind not in _INPUT_KINDS]
     for node, slot in zip(passed, signature.slots, strict=True):
         if slot.is_number:
             _take_number(node, slot)
-    module.meta = {key: json.loads(held) for key, held in stored["metadata"].items()}
+    module.meta = {key: json.loads(held) for key, held in stored.get("metadata", {}).items()}
     module.meta["treespec_namedtuple_fields"] = {
-        name: held["field_names"] for name, held in stored["treespec_namedtuple_fields"].items()
+        name: held["field_names"]
+        for name, held in stored.get("treespec_namedtuple_fields", {}).items()
     }
 
     input_specs = [
@@ -65,22 +70,16 @@ def write(graph: _core.Graph, rules: _core.Registry, signature: Signature) -> Ex
         for arg, (kind, spec) in zip(module.graph.output_node().args[0], outputs, strict=True)
     ]
     state, constants = _weights(input_specs, [node.meta["val"] for node, _ in given], weights)
-    call = stored["module_call_graph"][0]["signature"]
-    nesting = (treespec_loads(call[key]) for key in ("in_spec", "out_spec"))
     return ExportedProgram(
         root=module,
         graph=module.graph,
         graph_signature=specs.ExportGraphSignature(input_specs, output_specs),
         state_dict=state,
         range_constraints=building.ranges(),
-        module_call_graph=[
-            ModuleCallEntry(
-                "", ModuleCallSignature([], [], *nesting, call["forward_arg_names"] or None)
-            )
-        ],
+        module_call_graph=read_modules(stored["module_call_graph"]),
         constants=constants,
         verifiers=[*map(load_verifier, program["verifiers"])],
-    )
+    ), notes
 
 
 def _target(spec: Json) -> str | None:

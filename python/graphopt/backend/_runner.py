@@ -79,7 +79,7 @@ def compile_module(
     work = Work(nodes=sum(map(_is_counted, module.graph.nodes)))
     view, plans = division.recording.draft, None
     if division.computed:
-        graph = graphopt.optimize(graphopt.Graph(view.graph()), **options.rewriting)
+        graph = graphopt.optimize(graphopt.Graph(view.graph()), **options.rewriting, freeze=True)
         assert graph.report is not None
         view, work.rules = _core.Draft(graph._core), Counter(graph.report.rules)
         targets = [view.unknown_call(n)[0] for n in view.nodes() if view.op(n) == "graphopt.opaque"]

@@ -5,6 +5,7 @@
 
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/core/graph_internals.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/ops/opaque.h"
 #include "patterns/internal/driver.h"
 #include "runtime/internal/plan_limits.h"
@@ -59,6 +60,7 @@ absl::StatusOr<Graph> Sized(const Graph& graph, const SizeBindings& sizes) {
 
 absl::StatusOr<Graph> Lowered(Graph graph, const Registry& registry, Device device, bool has_host) {
   GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
+  DropLineage(graph);
   GO_RETURN_IF_ERROR(DefineDraws(graph));
   // The reference device lowers only what it must, so that it is no party to what it checks.
   if (device == Device::kReference) {

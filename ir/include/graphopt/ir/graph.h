@@ -19,6 +19,8 @@
 
 namespace graphopt {
 
+class Lineage;
+
 struct Input {
   // A kFixed input is a Python constant that was fixed at export. It has no value in the graph.
   enum class Kind : uint8_t { kUser, kParameter, kBuffer, kConstant, kFixed };
@@ -235,6 +237,7 @@ class Graph {
   std::vector<std::pair<Slot, Ints>> outputs_;
   std::map<int, Slot> write_backs_;
   std::map<std::string, std::string> metadata_;
+  std::shared_ptr<Lineage> lineage_;
 
   std::deque<std::string> strings_;
   std::vector<uint32_t> value_names_;

@@ -1,6 +1,7 @@
 // The signature of the program that torch.export.save writes: its inputs, guards and outputs.
 #include <utility>
 
+#include "ir/internal/core/lineage.h"
 #include "ir/src/formats/pt2/pt2_reader.h"
 #include "ir/src/formats/pt2/pt2_values.h"
 
@@ -47,6 +48,7 @@ Convention NestingOf(const Json& module) {
 }  // namespace
 
 absl::StatusOr<Graph> Pt2Reader::Run() {
+  StartLineage(graph_);
   const Json program = archive_.program();
   const Json module = program["graph_module"];
   GO_RETURN_IF_ERROR(sizes_.Declare(program));
@@ -60,6 +62,7 @@ absl::StatusOr<Graph> Pt2Reader::Run() {
     GO_RETURN_IF_ERROR(importer_.AddInputGuard(text, sizes_.symbols()));
   }
   GO_RETURN_IF_ERROR(ReadNodes(0));
+  NoteNames();
   GO_ASSIGN_OR_RETURN(const auto outputs,
                       Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
   for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));
@@ -84,6 +87,18 @@ absl::Status Pt2Reader::EnterGraph(const Json& graph) {
   return absl::OkStatus();
 }
 
+void Pt2Reader::NoteNames() {
+  if (reading_ == nullptr) return;
+  auto& names = reading_->names[scope_.graph.raw()];
+  for (const auto& [name, meaning] : scope_.names) {
+    if (!meaning.is_value() || importer_.KeyOf(meaning.value()).empty()) continue;
+    const ValueId tensor = meaning.value();
+    names[std::string(name)] = tensor.index;
+    reading_->tensors[tensor.index] = {importer_.recorded(tensor), importer_.KeyOf(tensor),
+                                       importer_.StorageOf(tensor).index};
+  }
+}
+
 absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
   if (spec.key() == "user_input" && !recorded["as_tensor"] &&
       recorded.Choice().value_or(recorded)["as_name"]) {
@@ -104,7 +119,7 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
                         At(archive_.ReadWeight(input.target), "weight '", input.target, "'"));
     input.data = weight.data;
     storage = weight.storage;
-    importer_.SetOffset(arg.value(), weight.offset);
+    if (weight.data) importer_.SetOffset(arg.value(), weight.offset);
   }
   inputs_.insert(arg.value());
   const bool requires_grad = requiring_grad_.contains(arg.value());
@@ -121,7 +136,13 @@ absl::Status Pt2Reader::ReadOutput(const Json& spec, const Json& recorded) {
 }
 
 absl::StatusOr<Graph> ReadProgram(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops) {
-  return Pt2Reader(archive, std::move(ops)).Run();
+  return Pt2Reader(archive, std::move(ops), nullptr).Run();
+}
+
+absl::StatusOr<Pt2Reading> Reread(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops) {
+  Pt2Reading reading{Graph(ops)};
+  GO_ASSIGN_OR_RETURN(reading.graph, Pt2Reader(archive, std::move(ops), &reading).Run());
+  return reading;
 }
 
 }  // namespace graphopt

@@ -4,8 +4,10 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/formats.h"
 #include "ir/src/formats/pt2/pickle.h"
 #include "ir/src/formats/pt2/pt2_values.h"
@@ -43,6 +45,16 @@ class TorchZip {
       return true;
     }
     return false;
+  }
+
+  // The files below the root.
+  std::vector<std::string> Members() const {
+    std::vector<std::string> members;
+    for (const std::string& name : zip_.Names()) {
+      if (name.starts_with(root_) && !name.ends_with('/'))
+        members.push_back(name.substr(root_.size()));
+    }
+    return members;
   }
 
   std::string Place(std::string_view member) const { return Cat(place_, root_, member); }
@@ -146,10 +158,15 @@ class ConfiguredWeights final : public Weights {
  public:
   ConfiguredWeights(TorchZip& zip, std::string folder) : zip_(zip), folder_(std::move(folder)) {}
 
-  absl::Status Open(std::string_view config) {
+  // Adds the members that it is made of to `own`.
+  absl::Status Open(std::string_view config, std::set<std::string>& own) {
     GO_ASSIGN_OR_RETURN(const Json root, zip_.ReadJson(Cat(folder_, config), document_));
     GO_ASSIGN_OR_RETURN(const std::vector<Json> entries, root["config"].Items());
-    for (const Json& entry : entries) entries_.emplace(entry.key(), entry);
+    own.insert(Cat(folder_, config));
+    for (const Json& entry : entries) {
+      entries_.emplace(entry.key(), entry);
+      own.insert(Cat(folder_, entry["path_name"].String().value_or("")));
+    }
     return absl::OkStatus();
   }
 
@@ -207,6 +224,20 @@ class Archive final : public Pt2Archive {
     return Invalid("the archive has no data for it");
   }
 
+  // The members get the paths that the newest layout has for them.
+  absl::Status Keep(Lineage& lineage) const {
+    GO_ASSIGN_OR_RETURN(lineage.program, zip_.Read(program_member_));
+    constexpr std::string_view kOldExtras = "extra_files/";
+    for (const std::string& member : zip_.Members()) {
+      if (own_.contains(member)) continue;
+      std::string path = member;
+      if (member == "serialized_example_inputs.pt") path = "data/sample_inputs/model.pt";
+      if (member.starts_with(kOldExtras)) path = "extra/" + member.substr(kOldExtras.size());
+      GO_ASSIGN_OR_RETURN(lineage.files[path], zip_.Read(member));
+    }
+    return absl::OkStatus();
+  }
+
  private:
   absl::Status CheckArchiveVersion() {
     constexpr std::string_view kMember = "archive_version";
@@ -218,6 +249,7 @@ class Archive final : public Pt2Archive {
   }
 
   absl::Status OpenProgram(std::string_view member) {
+    own_.emplace(program_member_ = member);
     GO_ASSIGN_OR_RETURN(program_, zip_.ReadJson(member, document_));
     GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
     if (major == kSchemaMajor) return absl::OkStatus();
@@ -226,6 +258,7 @@ class Archive final : public Pt2Archive {
   }
 
   absl::Status OpenPickle(std::string_view member) {
+    own_.emplace(member);
     auto weights = std::make_unique<PickledWeights>();
     GO_RETURN_IF_ERROR(weights->Open(zip_, member));
     weights_.push_back(std::move(weights));
@@ -235,7 +268,7 @@ class Archive final : public Pt2Archive {
   absl::Status OpenFolder(const std::string& folder, std::string_view config) {
     if (zip_.Has(folder + "model.pt")) return OpenPickle(folder + "model.pt");
     auto weights = std::make_unique<ConfiguredWeights>(zip_, folder);
-    GO_RETURN_IF_ERROR(weights->Open(config));
+    GO_RETURN_IF_ERROR(weights->Open(config, own_));
     weights_.push_back(std::move(weights));
     return absl::OkStatus();
   }
@@ -244,6 +277,10 @@ class Archive final : public Pt2Archive {
   JsonDocument document_;
   Json program_{nullptr};
   std::vector<std::unique_ptr<Weights>> weights_;
+  std::string program_member_;
+  // The members that a writer makes anew.
+  std::set<std::string> own_ = {"archive_format", "archive_version", "byteorder",
+                                "version",        ".data/version",   ".data/serialization_id"};
 };
 
 }  // namespace
@@ -254,7 +291,9 @@ absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTabl
   GO_ASSIGN_OR_RETURN(TorchZip zip, TorchZip::Open(bytes, "", budgets));
   Archive archive(std::move(zip));
   GO_RETURN_IF_ERROR(archive.Open());
-  return ReadProgram(archive, std::move(ops));
+  GO_ASSIGN_OR_RETURN(Graph graph, ReadProgram(archive, std::move(ops)));
+  GO_RETURN_IF_ERROR(archive.Keep(*EditLineage(graph)));
+  return graph;
 }
 
 }  // namespace graphopt

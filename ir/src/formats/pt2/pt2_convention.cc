@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -36,6 +37,11 @@ std::vector<std::string> SplitAtCommas(const std::string& text) {
 std::string Lookup(const Graph& graph, const std::string& key, std::string_view usual = "") {
   const auto found = graph.metadata().find(key);
   return found == graph.metadata().end() ? std::string(usual) : found->second;
+}
+
+bool RequiresGrad(const Graph& graph, const Input& input) {
+  const std::string said = Lookup(graph, InputKey(input, "requires_grad"));
+  return said.empty() ? RequiresGradByDefault(graph, input) : said == "true";
 }
 
 std::string TreeNode(std::string_view type, std::string_view context, std::string_view children) {
@@ -144,6 +150,14 @@ void KeepConvention(const Convention& convention, Graph& graph) {
   }
 }
 
+bool IsFrozen(const Graph& graph) {
+  auto parameters = graph.inputs() | std::views::filter([](const Input& input) {
+                      return input.kind == Input::Kind::kParameter;
+                    });
+  const auto is_trained = [&](const Input& input) { return RequiresGrad(graph, input); };
+  return !parameters.empty() && std::ranges::none_of(parameters, is_trained);
+}
+
 absl::StatusOr<Convention> ConventionOf(const Graph& graph) {
   Convention convention;
   GO_RETURN_IF_ERROR(ReadNesting(graph, convention));
@@ -159,11 +173,9 @@ absl::StatusOr<Convention> ConventionOf(const Graph& graph) {
     const auto index = static_cast<int>(convention.inputs.size());
     const auto twin = inputs.find(Lookup(graph, InputKey(input, "tied_to")));
     const bool tied = twin != inputs.end() && StillTied(input, graph.inputs()[twin->second]);
-    const std::string requires_grad = Lookup(graph, InputKey(input, "requires_grad"));
-    convention.inputs.push_back(
-        {Lookup(graph, InputKey(input, "device"), convention.device),
-         requires_grad.empty() ? RequiresGradByDefault(graph, input) : requires_grad == "true",
-         tied ? convention.inputs[twin->second].tied_to : index});
+    convention.inputs.push_back({Lookup(graph, InputKey(input, "device"), convention.device),
+                                 RequiresGrad(graph, input),
+                                 tied ? convention.inputs[twin->second].tied_to : index});
     if (input.value) inputs[input.name] = index;
   }
 

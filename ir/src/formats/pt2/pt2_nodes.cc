@@ -167,6 +167,17 @@ absl::Status Pt2Reader::ReadNode(const Json& node, RecordedCall& call, int depth
   return absl::IsUnimplemented(refusal) ? ReadUnknown(node, call, refusal) : refusal;
 }
 
+// The others say how far the graph and the importer's lists had come before the call.
+void Pt2Reader::NoteCall(const Json& node, NodeId after, size_t written, size_t updated) {
+  Pt2Reading::Call& call = reading_->calls[node.raw()];
+  for (NodeId made = graph_.last(); made != after; made = graph_.previous(made))
+    call.nodes.push_back(made);
+  for (const Purifier::TensorId storage : std::span(importer_.written()).subspan(written))
+    call.written.push_back(storage.index);
+  for (const auto& [tensor, key] : std::span(importer_.updated()).subspan(updated))
+    call.updated.emplace_back(tensor.index, key);
+}
+
 absl::Status Pt2Reader::ReadNodes(int depth) {
   GO_ASSIGN_OR_RETURN(const std::vector<Json> nodes, scope_.graph["nodes"].Items());
   int64_t position = 0;
@@ -174,8 +185,12 @@ absl::Status Pt2Reader::ReadNodes(int depth) {
     RecordedCall call;
     GO_ASSIGN_OR_RETURN(call.target, node["target"].String());
     call.source = SourceLine(node["metadata"]["stack_trace"].String().value_or(""));
+    const NodeId last = graph_.last();
+    const size_t written = importer_.written().size();
+    const size_t updated = importer_.updated().size();
     GO_RETURN_IF_ERROR(At(ReadNode(node, call, depth), call.target,
                           call.source.empty() ? "" : " at ", call.source));
+    if (reading_ != nullptr) NoteCall(node, last, written, updated);
     if (depth == 0) importer_.SetPosition(++position);
   }
   return absl::OkStatus();

@@ -8,15 +8,16 @@
 #include <vector>
 
 #include "ir/internal/formats/program_importer.h"
-#include "ir/src/formats/pt2/pt2_archive.h"
+#include "ir/src/formats/pt2/pt2_reading.h"
 #include "ir/src/formats/pt2/pt2_sizes.h"
 
 namespace graphopt {
 
 class Pt2Reader {
  public:
-  Pt2Reader(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops)
-      : archive_(archive), graph_(std::move(ops)) {}
+  // It fills in all of `reading` but the graph, unless that is null.
+  Pt2Reader(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops, Pt2Reading* reading)
+      : archive_(archive), reading_(reading), graph_(std::move(ops)) {}
 
   absl::StatusOr<Graph> Run();
 
@@ -30,6 +31,7 @@ class Pt2Reader {
 
   // pt2.cc
   absl::Status EnterGraph(const Json& graph);
+  void NoteNames();
   absl::Status ReadInput(const Json& spec, const Json& recorded);
   absl::Status ReadOutput(const Json& spec, const Json& recorded);
 
@@ -39,6 +41,7 @@ class Pt2Reader {
   absl::StatusOr<Arg> ReadArg(const Json& arg) const;
   absl::StatusOr<Arg> ReadList(const Json& list) const;
   absl::Status ReadNodes(int depth);
+  void NoteCall(const Json& node, NodeId after, size_t written, size_t updated);
   absl::Status ReadNode(const Json& node, RecordedCall& call, int depth);
   absl::Status ReadArguments(const Json& node, RecordedCall& call) const;
   absl::Status ReadResults(const Json& node, RecordedCall& call) const;
@@ -55,6 +58,7 @@ class Pt2Reader {
   absl::Status NoteLastUses();
 
   const Pt2Archive& archive_;
+  Pt2Reading* reading_;
   Graph graph_;
   ProgramImporter importer_{graph_};
   Pt2Sizes sizes_;

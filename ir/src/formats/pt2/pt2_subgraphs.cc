@@ -58,6 +58,7 @@ absl::StatusOr<Args> Pt2Reader::Inline(const Json& graph, const Args& operands, 
   for (const Json& output : outputs) {
     GO_ASSIGN_OR_RETURN(results.emplace_back(), ReadArg(output));
   }
+  NoteNames();
   scope_ = std::move(outer);
   return results;
 }
@@ -90,8 +91,11 @@ absl::Status Pt2Reader::ReadWrapper(const Json& node, bool autocast, int depth) 
   // The recorded types show what autocast did, so one that is switched off inside needs no care.
   const int enabled = autocast && inputs[2]["arg"]["as_bool"].Bool().value_or(true) ? 1 : 0;
   importer_.autocast_depth += enabled;
-  GO_ASSIGN_OR_RETURN(const Args results,
-                      Inline(inputs[position]["arg"]["as_graph"]["graph"], operands, depth));
+  const Json body = inputs[position]["arg"]["as_graph"];
+  const std::string outer = importer_.scope;
+  Append(importer_.scope, body["name"].String().value_or(""), "/");
+  GO_ASSIGN_OR_RETURN(const Args results, Inline(body["graph"], operands, depth));
+  importer_.scope = outer;
   importer_.autocast_depth -= enabled;
   return NameResults(node, results);
 }

@@ -38,6 +38,9 @@ struct OptimizeOptions {
   // With one, fold.constants computes what depends only on weights that no run writes. The results
   // become constant inputs, and the parameters and constants that this leaves unused are removed.
   ConstantEvaluator evaluate_constants = nullptr;
+  // Nobody will train or load the weights. Without this, parameters and buffers are folded only if
+  // there are parameters, and none requires a gradient.
+  bool freeze = false;
 };
 
 struct Report {

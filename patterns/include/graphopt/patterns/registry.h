@@ -35,6 +35,8 @@ struct RuleInfo {
   int priority = 0;
   // Whether the pattern's inner nodes may have users outside the match.
   bool shared = false;
+  // It only picks a spelling for other rules or for a plan, so a written program is left as it was.
+  bool respells = false;
   // Set by the registry: "file:line:column", and the rule in the rule language.
   std::string place = {};
   std::string text = {};

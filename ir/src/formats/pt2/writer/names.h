@@ -14,6 +14,7 @@ class Names {
   // The hint itself where Python allows, since callers know inputs by name. Inputs come first.
   std::string ForInput(std::string_view hint);
   std::string ForValue(std::string_view hint);
+  void Reserve(std::string_view name) { taken_.emplace(name); }
 
  private:
   std::unordered_set<std::string> taken_;

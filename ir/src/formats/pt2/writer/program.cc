@@ -145,6 +145,13 @@ std::string Program::ToJson(const Arg& arg) {
   return std::string(kNone);
 }
 
+std::vector<std::string> Program::TakeNodes() {
+  AddSizeCalls();
+  std::vector<std::string> nodes;
+  for (Node& node : std::exchange(nodes_, {})) nodes.push_back(std::move(node.json));
+  return nodes;
+}
+
 std::string Program::Finish(const std::vector<std::string>& inputs,
                             const std::vector<Argument>& outputs) {
   const std::string outputs_json =

@@ -83,7 +83,7 @@ struct ProgramCall {
 
 class Program {
  public:
-  explicit Program(std::string device) : device_(std::move(device)) {}
+  Program(std::string device, Names& names) : device_(std::move(device)), names_(names) {}
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -120,6 +120,9 @@ class Program {
   }
   // The "graph" of model.json.
   std::string Finish(const std::vector<std::string>& inputs, const std::vector<Argument>& outputs);
+  // For a caller that makes the graph itself: the nodes since it last asked.
+  std::vector<std::string> TakeNodes();
+  size_t num_tensors() const { return tensors_.size(); }
   // A call may write one of its operands.
   void NoteWriting() {
     functional_ = false;
@@ -144,7 +147,7 @@ class Program {
   void AddSizeCalls();
 
   std::string device_;
-  Names names_;
+  Names& names_;
   SizeCalls sizes_{names_};
   std::vector<ProgramTensor> tensors_;
   std::vector<MemorySet> memories_;  // one for each tensor, joined as disjoint sets

@@ -20,6 +20,9 @@ class Signature {
   // A default id for a fixed input.
   TensorId input(int index) const { return inputs_[index]; }
 
+  // `arg` is the input as an argument.
+  std::string InputSpec(int index, const std::string& arg) const;
+
   // Comes after every node. Gives the "graph_module" of model.json.
   std::string Finish(const Bindings& tensors);
 
@@ -31,7 +34,6 @@ class Signature {
   };
 
   void DeclareInput(int index);
-  std::string InputSpec(int index, const std::string& arg) const;
   std::vector<Write> PlanWrites(const Bindings& tensors);
   TensorId DeliverOutput(int index, const Output& output, TensorId tensor);
   TensorId Mutate(const Write& write);

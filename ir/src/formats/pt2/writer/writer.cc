@@ -4,9 +4,11 @@
 #include <set>
 #include <utility>
 
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/src/formats/pt2/writer/calls.h"
+#include "ir/src/formats/pt2/writer/hand_back/hand_back.h"
 #include "ir/src/formats/pt2/writer/layouts.h"
 #include "ir/src/formats/pt2/writer/signature.h"
 #include "ir/src/formats/stored_tensor.h"
@@ -18,6 +20,8 @@ namespace {
 
 // Any name serves. A fixed one makes equal graphs give equal files.
 constexpr std::string_view kRoot = "model/";
+
+using Files = std::map<std::string, Bytes>;  // by their paths below the root
 
 bool IsWeight(const Input& input) { return input.value && input.kind != Input::Kind::kUser; }
 
@@ -78,12 +82,13 @@ absl::Status WriteNodes(Program& program, const Graph& graph, Bindings& bindings
 
 // The state dict's tensors, or else the others, with the file that lists them.
 absl::Status AddWeights(const Program& program, const Graph& graph, const Signature& signature,
-                        bool in_state_dict, std::vector<ZipMember>& members) {
+                        bool in_state_dict, Files& members) {
   const std::string_view kind = in_state_dict ? "weights" : "constants";
-  const std::string folder = Cat(kRoot, "data/", kind, "/");
+  const std::string folder = Cat("data/", kind, "/");
   Members config;
   // Tied weights have one base, and share its file.
   std::map<TensorId, std::string> files;
+  int number = 0;
   for (int i = 0; i < std::ssize(graph.inputs()); ++i) {
     const Input& input = graph.inputs()[i];
     const bool is_parameter = input.kind == Input::Kind::kParameter;
@@ -92,33 +97,32 @@ absl::Status AddWeights(const Program& program, const Graph& graph, const Signat
       continue;
     }
     const ProgramTensor& tensor = program[signature.input(i)];
-    const auto [file, added] =
-        files.emplace(tensor.base, Cat(in_state_dict ? "weight_" : "tensor_", files.size()));
+    const auto [file, added] = files.try_emplace(tensor.base);
     if (added) {
+      // Other programs keep their weights in the same folder.
+      while (file->second.empty() || members.contains(folder + file->second))
+        file->second = Cat(in_state_dict ? "weight_" : "tensor_", number++);
       Tensor stored = input.data;
       if (!HasStrides(tensor.layout, {})) {
         const StridedView in_order = RowMajor(stored.shape()).Permuted(*DenseOrder(tensor.layout));
         GO_ASSIGN_OR_RETURN(stored, TensorFromStorage(input.data, stored.dtype(), in_order));
       }
-      members.push_back({folder + file->second, stored});
+      members[folder + file->second] = stored;
     }
     config.emplace_back(input.target, Object({{"path_name", Quoted(file->second)},
                                               {"is_param", Flag(is_parameter)},
                                               {"use_pickle", Flag(false)},
                                               {"tensor_meta", TensorMetaJson(tensor)}}));
   }
-  members.push_back(
-      {Cat(folder, "model_", kind, "_config.json"), Tagged("config", Object(config))});
+  members[Cat(folder, "model_", kind, "_config.json")] = Tagged("config", Object(config));
   return absl::OkStatus();
 }
 
-// Gives the program's JSON. With `members`, it adds the weights to those.
-absl::StatusOr<std::string> WriteProgram(const Graph& graph, std::vector<ZipMember>* members) {
-  GO_RETURN_IF_ERROR(CheckOps(graph));
-  GO_RETURN_IF_ERROR(CheckInputsAndOutputs(graph));
+// Every node in the graph's own spelling.
+absl::StatusOr<std::string> WriteAnew(const Graph& graph, const Convention& convention) {
   GO_RETURN_IF_ERROR(CheckThatSharingIsKnown(graph));
-  GO_ASSIGN_OR_RETURN(const Convention convention, ConventionOf(graph));
-  Program program(convention.device);
+  Names names;
+  Program program(convention.device, names);
   Signature signature(program, graph, convention);
   Bindings bindings(program, graph);
   for (int i = 0; i < std::ssize(graph.inputs()); ++i) {
@@ -128,11 +132,6 @@ absl::StatusOr<std::string> WriteProgram(const Graph& graph, std::vector<ZipMemb
   GO_RETURN_IF_ERROR(WriteNodes(program, graph, bindings));
   const std::string module = signature.Finish(bindings);
   GO_RETURN_IF_ERROR(program.sizes().status());
-
-  for (const bool in_state_dict : {true, false}) {
-    if (members != nullptr)
-      GO_RETURN_IF_ERROR(AddWeights(program, graph, signature, in_state_dict, *members));
-  }
   // The versions are those that torch 2.14 writes. Only its training dialect has in-place ops.
   return Object({{"graph_module", module},
                  {"opset_version", R"({"aten":10})"},
@@ -141,27 +140,46 @@ absl::StatusOr<std::string> WriteProgram(const Graph& graph, std::vector<ZipMemb
                  {"verifiers", List({Quoted(program.functional() ? "ATEN" : "TRAINING")})}});
 }
 
-absl::StatusOr<Pieces> Encode(const Graph& graph) {
+absl::StatusOr<std::string> WriteProgram(const Graph& graph, std::vector<std::string>* notes) {
+  GO_RETURN_IF_ERROR(CheckOps(graph));
+  GO_RETURN_IF_ERROR(CheckInputsAndOutputs(graph));
+  GO_ASSIGN_OR_RETURN(const Convention convention, ConventionOf(graph));
+  std::vector<std::string> unread;
+  std::optional<std::string> program =
+      HandBack(graph, convention, notes == nullptr ? unread : *notes);
+  return program ? *std::move(program) : WriteAnew(graph, convention);
+}
+
+absl::StatusOr<Pieces> Encode(const Graph& graph, std::vector<std::string>* notes) {
+  Files files = LineageOf(graph) == nullptr ? Files() : LineageOf(graph)->files;
+  GO_ASSIGN_OR_RETURN(files["models/model.json"], WriteProgram(graph, notes));
+  GO_ASSIGN_OR_RETURN(const Convention convention, ConventionOf(graph));
+  Names names;
+  Program program(convention.device, names);
+  const Signature signature(program, graph, convention);
+  for (const bool in_state_dict : {true, false})
+    GO_RETURN_IF_ERROR(AddWeights(program, graph, signature, in_state_dict, files));
+  files.insert({{"data/sample_inputs/model.pt", ""},
+                {"archive_format", "pt2"},
+                {"archive_version", "0"},
+                {".data/version", "6\n"},
+                {"byteorder", "little"}});
   std::vector<ZipMember> members;
-  GO_ASSIGN_OR_RETURN(std::string program, WriteProgram(graph, &members));
-  members.push_back({Cat(kRoot, "models/model.json"), std::move(program)});
-  for (const auto& [name, text] : {std::pair("data/sample_inputs/model.pt", ""),
-                                   {"archive_format", "pt2"},
-                                   {"archive_version", "0"},
-                                   {".data/version", "6\n"},
-                                   {"byteorder", "little"}}) {
-    members.push_back({Cat(kRoot, name), text});
-  }
+  members.reserve(files.size());
+  for (const auto& [path, bytes] : files) members.push_back({Cat(kRoot, path), bytes});
   return EncodeZip(members);
 }
 
 }  // namespace
 }  // namespace pt2
 
-absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph) {
-  return pt2::WriteProgram(graph, nullptr);
+absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph,
+                                               std::vector<std::string>* notes) {
+  return pt2::WriteProgram(graph, notes);
 }
 
-absl::StatusOr<Pieces> EncodePt2(const Graph& graph) { return pt2::Encode(graph); }
+absl::StatusOr<Pieces> EncodePt2(const Graph& graph, std::vector<std::string>* notes) {
+  return pt2::Encode(graph, notes);
+}
 
 }  // namespace graphopt

@@ -1,0 +1,66 @@
+// What has become of the program that a graph was read from. With it, a writer can hand that
+// program back, changed only where the graph was improved.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graphopt/ir/graph.h"
+#include "ir/internal/support/bytes.h"
+
+namespace graphopt {
+
+enum class Change : uint8_t {
+  kNone,      // at most another spelling
+  kImproved,  // a written program does without it if it must
+  kRequired,  // the graph now computes something else
+};
+
+class Lineage {
+ public:
+  // Of a tensor of the program.
+  struct Label {
+    ValueId value;  // its node may have been erased
+    Change change = Change::kNone;
+    // Its op did nothing, so what happens to the value is another label's business.
+    bool follows = false;
+  };
+
+  void Add(const std::string& key, const Label& label);
+  // Null if there is none.
+  const Label* Find(const std::string& key) const;
+  bool IsLabelled(ValueId value) const { return by_value_.contains(value.index); }
+  const std::map<std::string, size_t>& keys() const { return keys_; }
+
+  // Whether a node is there because of a change, which then concerns the labels that it leads to.
+  Change ChangeOf(NodeId node) const;
+  void Mark(NodeId node, Change change);
+
+  // Comes before the uses are moved.
+  void NoteReplacement(const Graph& graph, ValueId from, ValueId to);
+
+  // Of the replacements to come. Only the rule engine knows better than this.
+  Change cause = Change::kRequired;
+  // The JSON of the exported program. Empty if it is not known, or the graph no longer follows it.
+  Bytes program;
+  bool lost = false;
+  // The other members of its archive, by their paths below the root.
+  std::map<std::string, Bytes> files;
+
+ private:
+  std::vector<Label> labels_;
+  std::map<std::string, size_t> keys_;
+  std::unordered_map<uint32_t, std::vector<size_t>> by_value_;
+  std::unordered_map<uint32_t, Change> changes_;  // by node
+};
+
+// Null for a graph that came from no program.
+const Lineage* LineageOf(const Graph& graph);
+Lineage* EditLineage(Graph& graph);
+Lineage& StartLineage(Graph& graph);
+void DropLineage(Graph& graph);
+
+}  // namespace graphopt

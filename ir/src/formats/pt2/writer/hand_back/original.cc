@@ -1,0 +1,222 @@
+#include "ir/src/formats/pt2/writer/hand_back/original.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/ops.h"
+#include "ir/src/formats/pt2/writer/hand_back/edits.h"
+#include "ir/src/formats/pt2/writer/program.h"
+
+namespace graphopt::pt2 {
+namespace {
+
+// Its weights have no elements, and are tied as the graph's are.
+class BareArchive final : public Pt2Archive {
+ public:
+  BareArchive(const JsonValue& program, const Graph& graph, const Convention& convention)
+      : program_(&program) {
+    for (size_t i = 0; i < graph.inputs().size(); ++i)
+      storages_[graph.inputs()[i].target] = graph.inputs()[convention.inputs[i].tied_to].target;
+  }
+
+  Json program() const override { return program_; }
+  absl::StatusOr<StoredWeight> ReadWeight(std::string_view target) const override {
+    const auto found = storages_.find(std::string(target));
+    return StoredWeight{{}, found == storages_.end() ? std::string(target) : found->second};
+  }
+
+ private:
+  Json program_;
+  std::map<std::string, std::string> storages_;
+};
+
+class Student {
+ public:
+  Student(Original& original, Pt2Reading& reading) : original_(original), reading_(reading) {}
+
+  void Run(JsonValue& module, const Graph& graph) {
+    for (auto& [id, tensor] : reading_.tensors)
+      static_cast<Pt2Reading::Tensor&>(original_.tensors[id]) = std::move(tensor);
+    Original::Block& top = original_.blocks.emplace_back(Original::Block{&Member(module, "graph")});
+    std::set<std::string_view> trained;
+    for (const Input& input : graph.inputs()) {
+      if (input.kind <= Input::Kind::kParameter) trained.insert(input.name);
+    }
+    for (const uint32_t id : TensorsIn(top, Json(top.json)["inputs"])) {
+      Original::Tensor& tensor = original_.tensors[id];
+      tensor.differentiable =
+          IsFloat(tensor.recorded.dtype) && trained.contains(tensor.recorded.name);
+      original_.storages[tensor.storage].is_input = true;
+      seen_.insert(id);
+    }
+    Walk(top);
+    std::set<int64_t> wanted;
+    const std::vector<Json> specs = ItemsIn(Json(&module)["signature"]["output_specs"]);
+    const std::vector<Json> outputs = ItemsIn(Json(top.json)["outputs"]);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const bool is_mutation = specs[i].Choice()->key().ends_with("_mutation");
+      original_.num_outputs += is_mutation ? 0 : 1;
+      for (const uint32_t id : TensorsIn(top, outputs[i])) {
+        ++original_.storages[original_.tensors[id].storage].outputs;
+        if (!is_mutation) wanted.insert(PlaceOf(id));
+      }
+    }
+    // What is written into an input comes later still, and may be a caller's result too.
+    for (const Json& spec : specs) {
+      const Json held = *spec.Choice();
+      if (!held.key().ends_with("_mutation")) continue;
+      for (const Input& input : original_.graph.inputs()) {
+        const std::string target = TextOf(held["buffer_name"]) + TextOf(held["parameter_name"]);
+        if (target.empty() ? input.name != TextOf(held["user_input_name"]) : input.target != target)
+          continue;
+        const uint32_t id = original_.names[top.json][input.name];
+        original_.storages[original_.tensors[id].storage].writes.push_back(INT64_MAX);
+      }
+    }
+    FollowGradientsBack(wanted);
+  }
+
+ private:
+  std::vector<uint32_t> TensorsIn(const Original::Block& block, const Json& arguments) {
+    std::vector<uint32_t> ids;
+    const auto& names = original_.names[block.json];
+    for (const std::string& name : NamesIn(arguments)) {
+      if (const auto found = names.find(name); found != names.end()) ids.push_back(found->second);
+    }
+    return ids;
+  }
+
+  // The reader has bounded the depth.
+  void Walk(Original::Block& block) {
+    for (const Json& node : ItemsIn(Json(block.json)["nodes"])) {
+      Original::Call& call = original_.calls.emplace_back();
+      static_cast<Pt2Reading::Call&>(call) = std::move(reading_.calls[node.raw()]);
+      block.calls.push_back(&call);
+      call.json = const_cast<JsonValue*>(node.raw());
+      call.target = TextOf(node["target"]);
+      call.time = std::ssize(original_.calls);
+      call.operands = TensorsIn(block, node["inputs"]);
+      call.results = TensorsIn(block, node["outputs"]);
+      if (OpName(call.target).starts_with("wrap_with_") && EnterBody(block, call)) continue;
+      NoteEffects(call);
+      NoteResults(block, call);
+    }
+  }
+
+  bool EnterBody(const Original::Block& outer, Original::Call& call) {
+    const std::vector<Json> inputs = ItemsIn(Json(call.json)["inputs"]);
+    const bool is_autocast = call.target.ends_with("autocast");
+    const size_t position = is_autocast ? 4 : 1;
+    if (inputs.size() <= position) return false;
+    const JsonValue* json = inputs[position]["arg"]["as_graph"]["graph"].raw();
+    if (!original_.names.contains(json)) return false;
+    const bool enabled = inputs[is_autocast ? 2 : 0]["arg"]["as_bool"].Bool().value_or(true);
+    call.body = &original_.blocks.emplace_back(
+        Original::Block{.json = const_cast<JsonValue*>(json),
+                        .first_operand = position + 1,
+                        .has_gradients = is_autocast ? outer.has_gradients : enabled,
+                        .has_autocast = is_autocast ? enabled : outer.has_autocast});
+    Walk(*call.body);
+    return true;
+  }
+
+  void NoteEffects(Original::Call& call) {
+    const Graph& graph = original_.graph;
+    const bool is_unknown = std::ranges::any_of(
+        call.nodes, [&](NodeId node) { return OpOf(graph, node) == Op::kOpaque; });
+    const std::string_view name = OpName(call.target);
+    // An in-place view, such as t_, writes nothing, but changes what its operand's name means.
+    const size_t changed = is_unknown ? call.operands.size() : name.ends_with('_') ? 1 : 0;
+    call.is_plain =
+        !call.results.empty() && changed == 0 && call.written.size() == call.updated.size() &&
+        call.target.find(".higher_order.") == std::string::npos &&
+        std::ranges::all_of(call.nodes, [&](NodeId node) { return graph.op_def(node).pure; });
+    for (const uint32_t id : call.operands | std::views::take(changed))
+      call.written.push_back(original_.tensors[id].storage);
+    for (const uint32_t storage : call.written)
+      original_.storages[storage].writes.push_back(call.time);
+    for (const uint32_t id : call.operands)
+      original_.storages[original_.tensors[id].storage].addressed |= name.starts_with("as_strided");
+  }
+
+  void NoteResults(const Original::Block& block, const Original::Call& call) {
+    bool tracked = false;
+    bool stopped = false;
+    const std::string_view name = OpName(call.target);
+    const bool takes_only_types = name.ends_with("_like") || name.starts_with("new_");
+    for (const uint32_t id : takes_only_types ? std::vector<uint32_t>{} : call.operands) {
+      const Original::Tensor& operand = original_.tensors[id];
+      tracked |= operand.differentiable || original_.storages[operand.storage].differentiable;
+      stopped |= operand.stopped;
+    }
+    const bool passes = tracked && block.has_gradients && !IsDetach(call);
+    for (const uint32_t id : call.results) {
+      if (!seen_.insert(id).second) continue;
+      Original::Tensor& result = original_.tensors[id];
+      result.call = &call;
+      result.is_view = original_.storages.contains(result.storage) && !call.operands.empty() &&
+                       std::ranges::any_of(call.operands, [&](uint32_t operand) {
+                         return original_.tensors[operand].storage == result.storage;
+                       });
+      result.differentiable = passes && IsFloat(result.recorded.dtype);
+      result.stopped = !passes && (tracked || stopped) && IsFloat(result.recorded.dtype);
+      original_.storages.try_emplace(result.storage);
+    }
+    for (const uint32_t storage : call.updated.empty() ? call.written : std::vector<uint32_t>{})
+      original_.storages[storage].differentiable |= passes;
+  }
+
+  // A gradient may reach one view of a storage by way of a write to another.
+  int64_t PlaceOf(uint32_t tensor) {
+    const uint32_t storage = original_.tensors[tensor].storage;
+    return original_.storages[storage].differentiable ? ~int64_t{storage} : tensor;
+  }
+
+  void FollowGradientsBack(std::set<int64_t>& wanted) {
+    for (const Original::Call& call : std::views::reverse(original_.calls)) {
+      if (call.body != nullptr) continue;
+      bool passes = std::ranges::any_of(
+          call.written, [&](uint32_t storage) { return wanted.contains(~int64_t{storage}); });
+      for (const uint32_t id : call.results) {
+        Original::Tensor& result = original_.tensors[id];
+        result.reaches_output = result.differentiable && wanted.contains(PlaceOf(id));
+        passes |= result.reaches_output;
+      }
+      for (const uint32_t id : passes ? call.operands : std::vector<uint32_t>{})
+        wanted.insert(PlaceOf(id));
+    }
+  }
+
+  Original& original_;
+  Pt2Reading& reading_;
+  std::set<uint32_t> seen_;
+};
+
+}  // namespace
+
+bool IsDetach(const Original::Call& call) { return OpName(call.target).starts_with("detach"); }
+
+bool Original::IsIntact(const Tensor& tensor, int64_t time) const {
+  const std::vector<int64_t>& writes = storages.at(tensor.storage).writes;
+  const auto next = std::ranges::upper_bound(writes, tensor.time());
+  return next == writes.end() || *next >= time;
+}
+
+bool Original::MayChangeAfter(uint32_t storage, int64_t time) const {
+  const Storage& found = storages.at(storage);
+  return found.addressed || (!found.writes.empty() && found.writes.back() >= time);
+}
+
+absl::StatusOr<std::unique_ptr<Original>> Study(JsonValue& program, const Graph& graph,
+                                                const Convention& convention) {
+  GO_ASSIGN_OR_RETURN(Pt2Reading reading,
+                      Reread(BareArchive(program, graph, convention), graph.shared_ops()));
+  auto original = std::make_unique<Original>(Original{std::move(reading.graph)});
+  original->names = std::move(reading.names);
+  Student(*original, reading).Run(Member(program, "graph_module"), graph);
+  return original;
+}
+
+}  // namespace graphopt::pt2

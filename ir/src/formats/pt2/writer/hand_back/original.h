@@ -1,0 +1,72 @@
+// The program that a graph was read from: its calls in order, and what they do to its tensors.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ir/internal/formats/pt2_convention.h"
+#include "ir/src/formats/pt2/pt2_reading.h"
+
+namespace graphopt::pt2 {
+
+struct Original {
+  struct Block;
+  struct Call : Pt2Reading::Call {
+    JsonValue* json = nullptr;
+    std::string target = {};
+    int64_t time = 0;
+    std::vector<uint32_t> operands = {};
+    std::vector<uint32_t> results = {};
+    Block* body = nullptr;  // of no_grad or autocast
+    // Whether it is a known op that does nothing but give its results and update statistics.
+    bool is_plain = false;
+  };
+  struct Block {
+    JsonValue* json = nullptr;
+    std::vector<Call*> calls = {};
+    size_t first_operand = 0;  // among the inputs of its call
+    bool has_gradients = true;
+    bool has_autocast = false;
+  };
+  struct Tensor : Pt2Reading::Tensor {
+    const Call* call = nullptr;  // null for an input
+    bool is_view = false;
+    // Whether autograd may track it, or else whether it comes from something that autograd tracks.
+    bool differentiable = false;
+    bool stopped = false;
+    bool reaches_output = false;  // with its gradient
+
+    int64_t time() const { return call == nullptr ? -1 : call->time; }
+  };
+  struct Storage {
+    std::vector<int64_t> writes = {};  // times, in order
+    // Some call addresses its memory, so each tensor must stay where it is in that.
+    bool addressed = false;
+    bool is_input = false;
+    int outputs = 0;
+    bool differentiable = false;  // so far, through a write
+  };
+
+  // Whether a tensor that was made then is still the same just before `time`.
+  bool IsIntact(const Tensor& tensor, int64_t time) const;
+  bool MayChangeAfter(uint32_t storage, int64_t time) const;
+
+  Graph graph;                    // as it was read
+  std::deque<Block> blocks = {};  // the whole graph first
+  std::deque<Call> calls = {};
+  std::map<uint32_t, Tensor> tensors = {};
+  std::map<uint32_t, Storage> storages = {};
+  std::map<const JsonValue*, std::unordered_map<std::string, uint32_t>> names = {};
+  int64_t num_outputs = 0;  // that are no mutations
+};
+
+// `graph` is what has become of the program. A parameter that it lacks is taken for a constant.
+absl::StatusOr<std::unique_ptr<Original>> Study(JsonValue& program, const Graph& graph,
+                                                const Convention& convention);
+
+bool IsDetach(const Original::Call& call);
+
+}  // namespace graphopt::pt2

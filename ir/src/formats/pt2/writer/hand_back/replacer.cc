@@ -1,0 +1,301 @@
+#include "ir/src/formats/pt2/writer/hand_back/replacer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/signature.h"
+#include "ir/src/formats/pt2/writer/calls.h"
+#include "ir/src/formats/pt2/writer/hand_back/gradients.h"
+#include "ir/src/formats/pt2/writer/layouts.h"
+
+namespace graphopt::pt2 {
+namespace {
+
+// These keep the work linear. Each is several times what the largest built-in rewrite takes.
+constexpr size_t kMostAncestors = 256;
+constexpr size_t kMostNodes = 1024;
+
+// Null for an input, and for a value that is gone.
+NodeId LiveProducer(const Graph& graph, ValueId value) {
+  const NodeId node = value.index < graph.value_id_limit() ? graph.producer(value) : NodeId{};
+  return node && !graph.erased(node) ? node : NodeId{};
+}
+
+bool OnlyCopies(const Original& original, const Original::Call& call) {
+  const auto copies = [&](NodeId node) {
+    const Op op = OpOf(original.graph, node);
+    return op == Op::kClone || op == Op::kContiguous || op == Op::kAlias ||
+           (op == Op::kCast && original.graph.type(original.graph.operand(node, 0)) ==
+                                   original.graph.type(original.graph.result(node)));
+  };
+  return std::ranges::all_of(call.nodes, copies);
+}
+
+}  // namespace
+
+Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label& label) {
+  Change change = label.change;
+  std::set<NodeId> seen;
+  for (std::vector pending = {label.value}; !pending.empty() && !label.follows;) {
+    const NodeId node = LiveProducer(graph, pending.back());
+    pending.pop_back();
+    if (!node || seen.size() > kMostNodes || !seen.insert(node).second) continue;
+    change = std::max(change, lineage.ChangeOf(node));
+    for (int i = 0; i < graph.num_operands(node); ++i) {
+      if (!lineage.IsLabelled(graph.operand(node, i))) pending.push_back(graph.operand(node, i));
+    }
+  }
+  return change;
+}
+
+bool Replacer::Visit(const Original::Call& call) {
+  Change change = Change::kNone;
+  for (const uint32_t id : call.body == nullptr ? call.results : std::vector<uint32_t>{}) {
+    if (const Lineage::Label* label = handing_.lineage.Find(handing_.original.tensors[id].key))
+      change = std::max(change, ChangeOf(handing_.graph, handing_.lineage, *label));
+  }
+  const bool replaced =
+      change != Change::kNone && call.is_plain && !IsDetach(call) && TryToReplace(call, change);
+  edit_.TakeNodes(&call);
+  edit_.Pass(call, !replaced);
+  if (!call.written.empty()) {
+    written_.clear();
+    program_.relaid().clear();
+  }
+  return replaced || change != Change::kRequired;
+}
+
+// The nearest tensor that the call depends on, for each value.
+std::map<ValueId, uint32_t> Replacer::Ancestors(const Original::Call* call) const {
+  std::map<ValueId, uint32_t> nearest;
+  std::vector<const Original::Call*> calls(call == nullptr ? 0 : 1, call);
+  for (size_t next = 0; next < calls.size(); ++next) {
+    for (const uint32_t id : calls[next]->operands) {
+      if (!edit_.Sees(id)) continue;
+      if (const auto value = handing_.value_of.find(id); value != handing_.value_of.end())
+        nearest.emplace(value->second, id);
+      const Original::Call* maker = handing_.original.tensors[id].call;
+      if (maker != nullptr && calls.size() < kMostAncestors &&
+          std::ranges::count(calls, maker) == 0)
+        calls.push_back(maker);
+    }
+  }
+  return nearest;
+}
+
+// Two tensors with one value may differ in their gradients. So unless `any_leaf`, a tensor that has
+// one serves only those that were computed from it.
+std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Original::Call* call,
+                                                    bool any_leaf) const {
+  const Graph& graph = handing_.graph;
+  const Original& original = handing_.original;
+  const int64_t time = call == nullptr ? INT64_MAX : call->time;
+  const std::map<ValueId, uint32_t> ancestors = Ancestors(call);
+  const auto is_at_hand = [&](uint32_t id) {
+    const Original::Tensor& tensor = original.tensors.at(id);
+    return edit_.Sees(id) && original.IsIntact(tensor, time) &&
+           (any_leaf || tensor.call == nullptr || (!tensor.differentiable && !tensor.stopped));
+  };
+  Recipe recipe{value};
+  std::set<NodeId> nodes;
+  for (std::vector pending = {value}; !pending.empty();) {
+    const ValueId wanted = pending.back();
+    pending.pop_back();
+    if (const auto near = ancestors.find(wanted); near != ancestors.end()) {
+      if (!original.IsIntact(original.tensors.at(near->second), time)) return std::nullopt;
+      recipe.leaves.insert(*near);
+      continue;
+    }
+    if (const auto given = handing_.tensors_of.find(wanted); given != handing_.tensors_of.end()) {
+      if (const auto id = std::ranges::find_if(given->second, is_at_hand);
+          id != given->second.end()) {
+        recipe.leaves.emplace(wanted, *id);
+        continue;
+      }
+    }
+    const NodeId node = LiveProducer(graph, wanted);
+    if (!node || !graph.op_def(node).pure || !CanWrite(graph, node) || nodes.size() > kMostNodes)
+      return std::nullopt;
+    if (!nodes.insert(node).second) continue;
+    for (int i = 0; i < graph.num_operands(node); ++i) pending.push_back(graph.operand(node, i));
+  }
+  recipe.nodes.assign(nodes.begin(), nodes.end());
+  std::ranges::sort(recipe.nodes, [&](NodeId a, NodeId b) { return graph.ComesBefore(a, b); });
+  return recipe;
+}
+
+bool Replacer::KeepsGradientOf(const Original::Tensor& tensor, const Recipe& recipe) const {
+  const Graph& graph = handing_.graph;
+  std::set<uint32_t> leaves;
+  std::set<ValueId> tracked;
+  for (const auto& [value, id] : recipe.leaves) {
+    leaves.insert(id);
+    if (handing_.original.tensors[id].differentiable) tracked.insert(value);
+  }
+  std::vector<NodeId> passed;
+  for (const NodeId node : recipe.nodes) {
+    bool passes = false;
+    for (int i = 0; i < graph.num_operands(node); ++i)
+      passes |= tracked.contains(graph.operand(node, i));
+    if (!passes || !IsFloat(graph.type(graph.result(node)).dtype)) continue;
+    passed.push_back(node);
+    for (int i = 0; i < graph.num_results(node); ++i) tracked.insert(graph.result(node, i));
+  }
+  return KeepsGradient(handing_.original, tensor, leaves, graph, passed);
+}
+
+TensorId Replacer::Leaf(uint32_t tensor) {
+  TensorId& leaf = leaves_[tensor];
+  if (leaf) return leaf;
+  const Original::Tensor& known = handing_.original.tensors[tensor];
+  leaf = program_.AddTensor({.name = edit_.NameOf(tensor),
+                             .dtype = known.recorded.dtype,
+                             .layout = known.recorded.general_layout(),
+                             .trust = Trust::kExpected,
+                             .device = known.recorded.device,
+                             .differentiable = known.differentiable && block_.has_gradients},
+                            true);
+  program_.MemoryOf(leaf).owner = static_cast<int>(known.storage);
+  program_.sizes().AddSource(program_[leaf].name, known.recorded.type().shape);
+  named_.insert(leaf);
+  return leaf;
+}
+
+TensorId Replacer::Write(const Recipe& recipe, bool detached) {
+  const Graph& graph = handing_.graph;
+  std::map<ValueId, TensorId> tensors;
+  for (const auto& [value, id] : recipe.leaves) {
+    const TensorId leaf = detached ? Detach(program_, Leaf(id)) : Leaf(id);
+    tensors[value] = recipe.nodes.empty() ? leaf : Move(program_, leaf, program_.device());
+  }
+  for (const NodeId node : recipe.nodes) {
+    Args args = graph.args(node);
+    TensorIds operands;
+    for (Arg& arg : args) {
+      arg = *MapValues(arg, [&](ValueId value) -> absl::StatusOr<TensorId> {
+        return operands.emplace_back(tensors.at(value));
+      });
+    }
+    const auto [entry, is_new] = written_.try_emplace({node, operands});
+    if (is_new) entry->second = WriteNode(program_, graph, node, std::move(args));
+    for (int i = 0; i < std::ssize(entry->second); ++i)
+      tensors.emplace(graph.result(node, i), entry->second[i]);
+  }
+  return tensors[recipe.value];
+}
+
+// PyTorch then has no reason to give a result another order.
+bool Replacer::IsAllRowMajor(const Recipe& recipe) const {
+  const auto reorders = [&](NodeId node) {
+    const Op op = OpOf(handing_.graph, node);
+    return IsView(op) && op != Op::kReshape;
+  };
+  const auto is_dense = [&](const auto& leaf) {
+    return handing_.original.tensors[leaf.second].recorded.layout.IsDense();
+  };
+  return std::ranges::none_of(recipe.nodes, reorders) &&
+         std::ranges::all_of(recipe.leaves, is_dense);
+}
+
+// It has the tensor's strides, and shares memory only where nobody can tell. Null if that would
+// take a copy where the change was only to save one.
+TensorId Replacer::StandIn(const Original::Tensor& tensor, const Recipe& recipe, Change change) {
+  const Original& original = handing_.original;
+  const int64_t time = tensor.time();
+  const Original::Storage& storage = original.storages.at(tensor.storage);
+  const bool changes = original.MayChangeAfter(tensor.storage, time + 1);
+  TensorId result = Write(recipe, !tensor.differentiable && IsFloat(tensor.recorded.dtype));
+  if (!result) return {};
+  const bool computes = std::ranges::any_of(
+      recipe.nodes, [&](NodeId node) { return !IsView(OpOf(handing_.graph, node)); });
+  const Ints strides =
+      tensor.recorded.layout.IsDense() ? Ints{} : tensor.recorded.general_layout().strides;
+  const bool optional = change == Change::kImproved;
+  const bool is_folded = recipe.nodes.empty() && recipe.leaves.begin()->second >= kFirstNewTensor;
+  if (optional && !computes && !is_folded && !HasStrides(program_[result].layout, strides))
+    return {};
+  if (computes && block_.has_autocast) {
+    ProgramTensor same = Viewing(program_[result], program_[result].layout);
+    result = program_.Call("to.dtype", {{"self", result}, {"dtype", same.dtype}}, same);
+  }
+  result = Move(program_, result, tensor.recorded.device);
+  result = WithStrides(program_, result, strides,
+                       IsAllRowMajor(recipe) ? Trust::kGuess : Trust::kExpected);
+
+  const int owner = program_.MemoryOf(result).owner;
+  const bool stays = tensor.is_view && std::cmp_equal(owner, tensor.storage) && !changes;
+  const bool is_seen =
+      changes || (storage.outputs > 0 && (storage.is_input || storage.outputs > 1));
+  if (tensor.is_view && !stays && is_seen) return {};
+  const bool may_share = owner == Memory::kNobody || stays ||
+                         (!changes && storage.outputs == 0 && owner != Memory::kSeveral &&
+                          !original.MayChangeAfter(owner, time));
+  if (!may_share) {
+    if (optional && !is_folded && OnlyCopies(original, *tensor.call)) return {};
+    result = CopyWithStrides(program_, result, strides);
+  }
+  if (program_.MemoryOf(result).owner == Memory::kNobody)
+    program_.MemoryOf(result).owner = static_cast<int>(tensor.storage);
+  return result;
+}
+
+bool Replacer::TryToReplace(const Original::Call& call, Change change) {
+  const bool required = change == Change::kRequired;
+  std::vector<std::pair<uint32_t, Recipe>> results;
+  std::vector<std::pair<uint32_t, Recipe>> updates;
+  for (const uint32_t id : call.results) {
+    if (!edit_.IsUsed(id)) continue;
+    const Original::Tensor& tensor = handing_.original.tensors[id];
+    const auto value = handing_.value_of.find(id);
+    std::optional<Recipe> recipe;
+    if (value != handing_.value_of.end()) recipe = RecipeFor(value->second, &call, required);
+    if (!recipe) return false;
+    if (!required && tensor.differentiable && !KeepsGradientOf(tensor, *recipe)) {
+      handing_.for_gradients += recipe->nodes.empty() ? 0 : 1;
+      return false;
+    }
+    results.emplace_back(id, *std::move(recipe));
+  }
+  for (const auto& [id, key] : call.updated) {
+    const Lineage::Label* label = handing_.lineage.Find(key);
+    std::optional<Recipe> recipe;
+    if (label != nullptr) recipe = RecipeFor(label->value, &call, true);
+    if (!recipe) return false;
+    updates.emplace_back(id, *std::move(recipe));
+  }
+
+  TensorIds made;
+  for (const auto& [id, recipe] : results) {
+    if (!made.emplace_back(StandIn(handing_.original.tensors[id], recipe, change))) return false;
+  }
+  for (const auto& [id, recipe] : updates) {
+    if (!made.emplace_back(Write(recipe, false))) return false;
+  }
+  if (made.empty()) return false;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const uint32_t id = results[i].first;
+    if (named_.contains(made[i]) && edit_.IsPinned(id)) made[i] = Alias(program_, made[i], false);
+    edit_.Redefine(id, program_[made[i]].name, named_.insert(made[i]).second);
+  }
+  for (size_t i = 0; i < updates.size(); ++i)
+    CopyInto(program_, Leaf(updates[i].first), Detach(program_, made[results.size() + i]));
+  return true;
+}
+
+bool Replacer::WriteBack(const std::map<uint32_t, ValueId>& writes) {
+  std::map<uint32_t, TensorId> sources;
+  for (const auto& [input, value] : writes) {
+    const std::optional<Recipe> recipe = RecipeFor(value, nullptr, true);
+    const TensorId source = recipe ? Write(*recipe, false) : TensorId{};
+    if (!source) return false;
+    const bool is_own = program_.MemoryOf(source).owner == Memory::kNobody;
+    sources[input] = Detach(program_, is_own ? source : CopyWithStrides(program_, source, {}));
+  }
+  for (const auto& [input, source] : sources) CopyInto(program_, Leaf(input), source);
+  edit_.TakeNodes(nullptr);
+  return true;
+}
+
+}  // namespace graphopt::pt2
