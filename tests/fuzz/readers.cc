@@ -98,7 +98,7 @@ std::string AsSafetensors(std::string_view bytes) {
 
 absl::StatusOr<Graph> Load(std::string_view reader, std::string_view bytes) {
   if (reader == "graph") return ParseGraph(bytes);
-  if (reader == "pb") return DecodeProto(bytes, OpTable::Builtin());
+  if (reader == "pb") return DecodeProto(std::string(bytes), OpTable::Builtin());
   if (reader == "pt2") return DecodePt2(AsArchive(bytes), OpTable::Builtin());
   if (reader == "trace") return ParseTrace(bytes, "input");
   return Internal("there is no reader named '", reader, "'");

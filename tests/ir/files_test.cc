@@ -65,6 +65,20 @@ TEST_F(MappedFiles, AreNotResidentAfterLoadingCheckingOrWriting) {
   EXPECT_GE(ResidentKiB(member.data()), kSize / 1024);
 }
 
+TEST_F(MappedFiles, PassIntoAGraphFileWithoutStayingResident) {
+  if (!fs::exists("/proc/self/pagemap")) GTEST_SKIP() << "this kernel has no pagemap";
+  const Tensor tensor = SaveAndLoad();
+  Graph graph = Parse(Cat("graph(w: ", tensor.type(), " = buffer(\"w\")) { return w }"));
+  Must(graph.SetData(0, tensor));
+  for (const char* name : {"m.pb", "m.graph"}) {
+    Must(SaveGraph(graph, Path(name)));
+    EXPECT_LT(ResidentKiB(tensor.data()), kSize / 4 / 1024) << name;
+    EXPECT_TRUE(BytesOf(Must(LoadGraph(Path(name))).inputs()[0].data) == Filler(kSize)) << name;
+  }
+  EXPECT_THAT(Must(EncodeProto(graph)),
+              ::testing::Contains(::testing::Property(&Bytes::data, Bytes(tensor).data())));
+}
+
 TEST_F(MappedFiles, KeepACallersWritesInTheTensorAndOutOfTheFile) {
   Tensor tensor = SaveAndLoad();
   const int64_t old = tensor.GetInt(kSize / 2);
@@ -254,7 +268,8 @@ TEST_F(WeightsFile, LosesNothingAndHoldsTiedWeightsOnce) {
 TEST_F(WeightsFile, IsNotUsedForWeightsThatFit) {
   const std::vector<FileContents> files = Must(EncodeGraph(Model(1), Path("m.graph"), 515));
   ASSERT_EQ(files.size(), 1);
-  EXPECT_EQ(Joined(files[0].pieces), StoredText(Model(1)));
+  Must(WriteFiles(files));
+  EXPECT_EQ(Must(ReadFile(Path("m.graph"))), StoredText(Model(1)));
 }
 
 TEST_F(WeightsFile, LeavesTheOldGraphWholeUntilTheNewOneIs) {
@@ -283,6 +298,25 @@ TEST_F(WeightsFile, IsNotRemovedFromUnderAnotherGraph) {
   Save(Model(3), "m.pb");
   Save(Model(4), "m.pb");
   EXPECT_EQ(Load("moved.pb"), StoredText(Model(1)));
+}
+
+TEST_F(WeightsFile, StaysForACopyOfItsGraph) {
+  fs::create_directory(Path("other"));
+  for (const std::string name : {"m.pb", "m.graph", "a \"b\".graph"}) {
+    for (const std::string& copy : {"copy of " + name, name + ".bak", "other/" + name}) {
+      const fs::path weights = Save(Model(1), name);
+      if (copy.starts_with("other/")) {
+        fs::create_hard_link(Path(name), Path(copy));
+      } else {
+        fs::copy_file(Path(name), Path(copy));
+      }
+      Save(Model(2), name);
+      fs::rename(Path(copy), Path(name));
+      EXPECT_EQ(Load(name), StoredText(Model(1))) << copy;
+      Save(Model(2), name);
+      EXPECT_FALSE(fs::exists(weights)) << copy;
+    }
+  }
 }
 
 TEST_F(WeightsFile, IsAsPrivateAsTheGraphThatItReplaces) {
@@ -374,10 +408,13 @@ TEST_F(WeightsFile, AndItsGraphStayOldWhenEitherFindsTheDiskFull) {
   Save(Model(1), "m.graph");
   const std::set<std::string> before = Names();
   const std::vector<FileContents> files = Encode(Model(2), "m.graph");
-  ASSERT_LT(Joined(files[0].pieces).size(), Joined(files[1].pieces).size());
-  for (const FileContents& file : files) {
+  // The new files are as long as the old ones.
+  const std::array sizes = {Joined(files[0].pieces).size(), fs::file_size(Path("m.graph"))};
+  ASSERT_LT(sizes[0], sizes[1]);
+  for (const size_t i : {0, 1}) {
+    const FileContents& file = files[i];
     const absl::Status status =
-        WithLimit(RLIMIT_FSIZE, Joined(file.pieces).size() - 1, [&] { return WriteFiles(files); });
+        WithLimit(RLIMIT_FSIZE, sizes[i] - 1, [&] { return WriteFiles(files); });
     EXPECT_THAT(Message(status), HasSubstr(Cat("cannot write ", file.path.string(), ": ")));
     EXPECT_EQ(Names(), before);
     EXPECT_EQ(Load("m.graph"), StoredText(Model(1)));

@@ -34,9 +34,9 @@ std::string Stored(const Graph& graph) { return PrintGraph(graph, {.stored = tru
 
 void ExpectRoundTrips(const Graph& graph) {
   const std::string text = Stored(graph);
-  const std::string bytes = Must(EncodeProto(graph));
+  const std::string bytes = Joined(Must(EncodeProto(graph)));
   EXPECT_EQ(Stored(Must(DecodeProto(bytes, OpTable::Builtin()))), text);
-  EXPECT_EQ(Must(EncodeProto(Parse(text))), bytes);
+  EXPECT_EQ(Joined(Must(EncodeProto(Parse(text)))), bytes);
 }
 
 TEST(Formats, LoseNothingOfAGraphWithEveryFeature) {
@@ -88,7 +88,7 @@ TEST(Text, PointsAtTheMistake) {
 }
 
 TEST(Formats, RefuseEveryTruncatedFile) {
-  const std::string proto = Must(EncodeProto(Parse(kEverything)));
+  const std::string proto = Joined(Must(EncodeProto(Parse(kEverything))));
   for (size_t size = 0; size < proto.size(); ++size)
     EXPECT_FALSE(DecodeProto(proto.substr(0, size), OpTable::Builtin()).ok()) << size;
   const std::string tensors = Joined(EncodeSafetensors({{"a", Tensor({DType::kF32, {3}})}}));
@@ -105,7 +105,7 @@ TEST(Formats, GiveAValidGraphOrAnErrorForDamagedFiles) {
   int refused = 0;
   for (int trial = 0; trial < 2000; ++trial) {
     const bool text = trial % 2 == 0;
-    static const std::string kProto = Must(EncodeProto(Parse(kEverything)));
+    static const std::string kProto = Joined(Must(EncodeProto(Parse(kEverything))));
     std::string bytes = text ? PrintGraph(graph) : kProto;
     bytes[random.Between(0, std::ssize(bytes) - 1)] =
         static_cast<char>(random.Between(text ? '0' : 0, text ? 'z' : 255));

@@ -41,7 +41,7 @@ class Locale : public FolderTest {
     }
     for (auto& [name, graph] : graphs) {
       Must(Optimize(graph, registry, {.numerics = Numerics::kLossy}));
-      results[name] = PrintGraph(graph, {.stored = true}) + Must(EncodeProto(graph));
+      results[name] = PrintGraph(graph, {.stored = true}) + Joined(Must(EncodeProto(graph)));
     }
     const Graph& graph = graphs.at("text");
     results["pt2"] = Joined(Must(EncodePt2(graph)));

@@ -76,7 +76,7 @@ TEST_P(EveryNameTaken, LeavesARecordedProgramItsMeaning) {
   };
   expect_usual(graph);
   expect_usual(Must(ParseGraph(PrintGraph(graph, {.stored = true}), "g", ops_)));
-  expect_usual(Must(DecodeProto(Must(EncodeProto(graph)), ops_)));
+  expect_usual(Must(DecodeProto(Joined(Must(EncodeProto(graph))), ops_)));
 
   const Registry registry = Registry::Builtin(ops_);
   Must(Optimize(graph, registry));

@@ -6,8 +6,8 @@
 
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/formats/formats.h"
+#include "tests/support/file_support.h"
 #include "tests/support/random_graph.h"
-#include "tests/support/support.h"
 
 namespace graphopt::test {
 namespace {
@@ -49,7 +49,7 @@ TEST(Threads, LoadAndWriteSymbolicGraphs) {
     Graph graph =
         LoadCase(Fixtures() / "cases" / (thread % 2 == 0 ? "symbolic_sizes" : "symbolic_images"));
     Must(Optimize(graph, BuiltinRules()));
-    return Must(EncodeProto(graph));
+    return Joined(Must(EncodeProto(graph)));
   });
 }
 

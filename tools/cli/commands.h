@@ -47,6 +47,7 @@ struct Flags {
   size_t misses = 5;
 
   int64_t steps = 1;
+  std::string results;
   std::string state_in;
   std::string state_out;
   bool print_steps = false;
@@ -76,6 +77,13 @@ absl::Status FitSizes(Graph& graph, const TensorMap& inputs);
 void WarnOfRefusals(const Report& report);
 // Says what the user did not ask for: the device that `auto` took, and where a GPU falls back.
 void Announce(const Flags& flags, const PlanSummary& plan);
+
+// destinations.cc
+// Refuses an output that cannot be written, or would replace an input or another output. Only a
+// graph and a state may replace the one that they were made from.
+absl::Status CheckDestinations(const Flags& flags);
+// The same for an input that only the graph names. An empty path passes.
+absl::Status CheckWeightsSpared(const Flags& flags, const std::string& weights_file);
 
 // fp8.cc
 absl::StatusOr<Fp8Report> ApplyFp8(const Flags& flags, const Registry& registry, Graph& graph);

@@ -6,6 +6,7 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/core/graph_internals.h"
+#include "ir/internal/formats/formats.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "runtime/internal/plan_limits.h"
 #include "tools/cli/commands.h"
@@ -55,7 +56,10 @@ absl::StatusOr<Rewritten> Load(const Flags& flags) {
   if (!flags.inputs.empty()) {
     GO_ASSIGN_OR_RETURN(inputs, LoadTensors(flags.inputs));
   }
-  GO_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags.input, OpTable::Builtin(), inputs));
+  std::filesystem::path weights_file;
+  GO_ASSIGN_OR_RETURN(Graph graph,
+                      LoadGraph(flags.input, OpTable::Builtin(), inputs, weights_file));
+  GO_RETURN_IF_ERROR(CheckWeightsSpared(flags, weights_file));
   Rewritten result{registry, std::move(graph)};
   result.load_seconds = stopwatch.Lap();
   GO_ASSIGN_OR_RETURN(result.fp8, ApplyFp8(flags, registry, result.graph));

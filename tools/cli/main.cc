@@ -173,7 +173,7 @@ int Main(int argc, char** argv) {
 
   CLI::App* run = add(app, "run", Run, "Rewrite a graph and run it",
                       "run model.pt2 --inputs in.safetensors --outputs out.safetensors");
-  run->add_option("--outputs", flags.output, "Where to write the results, as safetensors")
+  run->add_option("--outputs", flags.results, "Where to write the results, as safetensors")
       ->check(NonEmptyPath())
       ->type_name("FILE");
   run->add_option("--steps", flags.steps, "How often to run, each time from the last one's state")
@@ -238,11 +238,12 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? Finish(absl::OkStatus()) : 2;
   }
-  for (const std::string& output : {flags.output, flags.report, flags.html, flags.state_out})
+  for (const std::string& output :
+       {flags.output, flags.report, flags.html, flags.results, flags.state_out})
     LeaveRoomFor(output);
-  absl::Status status;
+  absl::Status status = CheckDestinations(flags);
   for (const auto& [sub, command] : commands) {
-    if (sub->parsed()) status = command(flags);
+    if (status.ok() && sub->parsed()) status = command(flags);
   }
   return Finish(std::move(status));
 }

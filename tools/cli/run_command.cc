@@ -1,10 +1,6 @@
 // graphopt run.
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstdio>
-#include <filesystem>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -32,22 +28,6 @@ void PrintStep(int64_t step, const TensorMap& scalars) {
   for (const auto& [name, tensor] : scalars) Append(line, "  ", name, " = ", Preview(tensor));
   WriteResult(line);
   std::fflush(stdout);
-}
-
-// Many steps must not be taken only to find that their results have nowhere to go.
-absl::Status CheckDestinations(const Flags& flags) {
-  if (!flags.output.empty() && !flags.state_out.empty() &&
-      Resolved(flags.output) == Resolved(flags.state_out))
-    return Invalid("--outputs and --state-out are both ", flags.output);
-  for (const std::string& path : {flags.output, flags.state_out}) {
-    std::error_code unknown;
-    if (path.empty() || std::filesystem::is_other(path, unknown)) continue;
-    const bool is_folder = std::filesystem::is_directory(path, unknown);
-    if (!is_folder && ::access(Resolved(path).parent_path().c_str(), W_OK) == 0) continue;
-    const int error = is_folder ? EISDIR : errno;
-    return absl::ErrnoToStatus(error, Cat("cannot write ", path));
-  }
-  return absl::OkStatus();
 }
 
 // What a run without --state-in starts from, or else that file. A resumed run keeps the saved seed
@@ -87,7 +67,6 @@ TensorMap TakeWrittenInputs(const Graph& graph, const TensorMap& saved, TensorMa
 }  // namespace
 
 absl::Status Run(const Flags& flags) {
-  GO_RETURN_IF_ERROR(CheckDestinations(flags));
   GO_ASSIGN_OR_RETURN(Rewritten rewritten, LoadAndRewrite(flags));
   Graph& graph = rewritten.graph;
   GO_ASSIGN_OR_RETURN(SavedState state, StartingState(flags, graph));
@@ -116,7 +95,7 @@ absl::Status Run(const Flags& flags) {
                       executable.RunSteps(inputs, flags.steps, after_step));
 
   std::vector<FileContents> files;
-  if (!flags.output.empty()) files.push_back({flags.output, EncodeSafetensors(results)});
+  if (!flags.results.empty()) files.push_back({flags.results, EncodeSafetensors(results)});
   // The state goes last: if only the results got there, the same command can be run again.
   if (!flags.state_out.empty()) {
     GO_ASSIGN_OR_RETURN(state.tensors, executable.GetState());

@@ -27,8 +27,18 @@ absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
                                                       const std::filesystem::path& path,
                                                       int64_t max_inline_bytes = INT32_MAX);
 
-absl::StatusOr<std::string> EncodeProto(const Graph& graph);
-absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops);
+// As LoadGraph(). `weights_file` becomes the file beside the graph that holds its weights, if any.
+absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
+                                std::shared_ptr<const OpTable> ops, const TensorMap& inputs,
+                                std::filesystem::path& weights_file);
+
+// Both share the weights' bytes.
+absl::StatusOr<Pieces> EncodeProto(const Graph& graph);
+absl::StatusOr<Graph> DecodeProto(const Bytes& file, std::shared_ptr<const OpTable> ops);
+bool StartsLikeProto(std::string_view bytes);
+
+// The text form with all that is stored. Stops and gives false once the sink does.
+bool WriteGraphText(const Graph& graph, const ByteSink& write);
 
 bool IsPt2Path(const std::filesystem::path& path);
 // Shares the weights' bytes. Fused ops must have been lowered. `notes` get what a user should know

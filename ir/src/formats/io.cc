@@ -26,7 +26,7 @@ absl::StatusOr<Graph> ReadGraphFile(const std::filesystem::path& path, const Loa
   const std::string extension = Extension(path);
   if (bytes.empty()) return Invalid(path.string(), ": the file is empty");
   if (extension == ".graph") return ParseGraph(bytes, path.string(), options.ops);
-  if (extension == ".pb") return At(DecodeProto(bytes, options.ops), path.string());
+  if (extension == ".pb") return At(DecodeProto(file, options.ops), path.string());
   if (extension == ".pt2") return At(DecodePt2(file, options.ops), path.string());
   if (extension == ".trace" || extension == ".py" || extension == ".txt" || extension == ".md") {
     return ParseTrace(bytes, path.string(), options);
@@ -34,7 +34,8 @@ absl::StatusOr<Graph> ReadGraphFile(const std::filesystem::path& path, const Loa
   return Invalid(path.string(), ": expected a graph in a .pt2, .pb, .graph or .trace file");
 }
 
-// The weights file of the graph that is now at `path`, unless it was written for another graph.
+// The weights file of the graph that is now at `path`, unless it was written for another
+// graph, or a copy may need it.
 std::filesystem::path OwnWeightsFile(const std::filesystem::path& path,
                                      const LoadOptions& options) {
   const std::vector<std::filesystem::path> candidates = WeightsFilesFor(path);
@@ -42,13 +43,21 @@ std::filesystem::path OwnWeightsFile(const std::filesystem::path& path,
   if (candidates.empty() || !std::filesystem::is_regular_file(path, unknown)) return {};
   const absl::StatusOr<Graph> graph = ReadGraphFile(path, options);
   for (const std::filesystem::path& candidate : candidates) {
-    if (graph.ok() && WeightsFileName(*graph) == candidate.filename().string()) return candidate;
+    if (graph.ok() && WeightsFileName(*graph) == candidate.filename().string() &&
+        !MayServeACopy(candidate, path))
+      return candidate;
   }
   return {};
 }
 
-absl::StatusOr<std::string> EncodeOneFile(const Graph& graph, const std::filesystem::path& path) {
-  return Extension(path) == ".pb" ? EncodeProto(graph) : PrintGraph(graph, {.stored = true});
+absl::StatusOr<FileContents> EncodeOneFile(const Graph& graph, const std::filesystem::path& path) {
+  FileContents file{path, {}};
+  if (Extension(path) == ".pb") {
+    GO_ASSIGN_OR_RETURN(file.pieces, EncodeProto(graph));
+  } else {
+    file.rest = [graph](const ByteSink& write) { return WriteGraphText(graph, write); };
+  }
+  return file;
 }
 
 absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
@@ -63,18 +72,18 @@ absl::StatusOr<std::vector<FileContents>> EncodeOwnFormat(const Graph& graph,
     if (input.data) weight_bytes += input.data.type().size_bytes();
   }
   std::vector<FileContents> files;
-  absl::StatusOr<std::string> bytes = absl::ResourceExhaustedError("");
-  if (weight_bytes <= max_inline_bytes) bytes = EncodeOneFile(graph, path);
+  absl::StatusOr<FileContents> file = absl::ResourceExhaustedError("");
+  if (weight_bytes <= max_inline_bytes) file = EncodeOneFile(graph, path);
   // Weights just under the limit may still leave no room for the nodes.
-  if (absl::IsResourceExhausted(bytes.status())) {
+  if (absl::IsResourceExhausted(file.status())) {
     DetachedWeights detached = DetachWeights(graph, path);
     files.push_back(std::move(detached.file));
-    bytes = EncodeOneFile(detached.graph, path);
+    file = EncodeOneFile(detached.graph, path);
   }
-  GO_RETURN_IF_ERROR(bytes.status());
-  std::filesystem::path obsolete = OwnWeightsFile(path, {graph.shared_ops()});
-  if (!files.empty() && files[0].path == obsolete) obsolete.clear();
-  files.push_back({path, {*std::move(bytes)}, std::move(obsolete)});
+  GO_RETURN_IF_ERROR(file.status());
+  file->obsolete = OwnWeightsFile(path, {graph.shared_ops()});
+  if (!files.empty() && files[0].path == file->obsolete) file->obsolete.clear();
+  files.push_back(*std::move(file));
   return files;
 }
 
@@ -92,9 +101,16 @@ std::string_view BytesOf(const Tensor& tensor) {
 }
 
 absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
-                                std::shared_ptr<const OpTable> ops, const TensorMap& inputs) try {
+                                std::shared_ptr<const OpTable> ops, const TensorMap& inputs) {
+  std::filesystem::path weights_file;
+  return LoadGraph(path, std::move(ops), inputs, weights_file);
+}
+
+absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
+                                std::shared_ptr<const OpTable> ops, const TensorMap& inputs,
+                                std::filesystem::path& weights_file) try {
   GO_ASSIGN_OR_RETURN(Graph graph, ReadGraphFile(path, {std::move(ops), inputs}));
-  GO_RETURN_IF_ERROR(At(AttachWeights(graph, path), path.string()));
+  GO_ASSIGN_OR_RETURN(weights_file, At(AttachWeights(graph, path), path.string()));
   GO_RETURN_IF_ERROR(At(RestoreLineage(graph), path.string()));
   return graph;
 } catch (const std::bad_alloc&) {

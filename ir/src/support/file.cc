@@ -30,11 +30,14 @@ absl::Status Failure(std::string_view action, const fs::path& path) {
   return absl::ErrnoToStatus(error, Cat("cannot ", action, " ", path.string()));
 }
 
-bool Write(FILE* file, const Pieces& pieces) {
-  const auto write = [&](size_t, std::string_view chunk) {
+bool Write(FILE* file, const FileContents& contents) {
+  const auto write = [&](std::string_view chunk) {
     return std::fwrite(chunk.data(), 1, chunk.size(), file) == chunk.size();
   };
-  return file != nullptr && ForEachChunk(pieces, write) && std::fflush(file) == 0;
+  return file != nullptr &&
+         ForEachChunk(contents.pieces,
+                      [&](size_t, std::string_view chunk) { return write(chunk); }) &&
+         (!contents.rest || contents.rest(write)) && std::fflush(file) == 0;
 }
 
 // The standard output or error if it goes to this file, or else null.
@@ -96,7 +99,7 @@ class Draft {
   const fs::path& target() const { return target_; }
 
   // Takes the permissions of `model`, if any, and its group and owner where that is allowed.
-  bool Fill(const Pieces& pieces, const struct stat* model) const {
+  bool Fill(const FileContents& contents, const struct stat* model) const {
     if (!file_) return false;
     const int file = fileno(file_.get());
     if (model != nullptr) {
@@ -104,7 +107,7 @@ class Draft {
       if (::fchmod(file, model->st_mode & ACCESSPERMS) != 0) return false;
       std::ignore = ::fchown(file, model->st_uid, -1);
     }
-    return Write(file_.get(), pieces) && ::fsync(file) == 0;
+    return Write(file_.get(), contents) && ::fsync(file) == 0;
   }
   // Comes after Fill().
   bool Name() {
@@ -160,6 +163,16 @@ fs::path Resolved(const fs::path& path) {
   return fs::weakly_canonical(file, ignored);
 }
 
+bool SameFile(const fs::path& a, const fs::path& b) {
+  std::error_code missing;
+  return fs::equivalent(a, b, missing) || (!Resolved(a).empty() && Resolved(a) == Resolved(b));
+}
+
+bool IsStandardStream(const fs::path& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && StreamTo(status) != nullptr;
+}
+
 absl::Status WriteFiles(const std::vector<FileContents>& files) {
   std::deque<Draft> drafts;
   for (const FileContents& file : files) {
@@ -174,7 +187,7 @@ absl::Status WriteFiles(const std::vector<FileContents>& files) {
       // A pipe or a terminal cannot be replaced, only written. A folder fails here.
       if (stream != nullptr || !S_ISREG(old.st_mode)) {
         const File opened(stream != nullptr ? nullptr : std::fopen(file.path.c_str(), "wb"));
-        if (Write(stream != nullptr ? stream : opened.get(), file.pieces)) continue;
+        if (Write(stream != nullptr ? stream : opened.get(), file)) continue;
         return Failure("write", file.path);
       }
     }
@@ -182,7 +195,7 @@ absl::Status WriteFiles(const std::vector<FileContents>& files) {
     if (std::ranges::count(drafts, target, &Draft::target) > 0) {
       return Invalid("two outputs are both ", file.path.string());
     }
-    if (!drafts.emplace_back(target).Fill(file.pieces, exists ? &old : nullptr))
+    if (!drafts.emplace_back(target).Fill(file, exists ? &old : nullptr))
       return Failure("write", file.path);
   }
   for (Draft& draft : drafts) {

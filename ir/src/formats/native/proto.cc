@@ -1,9 +1,12 @@
-// Graphs to and from graph.proto.
+// Graphs to and from graph.proto. A message would copy the weights, so their fields are spliced
+// into the bytes, and cut out of them, outside it.
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
+#include <optional>
 #include <utility>
 
 #include "graph.pb.h"
@@ -18,7 +21,39 @@
 namespace graphopt {
 namespace {
 
+using google::protobuf::io::CodedInputStream;
+using google::protobuf::io::CodedOutputStream;
+using Wire = google::protobuf::internal::WireFormatLite;
+
 constexpr std::string_view kMagic = "graphopt";
+
+// What precedes the `size` bytes of a field that holds bytes or a message.
+std::string FieldHead(int number, size_t size) {
+  std::array<uint8_t, 16> head{};
+  uint8_t* end = Wire::WriteTagToArray(number, Wire::WIRETYPE_LENGTH_DELIMITED, head.data());
+  return {head.data(), CodedOutputStream::WriteVarint64ToArray(size, end)};
+}
+
+// Calls `visit(field, number, contents)` for each field of a message, while it gives true. Only
+// bytes and messages have contents; for other fields the number is 0. Gives false if it stopped, or
+// the message is damaged.
+template <typename F>
+bool ForEachField(std::string_view message, const F& visit) {
+  CodedInputStream stream(reinterpret_cast<const uint8_t*>(message.data()),
+                          static_cast<int>(message.size()));
+  for (size_t start = 0; start < message.size(); start = stream.CurrentPosition()) {
+    const uint32_t tag = stream.ReadTag();
+    const bool sized = Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED;
+    int size = 0;
+    if (!(sized ? stream.ReadVarintSizeAsInt(&size) && stream.Skip(size)
+                : Wire::SkipField(&stream, tag)))
+      return false;
+    const std::string_view field = message.substr(start, stream.CurrentPosition() - start);
+    if (!visit(field, sized ? Wire::GetTagFieldNumber(tag) : 0, field.substr(field.size() - size)))
+      return false;
+  }
+  return true;
+}
 
 template <typename Repeated>
 Ints ToInts(const Repeated& items) {
@@ -92,10 +127,9 @@ class Encoder {
  public:
   explicit Encoder(const Graph& graph) : graph_(graph), numbers_(graph.value_id_limit()) {}
 
+  // Without the magic, the version and the weights' data.
   proto::Graph Run() {
     proto::Graph out;
-    out.set_magic(std::string(kMagic));
-    out.set_version(kFormatVersion);
     for (const Input& input : graph_.inputs()) Encode(input, *out.add_inputs());
     for (const NodeId node : graph_.nodes()) Encode(node, *out.add_nodes());
     for (const Output& output : graph_.outputs()) {
@@ -152,7 +186,6 @@ class Encoder {
     out.set_target(input.target);
     out.set_persistent(input.persistent);
     out.mutable_strides()->Assign(input.strides.begin(), input.strides.end());
-    if (input.data) out.set_data(std::string(BytesOf(input.data)));
   }
 
   void Encode(NodeId node, proto::Node& out) {
@@ -211,7 +244,8 @@ absl::StatusOr<Arg> DecodeArg(const Graph& graph, const proto::Arg& arg) {
   return Arg(std::move(values));
 }
 
-absl::Status DecodeInput(const proto::Input& stored, Graph& graph) {
+absl::Status DecodeInput(const proto::Input& stored, const std::optional<Bytes>& data,
+                         Graph& graph) {
   if (!proto::Input::Kind_IsValid(stored.kind())) return Invalid("unknown kind of input");
   Input input{.name = stored.name(), .kind = static_cast<Input::Kind>(stored.kind())};
   if (input.kind == Input::Kind::kFixed) {
@@ -222,8 +256,8 @@ absl::Status DecodeInput(const proto::Input& stored, Graph& graph) {
   input.target = stored.target();
   input.persistent = stored.persistent();
   input.strides = ToInts(stored.strides());
-  if (stored.has_data()) {
-    GO_ASSIGN_OR_RETURN(input.data, TensorFromBytes(type, stored.data()));
+  if (data) {
+    GO_ASSIGN_OR_RETURN(input.data, TensorFromBytes(type, *data));
   }
   return graph.AddInput(std::move(input), type).status();
 }
@@ -251,10 +285,15 @@ absl::Status DecodeNode(const proto::Node& stored, Graph& graph) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Graph> Decode(const proto::Graph& stored, std::shared_ptr<const OpTable> ops) {
+// For each input.
+using InputData = std::vector<std::optional<Bytes>>;
+
+absl::StatusOr<Graph> Decode(const proto::Graph& stored, const InputData& data,
+                             std::shared_ptr<const OpTable> ops) {
   Graph graph(std::move(ops));
-  for (const proto::Input& input : stored.inputs()) {
-    GO_RETURN_IF_ERROR(At(DecodeInput(input, graph), "input '", input.name(), "'"));
+  for (int i = 0; i < stored.inputs_size(); ++i) {
+    const proto::Input& input = stored.inputs(i);
+    GO_RETURN_IF_ERROR(At(DecodeInput(input, data[i], graph), "input '", input.name(), "'"));
   }
   for (int i = 0; i < stored.nodes_size(); ++i) {
     GO_RETURN_IF_ERROR(At(DecodeNode(stored.nodes(i), graph), "node ", i));
@@ -273,51 +312,89 @@ absl::StatusOr<Graph> Decode(const proto::Graph& stored, std::shared_ptr<const O
 }
 
 // Counts the nodes before any is parsed. What is damaged here is left for the parser to refuse.
-absl::Status CheckStoredNodeCount(std::string_view bytes) {
-  using Wire = google::protobuf::internal::WireFormatLite;
-  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
-                                                static_cast<int>(bytes.size()));
-  PageReleaser releaser({BorrowedBytes(bytes)});
+absl::Status CheckStoredNodeCount(const Bytes& file) {
+  PageReleaser releaser({file});
   int64_t nodes = 0;
-  for (int start = 0; nodes <= kMaxNodes; start = stream.CurrentPosition()) {
-    const uint32_t tag = stream.ReadTag();
-    if (!Wire::SkipField(&stream, tag)) break;
-    if (Wire::GetTagFieldNumber(tag) != proto::Graph::kNodesFieldNumber) continue;
-    if (++nodes % 1024 == 0) releaser.Used(bytes.substr(start, 1));
-  }
+  ForEachField(file.view(), [&](std::string_view field, int number, std::string_view) {
+    if (number == proto::Graph::kNodesFieldNumber && ++nodes % 1024 == 0)
+      releaser.Used(field.substr(0, 1));
+    return nodes <= kMaxNodes;
+  });
   return CheckNodeCount(nodes);
+}
+
+// Leaves the weights' data in the file.
+bool Parse(const Bytes& file, proto::Graph& stored, InputData& data) {
+  const auto merge = [](std::string_view field, google::protobuf::MessageLite& message) {
+    CodedInputStream stream(reinterpret_cast<const uint8_t*>(field.data()),
+                            static_cast<int>(field.size()));
+    return message.MergeFromCodedStream(&stream);
+  };
+  const auto of_input = [&](std::string_view field, int number, std::string_view contents) {
+    if (number != proto::Input::kDataFieldNumber)
+      return merge(field, *stored.mutable_inputs()->rbegin());
+    data.back() = file.Part(contents.data() - file.data(), contents.size());
+    return true;
+  };
+  return ForEachField(file.view(),
+                      [&](std::string_view field, int number, std::string_view contents) {
+                        if (number != proto::Graph::kInputsFieldNumber) return merge(field, stored);
+                        stored.add_inputs();
+                        data.emplace_back();
+                        return ForEachField(contents, of_input);
+                      });
 }
 
 }  // namespace
 
-absl::StatusOr<std::string> EncodeProto(const Graph& graph) {
-  const proto::Graph stored = Encoder(graph).Run();
-  if (stored.ByteSizeLong() > INT_MAX) {
-    return absl::ResourceExhaustedError("the weights are above a .pb file's limit of 2 GiB");
+absl::StatusOr<Pieces> EncodeProto(const Graph& graph) {
+  proto::Graph head;
+  head.set_magic(std::string(kMagic));
+  head.set_version(kFormatVersion);
+  Pieces pieces = {head.SerializeAsString()};
+  proto::Graph stored = Encoder(graph).Run();
+  for (int i = 0; i < stored.inputs_size(); ++i) {
+    const Tensor& data = graph.inputs()[i].data;
+    const size_t size = data ? BytesOf(data).size() : 0;
+    std::string input = stored.inputs(i).SerializeAsString();
+    if (data) input += FieldHead(proto::Input::kDataFieldNumber, size);
+    pieces.emplace_back(FieldHead(proto::Graph::kInputsFieldNumber, input.size() + size) + input);
+    if (size > 0) pieces.emplace_back(data);
   }
-  return stored.SerializeAsString();
+  stored.clear_inputs();
+  size_t total = stored.ByteSizeLong();
+  for (const Bytes& piece : pieces) total += piece.size();
+  if (total > INT_MAX)
+    return absl::ResourceExhaustedError("the graph is above a .pb file's limit of 2 GiB");
+  pieces.emplace_back(stored.SerializeAsString());
+  return pieces;
 }
 
-absl::StatusOr<Graph> DecodeProto(std::string_view bytes, std::shared_ptr<const OpTable> ops) {
-  // The magic follows its tag and its length.
-  if (bytes.size() < 2 || !bytes.substr(2).starts_with(kMagic))
-    return Invalid("not a graphopt .pb file");
+// The magic follows its tag and its length.
+bool StartsLikeProto(std::string_view bytes) {
+  return bytes.size() >= 2 && bytes.substr(2).starts_with(kMagic);
+}
+
+absl::StatusOr<Graph> DecodeProto(const Bytes& file, std::shared_ptr<const OpTable> ops) {
+  const std::string_view bytes = file.view();
+  if (!StartsLikeProto(bytes)) return Invalid("not a graphopt .pb file");
   // The version is next. It is read by itself, because the rest of a newer file may not parse.
   const std::string_view rest = bytes.substr(2 + kMagic.size(), 16);
-  google::protobuf::io::CodedInputStream head(reinterpret_cast<const uint8_t*>(rest.data()),
-                                              static_cast<int>(rest.size()));
+  CodedInputStream head(reinterpret_cast<const uint8_t*>(rest.data()),
+                        static_cast<int>(rest.size()));
   if (uint64_t version = 0;
       head.ReadTag() == proto::Graph::kVersionFieldNumber << 3 && head.ReadVarint64(&version))
     GO_RETURN_IF_ERROR(CheckFormatVersion(static_cast<int64_t>(version)));
   proto::Graph stored;
   if (bytes.size() > INT_MAX) return AboveLimit("the file", INT_MAX, "bytes");
-  GO_RETURN_IF_ERROR(CheckStoredNodeCount(bytes));
-  if (!stored.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) || !stored.complete()) {
+  GO_RETURN_IF_ERROR(CheckStoredNodeCount(file));
+  InputData data;
+  if (!Parse(file, stored, data) || !stored.complete()) {
     return Invalid("the file is truncated or damaged");
   }
   GO_RETURN_IF_ERROR(CheckFormatVersion(stored.version()));
   GO_RETURN_IF_ERROR(DecodeSizes(stored));
-  return Decode(stored, std::move(ops));
+  return Decode(stored, data, std::move(ops));
 }
 
 }  // namespace graphopt

@@ -167,8 +167,9 @@ class Parser {
     if (!symbols_.empty()) {
       // Only trying tells the size min(n, 8) from the op min(x).
       Lexer ahead = lexer_;
-      if (const absl::StatusOr<int64_t> size = ParseSize(ahead, symbols_);
-          size.ok() && IsSymbolic(*size)) {
+      const absl::StatusOr<int64_t> size = ParseSize(ahead, symbols_);
+      if (absl::IsResourceExhausted(size.status())) return size.status();
+      if (size.ok() && IsSymbolic(*size)) {
         lexer_ = ahead;
         return Arg(*size);
       }
@@ -283,8 +284,8 @@ class Parser {
     if (!absl::Base64Unescape(encoded, &bytes))
       return lexer_.Error(first, "the data is not base64");
     if (!input.value) return lexer_.Error(first, "'", input.name, "' is not a weight");
-    GO_ASSIGN_OR_RETURN(Tensor data,
-                        At(TensorFromBytes(graph_.type(input.value), bytes), lexer_.Place(first)));
+    GO_ASSIGN_OR_RETURN(Tensor data, At(TensorFromBytes(graph_.type(input.value), std::move(bytes)),
+                                        lexer_.Place(first)));
     return At(graph_.SetData(index, std::move(data)), lexer_.Place(first));
   }
 

@@ -54,7 +54,7 @@ class Printer {
       outputs.push_back(Text(output.arg) + Strides(output.strides));
     }
     Append(out_, "  return", outputs.empty() ? "" : " ", Join(outputs), "\n}\n");
-    if (options_.stored) PrintStoredData();
+    if (options_.stored) PrintMetadata();
     return std::move(out_);
   }
 
@@ -108,15 +108,9 @@ class Printer {
     return Join(parts);
   }
 
-  void PrintStoredData() {
+  void PrintMetadata() {
     for (const auto& [key, value] : graph_.metadata()) {
       Append(out_, "metadata ", Quoted(key), " ", Quoted(value), "\n");
-    }
-    for (const Input& input : graph_.inputs()) {
-      if (!input.data) continue;
-      const std::string_view bytes = BytesOf(input.data);
-      Append(out_, "data ", SpellName(input.name), " \"",
-             absl::Base64Escape({bytes.data(), bytes.size()}), "\"\n");
     }
   }
 
@@ -125,6 +119,28 @@ class Printer {
   const PrintOptions& options_;
   std::string out_;
 };
+
+bool WriteData(const Graph& graph, const ByteSink& write) {
+  // Base64 takes three bytes at a time.
+  constexpr size_t kChunkBytes = 3 << 18;
+  Pieces weights;
+  for (const Input& input : graph.inputs()) {
+    if (input.data) weights.emplace_back(input.data);
+  }
+  PageReleaser releaser(std::move(weights));
+  for (const Input& input : graph.inputs()) {
+    if (!input.data) continue;
+    if (!write(Cat("data ", SpellName(input.name), " \""))) return false;
+    const std::string_view bytes = BytesOf(input.data);
+    for (size_t offset = 0; offset < bytes.size(); offset += kChunkBytes) {
+      const std::string_view chunk = bytes.substr(offset, kChunkBytes);
+      if (!write(absl::Base64Escape({chunk.data(), chunk.size()}))) return false;
+      releaser.Used(chunk);
+    }
+    if (!write("\"\n")) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -172,7 +188,19 @@ std::vector<std::string> UniqueNames(const Graph& graph) {
 }
 
 std::string PrintGraph(const Graph& graph, const PrintOptions& options) {
-  return Printer(graph, UniqueNames(graph), options).Run();
+  std::string text = Printer(graph, UniqueNames(graph), options).Run();
+  if (options.stored) {
+    WriteData(graph, [&](std::string_view more) {
+      text += more;
+      return true;
+    });
+  }
+  return text;
+}
+
+bool WriteGraphText(const Graph& graph, const ByteSink& write) {
+  return write(Printer(graph, UniqueNames(graph), {.stored = true}).Run()) &&
+         WriteData(graph, write);
 }
 
 std::string PrintNode(const Graph& graph, NodeId node, const std::vector<std::string>& names) {

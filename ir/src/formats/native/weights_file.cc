@@ -51,8 +51,8 @@ absl::StatusOr<fs::path> Locate(const std::string& name, const fs::path& graph_p
   return absl::NotFoundError("it is missing; keep it in the same folder as the graph");
 }
 
-absl::Status Attach(Graph& graph, const std::string& name, const fs::path& graph_path) {
-  GO_ASSIGN_OR_RETURN(const fs::path path, Locate(name, graph_path));
+absl::StatusOr<fs::path> Attach(Graph& graph, const std::string& name, const fs::path& graph_path) {
+  GO_ASSIGN_OR_RETURN(fs::path path, Locate(name, graph_path));
   GO_ASSIGN_OR_RETURN(const Bytes bytes, MapFile(path));
   if (TakeMetadata(graph, kChecksumKey) != Checksum({bytes})) {
     return Invalid(
@@ -72,7 +72,25 @@ absl::Status Attach(Graph& graph, const std::string& name, const fs::path& graph
   if (left != graph.metadata().end() && left->first.starts_with(kTensorKey)) {
     return Invalid("the graph has no input '", left->first.substr(kTensorKey.size()), "'");
   }
-  return absl::OkStatus();
+  return path;
+}
+
+// A copy may have any extension, and a file that cannot be read may be one.
+bool MayBeGraphThatNames(const fs::path& path, const std::string& name) {
+  const absl::StatusOr<Bytes> file = MapFile(path);
+  if (!file.ok()) return true;
+  const std::string_view bytes = file->view();
+  const bool binary = StartsLikeProto(bytes);
+  // Other weights and archives may be huge, and have a NUL in their first bytes.
+  if (!binary && bytes.substr(0, 64).find('\0') != std::string_view::npos) return false;
+  const std::string spelled = binary ? name : ToString(Arg(name));
+  const auto holds = [&](std::string_view text) {
+    return !ForEachChunk({*file}, [&](size_t, std::string_view chunk) {
+      return bytes.substr(chunk.data() - bytes.data(), chunk.size() + text.size()).find(text) ==
+             std::string_view::npos;
+    });
+  };
+  return holds(kFileKey) && (holds(spelled) || holds(name));
 }
 
 }  // namespace
@@ -108,10 +126,25 @@ std::optional<std::string> WeightsFileName(const Graph& graph) {
   return name != graph.metadata().end() ? std::optional(name->second) : std::nullopt;
 }
 
-absl::Status AttachWeights(Graph& graph, const fs::path& graph_path) {
+absl::StatusOr<fs::path> AttachWeights(Graph& graph, const fs::path& graph_path) {
   const std::optional<std::string> name = TakeMetadata(graph, kFileKey);
-  if (!name) return absl::OkStatus();
+  if (!name) return fs::path();
   return At(Attach(graph, *name, graph_path), "the weights file '", *name, "'");
+}
+
+bool MayServeACopy(const fs::path& weights, const fs::path& graph_path) {
+  const fs::path target = Resolved(graph_path);
+  std::error_code error;
+  // Another hard link keeps the old graph, wherever it is.
+  if (fs::hard_link_count(target, error) != 1) return true;
+  for (fs::directory_iterator entry(weights.parent_path(), error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::error_code dangling;
+    if (entry->is_regular_file(dangling) && Resolved(entry->path()) != target &&
+        MayBeGraphThatNames(entry->path(), weights.filename().string()))
+      return true;
+  }
+  return static_cast<bool>(error);
 }
 
 std::vector<fs::path> WeightsFilesFor(const fs::path& graph_path) {

@@ -23,8 +23,13 @@ DetachedWeights DetachWeights(const Graph& graph, const std::filesystem::path& g
 // Of a graph whose weights are detached.
 std::optional<std::string> WeightsFileName(const Graph& graph);
 
-// Undoes DetachWeights. Does nothing to a graph that names no such file.
-absl::Status AttachWeights(Graph& graph, const std::filesystem::path& graph_path);
+// Undoes DetachWeights, and gives the file's path. For a graph that names no such file, does
+// nothing and gives an empty one.
+absl::StatusOr<std::filesystem::path> AttachWeights(Graph& graph,
+                                                    const std::filesystem::path& graph_path);
+
+// Whether the graph at `graph_path` may have a copy, under any name, that needs this weights file.
+bool MayServeACopy(const std::filesystem::path& weights, const std::filesystem::path& graph_path);
 
 // The files that are named and placed as DetachWeights does it for `graph_path`.
 std::vector<std::filesystem::path> WeightsFilesFor(const std::filesystem::path& graph_path);
