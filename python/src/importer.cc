@@ -76,7 +76,10 @@ class BoundImporter {
   void SetPosition(int64_t position) { importer_.SetPosition(position); }
   void TrackTensors() { StartLineage(draft_.edit()); }
   void SetScope(const std::string& scope) { importer_.scope = scope; }
-  void AddAutocast(int blocks) { importer_.autocast_depth += blocks; }
+  void EnterAutocast(const std::string& device, bool enabled) {
+    importer_.EnterAutocast(device, enabled);
+  }
+  void LeaveAutocast() { importer_.LeaveAutocast(); }
 
   void EnterBranch(const Argument& predicate, bool when) {
     OrThrow(importer_.EnterBranch(Decode(predicate, limit_), when));
@@ -160,7 +163,8 @@ void BindImporter(nb::module_& module) {
       .def("set_position", &BoundImporter::SetPosition)
       .def("track_tensors", &BoundImporter::TrackTensors)
       .def("set_scope", &BoundImporter::SetScope)
-      .def("add_autocast", &BoundImporter::AddAutocast)
+      .def("enter_autocast", &BoundImporter::EnterAutocast)
+      .def("leave_autocast", &BoundImporter::LeaveAutocast)
       .def("enter_branch", &BoundImporter::EnterBranch)
       .def("leave_branch", &BoundImporter::LeaveBranch)
       .def("join_branches", &BoundImporter::JoinBranches)

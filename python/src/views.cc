@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 
 #include <array>
+#include <bit>
 
 #include "graphopt/patterns/fused_ops.h"
 #include "graphopt/patterns/optimize.h"
@@ -208,14 +209,19 @@ void BindSizes(nb::module_& module) {
   });
   module.def("parse_size", [](const std::string& text, const SymbolScope& symbols) {
     const absl::StatusOr<int64_t> size = ParsePythonSize(text, symbols);
-    return size.ok() ? std::optional(*size) : std::nullopt;
+    if (!size.ok()) throw Failure(Unimplemented(size.status().message()));
+    return *size;
+  });
+  module.def("size_of_call", [](const std::string& function, const std::vector<int64_t>& operands,
+                                int64_t recorded) {
+    return SizeOfCall(function, Ints(operands.begin(), operands.end()), recorded);
   });
   module.def("is_symbolic", [](int64_t size) { return IsSymbolic(size); });
   module.def("combine_sizes", [](uint8_t op, int64_t a, int64_t b) {
     const int64_t size = op <= static_cast<uint8_t>(SizeOp::kLess)
                              ? Combine(static_cast<SizeOp>(op), a, b)
                              : kBadSize;
-    if (size == kBadSize) throw Failure(Unimplemented("a size is too large or too involved"));
+    if (size == kBadSize) throw Failure(Unimplemented(WhyBadSize(a, b).message()));
     return size;
   });
   module.def("size_parts", [](int64_t size) {
@@ -223,6 +229,8 @@ void BindSizes(nb::module_& module) {
     const SizeParts parts = PartsOf(size);
     if (const Symbol* symbol = parts.symbol)
       return nb::make_tuple(symbol->name, symbol->min, symbol->max, symbol->example);
+    if (TakesFloat(parts.op))
+      return nb::make_tuple(static_cast<int>(parts.op), parts.a, std::bit_cast<double>(parts.b));
     return nb::make_tuple(static_cast<int>(parts.op), parts.a, parts.b);
   });
 }

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import unittest
 import zipfile
+import zlib
 from pathlib import Path
 
 GRAPHOPT = os.path.abspath(sys.argv.pop(1))
@@ -220,6 +221,64 @@ class Command(unittest.TestCase):
         self.fails("two outputs are both", "opt", "a.graph", "-o", "x.pb", "--report", "./x.pb")
         self.fails("can be written as .pb or .graph", "opt", "a.graph", "-o", "out.txt")
 
+    def test_no_output_replaces_an_input(self):
+        weights = self.write("w.safetensors", tensors(w=("F32", [2], 8)))
+        metadata = {"file": weights, "of.w": "w"}
+        metadata["crc32"] = f"{zlib.crc32((self.folder / weights).read_bytes()):08x}"
+        lines = [f'metadata "graphopt.weights.{key}" "{text}"' for key, text in metadata.items()]
+        text = 'graph(w: f32[2] = buffer("w"), x: f32[2]) { write w = add(w, x) return w }'
+        graph = self.write("b.graph", "\n".join([text, *lines]).encode())
+        inputs, rules = self.write("in", tensors(x=("F32", [2], 8))), self.write("rules", b"#")
+        reading = [graph, "--inputs", inputs, "--rules", rules]
+        for source in (graph, weights, inputs, rules):
+            (self.folder / "soft.svg").symlink_to(source)
+            (self.folder / "hard.dot").hardlink_to(self.folder / source)
+            for command, flags in {
+                "opt": "-o --report --html",
+                "run": "--outputs --state-out",
+            }.items():
+                for flag in flags.split():
+                    for path in (self.folder / source, "soft.svg", "hard.dot"):
+                        if (flag, path) != ("-o", self.folder / graph):
+                            self.fails("would replace an input", command, *reading, flag, path)
+            for link in ("soft.svg", "hard.dot"):
+                (self.folder / link).unlink()
+        self.call("run", *reading, "--state-out", "s")
+        self.fails("would replace an input", "run", *reading, "--state-in", "s", "--outputs", "./s")
+        self.fails("two outputs are both", "run", *reading, "--state-out", "t", "--outputs", "./t")
+        self.fails("two outputs are both", "opt", graph, "--html", "t", "--report", "./t")
+        self.call("run", *reading, "--state-in", "s", "--state-out", "./s")
+        self.call("opt", *reading, "-o", f"./{graph}")
+
+    def test_a_limit_is_named(self):
+        names = "abcdefgh"
+        symbols = "".join(f"symbol {name} in [1, 2] = 1\n" for name in names)
+        long = "*".join([f"({'+'.join(names)})"] * 4)
+        for cause, shape, number in [
+            ("limit of 2000 characters", long, 1),
+            ("limit of 2000 characters", "a", long),
+            ("divides by zero", "a//0", 1),
+            ("overflows", f"a*{2**40}*{2**40}", 1),
+        ]:
+            text = f"{symbols}graph(x: f32[{shape}]) {{ return add(x, {number}) }}"
+            self.fails(cause, "print", self.write("b.graph", text.encode()))
+        for cause, items in {
+            f"a list is above the limit of {2**20}": f"[1] * {2**20 + 1}",
+            "a range is above the limit of 64": "range(0, 65)",
+        }.items():
+            for body in (f"where len({items}) > 0 replace x", f"replace x * len({items})"):
+                rule = f"rule my.long lossy {{ match abs(x) {body} }}"
+                rules = "--rules", self.write("long.rules", rule.encode()), "--only", "my.long"
+                done = self.call("opt", "a.graph", "--numerics", "lossy", *rules)
+                self.assertIn(cause, done.stderr)
+
+    def test_an_archive_that_is_too_old(self):
+        for version in (2, {"major": 5, "minor": 1}):
+            with zipfile.ZipFile(self.folder / "old.pt2", "w") as archive:
+                program = json.dumps({"schema_version": version})
+                archive.writestr("serialized_exported_program.json", program)
+            self.fails("export it again with torch 2.6 or later", "print", "old.pt2")
+
     def test_wrong_usage(self):
         for args in [
             (),
@@ -301,7 +360,7 @@ class Command(unittest.TestCase):
             self.write("s", data)
             self.fails(cause, *run)
         self.write("s", tensors(**good))
-        self.fails("both", *run, "--outputs", "s")
+        self.fails("would replace an input", *run, "--outputs", "s")
         self.fails("cannot write no/out", *run, "--outputs", "no/out")
         self.fails("cannot read none", "run", graph, "--state-in", "none")
         self.call(*run)

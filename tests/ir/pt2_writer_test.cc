@@ -265,7 +265,7 @@ TEST(Pt2Writer, ComputesSymbolicSizesFromTheInputs) {
     return neg(y), n
   })";
   const Graph graph = Reloaded(Parse(kGraph));
-  EXPECT_EQ(SymbolsOf(graph), (std::vector<Symbol>{{"s_n", 2, 9, 4}}));
+  EXPECT_EQ(SymbolsOf(graph), (std::vector<Symbol>{{"s_n", 0, 9, 4}}));
   const Graph at_six = Must(Specialize(graph, {{"s_n", 6}}));
   EXPECT_EQ(at_six.type(at_six.outputs()[0].arg.value()).shape, (Ints{6, 2}));
   EXPECT_EQ(at_six.outputs()[1].arg, 6);

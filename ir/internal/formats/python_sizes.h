@@ -20,4 +20,8 @@ absl::StatusOr<int64_t> ParsePythonSize(std::string_view text, const SymbolFinde
 absl::StatusOr<int64_t> ParsePythonSize(std::string_view text, const SymbolScope& symbols,
                                         const ShapeFinder& shape_of = nullptr);
 
+// The size that a call such as "_operator.gt" gives. That is `recorded`, unless it holds only
+// because PyTorch took no symbol for 0 or 1: `n > 0` is recorded as True.
+int64_t SizeOfCall(std::string_view function, const Ints& operands, int64_t recorded);
+
 }  // namespace graphopt

@@ -82,8 +82,11 @@ class Importer {
   // Applies `op` to Python scalars, and gives the 0-D tensor that stands for the result.
   absl::StatusOr<ValueId> AddScalar(std::string_view op, const RecordedCall& call,
                                     std::string_view name, DType dtype);
-  // How many autocast blocks the next call is in.
-  int autocast_depth = 0;
+  // `device` is a kind of device, such as "cpu".
+  void EnterAutocast(std::string device, bool enabled) {
+    autocasts_.push_back({std::move(device), enabled});
+  }
+  void LeaveAutocast() { autocasts_.pop_back(); }
 
   // If the graph has a Lineage, each tensor gets a label there: this prefix, and then its name.
   std::string scope;
@@ -108,12 +111,18 @@ class Importer {
     Purifier::TensorId id;
     bool is_input = false;
     bool is_scalar = false;
+    bool misrecorded = false;  // PyTorch's record of its shape is, or may be, wrong
     int64_t last_use = INT64_MAX;
     std::string key = {};
   };
   struct Branch {
-    ValueId taken;
+    ValueId predicate;
+    bool when;
     Purifier::TensorId first;  // the tensors before this one come from outside
+  };
+  struct Autocast {
+    std::string device;
+    bool enabled;
   };
   struct InputEntry {
     int index;
@@ -173,15 +182,21 @@ class Importer {
 
   // importer_control.cc
   absl::StatusOr<ValueId> ReadTruth(const Arg& condition);
-  absl::Status MaskRiskyOperands(const OpDef& def, Args& args);
+  absl::StatusOr<ValueId> Pick(const Branch& branch, ValueId taken, ValueId otherwise);
   absl::Status ImportAssertion(const RecordedCall& call);
   absl::Status CheckMetadata(const RecordedCall& call) const;
   absl::StatusOr<ValueId> WithAssertions(ValueId value);
+  bool IsAutocast(const RecordedCall& call) const;
   absl::Status CastToResult(const OpDef& def, const Args& tensors, Args& args,
-                            const ResultTypes& declared);
+                            const ResultTypes& declared, bool autocast);
+
+  // importer_misrecorded.cc
+  absl::Status NoteMisrecorded(const RecordedCall& call, Spelling& spelling);
+  void Correct(Entry& entry, ValueId value);
 
   // importer_unit_sizes.cc
   absl::Status GuardSqueeze(const Args& args);
+  absl::Status GuardClampedShape(NodeId view);
   void NoteFragileCopy(const Spelling& spelling, const RecordedCall& call, ValueId source);
   absl::Status GuardFragileCopies(Purifier::TensorId written);
 
@@ -209,6 +224,7 @@ class Importer {
   std::vector<std::pair<ValueId, std::string>> updated_;
   int64_t position_ = 0;
   std::vector<Branch> branches_;
+  std::vector<Autocast> autocasts_;
   std::vector<std::pair<ValueId, std::string>> assertions_;
 };
 

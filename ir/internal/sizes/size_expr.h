@@ -19,10 +19,26 @@ inline constexpr int64_t kFirstSymbolicSize = 0x5359'4D00'0000'0000;
 // type may hold it, and nothing about it can be proved.
 inline constexpr int64_t kBadSize = kFirstSymbolicSize;
 
-// Division and remainder are Python's. The comparisons give 0 or 1.
-enum class SizeOp : uint8_t { kAdd, kMul, kFloorDiv, kMod, kMin, kMax, kEqual, kLess };
+// Division and remainder are Python's. The comparisons give 0 or 1. The last two are floor(a * b)
+// and floor(a / b) in doubles, where `b` is the bits of a positive one.
+enum class SizeOp : uint8_t {
+  kAdd,
+  kMul,
+  kFloorDiv,
+  kMod,
+  kMin,
+  kMax,
+  kEqual,
+  kLess,
+  kTimesFloat,
+  kOverFloat
+};
+
+inline bool TakesFloat(SizeOp op) { return op >= SizeOp::kTimesFloat; }
 
 int64_t Combine(SizeOp op, int64_t a, int64_t b);
+// Names the cause, given that combining these two good sizes gave kBadSize.
+absl::Status WhyBadSize(int64_t a, int64_t b);
 inline int64_t SubtractSizes(int64_t a, int64_t b) {
   return Combine(SizeOp::kAdd, a, Combine(SizeOp::kMul, b, -1));
 }
@@ -55,6 +71,12 @@ std::string SizeText(int64_t size);
 
 // The values for which each size equals its number, as far as one symbol at a time can be solved.
 SizeBindings SolveSizes(const std::vector<std::pair<int64_t, int64_t>>& equations);
+
+// size_inference.cc
+
+// The types that a call would give at these sizes.
+absl::StatusOr<ResultTypes> InferAt(const Graph& graph, const OpDef& def, Args args,
+                                    const SizeBindings& bindings);
 
 // size_parser.cc
 

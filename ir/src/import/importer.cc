@@ -2,6 +2,7 @@
 #include "ir/internal/import/importer.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "ir/internal/core/lineage.h"
@@ -58,6 +59,7 @@ absl::StatusOr<Args> Importer::ReadAll(Args args) {
 absl::Status Importer::Define(ValueId tensor, Purifier::TensorId id) {
   Entry& entry = tensors_[tensor.index];
   GO_ASSIGN_OR_RETURN(const ValueId value, purifier_.Read(id));
+  if (entry.misrecorded) Correct(entry, value);
   if (graph_.type(value) != entry.recorded.type()) {
     return Invalid("'", entry.recorded.name, "' is recorded as ", entry.recorded.type(),
                    " but its op gives ", graph_.type(value));
@@ -85,9 +87,10 @@ absl::Status Importer::Write(ValueId tensor, ValueId value) {
     GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
     GO_ASSIGN_OR_RETURN(value, graph_.Add("builtin.copy", {old, value}));
   }
-  if (!branches_.empty() && purifier_.Root(id) < branches_.back().first) {
+  for (const Branch& branch : std::views::reverse(branches_)) {
+    if (!(purifier_.Root(id) < branch.first)) break;
     GO_ASSIGN_OR_RETURN(const ValueId old, purifier_.Read(id));
-    GO_ASSIGN_OR_RETURN(value, graph_.Add("builtin.where", {branches_.back().taken, value, old}));
+    GO_ASSIGN_OR_RETURN(value, Pick(branch, value, old));
   }
   GO_RETURN_IF_ERROR(GuardFragileCopies(purifier_.Root(id)));
   if (may_be_.contains(purifier_.Root(id)) && !PossibleAliases({purifier_.Root(id)}).empty())

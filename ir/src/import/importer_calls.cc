@@ -36,13 +36,14 @@ absl::StatusOr<std::string> Importer::TryCall(const RecordedCall& call) {
     return "";
   }
   if (const std::optional<RecordedCall> view = AsView(call)) return TryCall(*view);
-  const std::optional<Spelling> spelling = FindSpelling(graph_.ops(), call.target);
+  std::optional<Spelling> spelling = FindSpelling(graph_.ops(), call.target);
   if (!spelling) {
     const std::optional<Spelling> of_items = FindListSpelling(call.target);
     absl::StatusOr<std::string> why = of_items ? TryListCall(*of_items, call) : "unknown op";
     SetSources(last, call.source);
     return why;
   }
+  GO_RETURN_IF_ERROR(NoteMisrecorded(call, *spelling));
   const bool pieces = spelling->arguments == Spelling::Arguments::kPieces;
   const bool views = pieces || spelling->arguments == Spelling::Arguments::kListViews;
   const absl::StatusOr<Args> tensors = views ? Args() : Bind(*spelling, call);
@@ -85,8 +86,12 @@ absl::StatusOr<Args> Importer::Bind(const Spelling& spelling, const RecordedCall
     if (index) binder.Set(*index, arg);
   }
   if (spelling.arguments == Arguments::kResultShape || spelling.arguments == Arguments::kFill) {
-    binder.Set(spelling.arguments == Arguments::kFill ? 0 : 1,
-               recorded(call.results[0]).type().shape);
+    // The recorded shape may be wrong where a symbol is 0, which a given size then shows.
+    const bool fills = spelling.arguments == Arguments::kFill;
+    const Arg* size = fills ? call.Find("size") : nullptr;
+    binder.Set(fills ? 0 : 1, size != nullptr && IsSymbolicArg(*size)
+                                  ? *size
+                                  : Arg(recorded(call.results[0]).type().shape));
   }
   if (spelling.arguments == Arguments::kResultDType || spelling.arguments == Arguments::kFill) {
     binder.Set(def.FindParam("dtype"), recorded(call.results[0]).dtype);
@@ -108,10 +113,10 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
       out != nullptr && out->is_value() && call.has_result() &&
       recorded(out->value()).type() != recorded(call.results[0]).type())
     return Unimplemented("it resizes 'out'");
+  const bool autocast = IsAutocast(call);
   // Autocast reaches the products inside these, which the dtype of their results does not show.
   for (const std::string_view layer : {"gru", "lstm", "rnn_", "bilinear"}) {
-    if (autocast_depth > 0 && def.short_name.starts_with(layer))
-      return Unimplemented("it is under autocast");
+    if (autocast && def.short_name.starts_with(layer)) return Unimplemented("it is under autocast");
   }
   GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
   if (op == Op::kSqueeze) GO_RETURN_IF_ERROR(GuardSqueeze(args));
@@ -124,9 +129,7 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
     GO_ASSIGN_OR_RETURN(const int dim,
                         WrapDim(args[1].integer(), graph_.type(args[0].value()).rank()));
     args = {args[0], std::vector{args[2].value()}, Ints{dim}};
-    const OpId index = OpTable::Builtin()->Find("index.Tensor");
-    GO_RETURN_IF_ERROR(MaskRiskyOperands(graph_.ops()[index], args));
-    return graph_.AddNode(index, std::move(args));
+    return graph_.AddNode(OpTable::Builtin()->Find("index.Tensor"), std::move(args));
   }
   for (size_t i = 0; i < args.size(); ++i) {
     const Param::Kind kind = def.params[i].kind;
@@ -149,9 +152,9 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
     declared[index] = recorded(call.results[i]).type();
   }
   if (!spelling.in_place && call.has_result())
-    GO_RETURN_IF_ERROR(CastToResult(def, tensors, args, declared));
-  GO_RETURN_IF_ERROR(MaskRiskyOperands(def, args));
+    GO_RETURN_IF_ERROR(CastToResult(def, tensors, args, declared, autocast));
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNodeAs(spelling.op, std::move(args), declared));
+  GO_RETURN_IF_ERROR(GuardClampedShape(node));
   const bool by_scalar = (op == Op::kMul || op == Op::kDiv) && tensors[1].is_value() &&
                          tensors_[tensors[1].value().index].is_scalar;
   if (!by_scalar || declared.empty()) return node;

@@ -1,15 +1,33 @@
 // Python's part in a recorded program: branches, assertions and arithmetic on scalars.
 //
-// A graph has no control flow. Both branches of a cond are computed, and `where` picks the results.
-// The branch not taken must do no harm, so its writes, indices and assertions are masked.
+// A graph has no control flow. Both branches of a cond are computed, and all that leaves a branch,
+// be it a result, a write or an assertion, passes through graphopt.cond.
+#include <algorithm>
+#include <array>
+#include <ranges>
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/import/importer.h"
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 
 namespace graphopt {
+namespace {
+
+// Whether autocast casts all the op's operands to its own dtype, on any device.
+bool RunsInLowerPrecision(const OpDef& def) {
+  constexpr auto kOps = std::to_array<std::string_view>(
+      {"_addmm_activation", "_convolution", "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm",
+       "chain_matmul", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "matmul", "mm",
+       "mv", "prelu", "scaled_dot_product_attention"});
+  const std::string_view name =
+      std::string_view(def.short_name).substr(0, def.short_name.find('.'));
+  return name.starts_with("conv") || std::ranges::count(kOps, name) > 0;
+}
+
+}  // namespace
 
 // A recorded tensor of one element, or a number, as a 0-D bool.
 absl::StatusOr<ValueId> Importer::ReadTruth(const Arg& condition) {
@@ -20,15 +38,17 @@ absl::StatusOr<ValueId> Importer::ReadTruth(const Arg& condition) {
 }
 
 absl::Status Importer::EnterBranch(const Arg& predicate, bool when) {
-  GO_ASSIGN_OR_RETURN(ValueId taken, ReadTruth(predicate));
-  if (!when) {
-    GO_ASSIGN_OR_RETURN(taken, graph_.Add("builtin.logical_not", {taken}));
-  }
-  if (!branches_.empty()) {
-    GO_ASSIGN_OR_RETURN(taken, graph_.Add("builtin.bitwise_and", {taken, branches_.back().taken}));
-  }
-  branches_.push_back({taken, purifier_.AddStorage(taken)});
+  GO_ASSIGN_OR_RETURN(const ValueId truth, ReadTruth(predicate));
+  branches_.push_back({truth, when, purifier_.AddStorage(truth)});
   return absl::OkStatus();
+}
+
+absl::StatusOr<ValueId> Importer::Pick(const Branch& branch, ValueId taken, ValueId otherwise) {
+  if (!branch.when) std::swap(taken, otherwise);
+  GO_ASSIGN_OR_RETURN(
+      const NodeId node,
+      graph_.AddNodeAs(CondOp(), {branch.predicate, taken, otherwise}, {graph_.type(taken)}));
+  return graph_.result(node);
 }
 
 absl::Status Importer::JoinBranches(const Arg& predicate, const Args& if_true, const Args& if_false,
@@ -44,27 +64,8 @@ absl::Status Importer::JoinBranches(const Arg& predicate, const Args& if_true, c
     }
     GO_ASSIGN_OR_RETURN(const Args both, ReadAll({if_true[i], if_false[i]}));
     GO_ASSIGN_OR_RETURN(const ValueId picked,
-                        graph_.Add("builtin.where", {taken, both[0], both[1]}));
+                        Pick({taken, true, {}}, both[0].value(), both[1].value()));
     GO_RETURN_IF_ERROR(Define(results[i], purifier_.AddStorage(picked)));
-  }
-  return absl::OkStatus();
-}
-
-// The operands whose values can fail a run: indices, classes, probabilities and integer divisors.
-absl::Status Importer::MaskRiskyOperands(const OpDef& def, Args& args) {
-  const auto is = [&](auto... stems) { return (def.short_name.starts_with(stems) || ...); };
-  for (size_t i = 0; i < args.size() && !branches_.empty(); ++i) {
-    const std::string& name = def.params[i].name;
-    const bool divisor = name == "other" && is("div", "floor_divide", "remainder", "fmod");
-    const bool bounded = i == 0 && is("one_hot", "binary_cross_entropy");
-    if (!divisor && !bounded && name != "index" && name != "indices" && name != "target") continue;
-    const auto mask = [&](ValueId value) -> absl::StatusOr<ValueId> {
-      const DType dtype = graph_.type(value).dtype;
-      const bool index = dtype == DType::kI64 || dtype == DType::kI32 || is("binary_cross_entropy");
-      if (dtype == DType::kBool || (divisor ? IsFloat(dtype) : !index)) return value;
-      return graph_.Add("builtin.where", {branches_.back().taken, value, divisor ? 1 : 0});
-    };
-    GO_ASSIGN_OR_RETURN(args[i], MapValues(args[i], mask));
   }
   return absl::OkStatus();
 }
@@ -98,8 +99,9 @@ absl::Status Importer::AddGuard(const Arg& holds, const std::string& message) {
     return graph_.AddNode(IdOf(Op::kAssertScalar), {holds, message}).status();
   }
   GO_ASSIGN_OR_RETURN(ValueId ok, ReadTruth(holds));
-  if (!branches_.empty()) {
-    GO_ASSIGN_OR_RETURN(ok, graph_.Add("builtin.where", {branches_.back().taken, ok, true}));
+  for (const Branch& branch : std::views::reverse(branches_)) {
+    GO_ASSIGN_OR_RETURN(const ValueId passed, ReadTruth(true));
+    GO_ASSIGN_OR_RETURN(ok, Pick(branch, ok, passed));
   }
   assertions_.emplace_back(ok, message);
   return absl::OkStatus();
@@ -144,24 +146,36 @@ absl::StatusOr<ValueId> Importer::AddScalar(std::string_view op, const RecordedC
   return tensor;
 }
 
+// The innermost block for the device of the call's result decides.
+bool Importer::IsAutocast(const RecordedCall& call) const {
+  for (const Autocast& block : std::views::reverse(autocasts_)) {
+    if (call.has_result() && recorded(call.results[0]).device.starts_with(block.device))
+      return block.enabled;
+  }
+  return false;
+}
+
 // Autocast's casts are not recorded, and a Python scalar promotes less than a tensor does. Either
 // shows as a result of another dtype than the op would give, and then the operands take that one.
+// A cast to lower precision need not show, as that of attention's mask does not.
 absl::Status Importer::CastToResult(const OpDef& def, const Args& tensors, Args& args,
-                                    const ResultTypes& declared) {
+                                    const ResultTypes& declared, bool autocast) {
   const auto is_scalar = [&](ValueId tensor) { return tensors_[tensor.index].is_scalar; };
   const auto has_scalar = [&](const Arg& arg) { return arg.is_value() && is_scalar(arg.value()); };
-  if (declared.empty() || (autocast_depth == 0 && std::ranges::none_of(tensors, has_scalar)))
+  if (declared.empty() || (!autocast && std::ranges::none_of(tensors, has_scalar)))
     return absl::OkStatus();
   const DType wanted = declared[0].dtype;
-  Args trial = args;
-  const absl::StatusOr<ResultTypes> natural = CheckCall(graph_, def, trial, &declared);
-  if (natural.ok() && (natural->empty() || natural->front().dtype == wanted))
-    return absl::OkStatus();
+  if (!autocast || SizeBytes(wanted) != 2 || !RunsInLowerPrecision(def)) {
+    Args trial = args;
+    const absl::StatusOr<ResultTypes> natural = CheckCall(graph_, def, trial, &declared);
+    if (natural.ok() && (natural->empty() || natural->front().dtype == wanted))
+      return absl::OkStatus();
+  }
   for (size_t i = 0; i < args.size(); ++i) {
     GO_ASSIGN_OR_RETURN(
         args[i], MapValues(args[i], [&](ValueId value) -> absl::StatusOr<ValueId> {
           const DType dtype = graph_.type(value).dtype;
-          const bool eligible = autocast_depth > 0 && IsFloat(wanted) && IsFloat(dtype) &&
+          const bool eligible = autocast && dtype != wanted && IsFloat(wanted) && IsFloat(dtype) &&
                                 dtype != DType::kF64 && SizeBytes(dtype) > 1;
           // A factor is not rounded to 16 bits. The caller rounds the product.
           const bool factor = i == 1 && (def.short_name == "mul" || def.short_name == "div");

@@ -1,15 +1,16 @@
-// PyTorch records a program as if no symbolic size were 1. Where a size of 1 would change what an
-// op does, and not only its shapes, a guard refuses that size.
+// PyTorch records a program as if no symbolic size were 0 or 1. Where such a size would change what
+// an op does, and not only its shapes, a guard refuses that size.
 #include <algorithm>
 
 #include "ir/internal/import/importer.h"
+#include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 
 namespace graphopt {
 namespace {
 
-int64_t IsNotOne(int64_t size) {
-  return Combine(SizeOp::kEqual, Combine(SizeOp::kEqual, size, 1), 0);
+int64_t IsNot(int64_t size, int64_t number) {
+  return Combine(SizeOp::kEqual, Combine(SizeOp::kEqual, size, number), 0);
 }
 
 StridedView LayoutAt(const StridedView& layout, const SizeBindings& sizes) {
@@ -29,8 +30,30 @@ absl::Status Importer::GuardSqueeze(const Args& args) {
     if (IsSymbolic(shape[dim]) && Evaluate(shape[dim]) != 1 &&
         (dims.kind() != Arg::Kind::kInts || std::ranges::any_of(dims.ints(), names_it))) {
       GO_RETURN_IF_ERROR(
-          AddGuard(IsNotOne(shape[dim]), Cat("squeeze would remove the dim of size ",
+          AddGuard(IsNot(shape[dim], 1), Cat("squeeze would remove the dim of size ",
                                              SizeText(shape[dim]), ", which the export kept")));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// x[:2] is recorded with two rows, and what follows may have that number built in.
+absl::Status Importer::GuardClampedShape(NodeId view) {
+  const Op op = OpOf(graph_, view);
+  if (op != Op::kSlice && op != Op::kDiagonal) return absl::OkStatus();
+  const Args args = graph_.args(view);
+  std::set<Symbol> symbols;
+  for (const int64_t size : SymbolicSizesIn(graph_, args)) CollectSymbols(size, symbols);
+  for (const Symbol& symbol : symbols) {
+    for (int64_t size = symbol.min; size < 2; ++size) {
+      const SizeBindings sizes = {{symbol.name, size}};
+      const absl::StatusOr<ResultTypes> types = InferAt(graph_, graph_.op_def(view), args, sizes);
+      const TensorType& type = graph_.type(graph_.result(view));
+      if (!types.ok() || types->front().shape == Evaluate(type.shape, sizes)) continue;
+      GO_RETURN_IF_ERROR(
+          AddGuard(IsNot(*SizeOf(symbol), size),
+                   Cat("with ", symbol.name, " = ", size, ", ", graph_.op_def(view).short_name,
+                       " would not give the shape that the export recorded, ", type.shape)));
     }
   }
   return absl::OkStatus();
@@ -63,7 +86,7 @@ absl::Status Importer::GuardFragileCopies(Purifier::TensorId written) {
   const auto entry = fragile_.extract(written);
   for (const Symbol& symbol : entry ? entry.mapped() : std::set<Symbol>()) {
     GO_RETURN_IF_ERROR(AddGuard(
-        IsNotOne(*SizeOf(symbol)),
+        IsNot(*SizeOf(symbol), 1),
         Cat("with ", symbol.name, " = 1, a copy that the program writes would be a view")));
   }
   return absl::OkStatus();

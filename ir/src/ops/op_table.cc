@@ -7,6 +7,7 @@
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/support/status.h"
 #include "ir/src/ops/infer.h"
+#include "ir/src/ops/library/control.h"
 #include "ir/src/ops/library/index.h"
 #include "ir/src/ops/library/math.h"
 #include "ir/src/ops/library/random.h"

@@ -219,7 +219,8 @@ absl::StatusOr<Ints> PieceSizes(Op op, const Call& call, int64_t total) {
     return call[1].ints();
   }
   const int64_t given = op == Op::kUnbind ? 1 : call[1].integer();
-  if (given <= 0) return Invalid("expected a positive count, found ", given);
+  if (given < (op == Op::kSplit && total == 0 ? 0 : 1))
+    return Invalid("expected a positive count, found ", given);
   const int64_t size = op == Op::kChunk ? (total - 1) / given + 1 : given;
   const int64_t empty_pieces = op == Op::kUnbind ? 0 : op == Op::kChunk ? given : 1;
   const int64_t count = total == 0 ? empty_pieces : (total - 1) / size + 1;

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <mutex>
 #include <tuple>
 #include <utility>
 
+#include "ir/internal/core/limits.h"
 #include "ir/internal/support/lexer.h"
 #include "ir/internal/support/status.h"
 
@@ -151,7 +153,9 @@ int64_t SizeOfPolynomial(Polynomial sum) {
 int64_t MakeAtom(SizeOp op, int64_t a, int64_t b, Bounds bounds) {
   if (bounds.low == bounds.high)
     return std::abs(bounds.low) < kFirstSymbolicSize ? static_cast<int64_t>(bounds.low) : kBadSize;
-  constexpr std::array kNames = {"", "", "", "mod", "min", "max", "eq", "lt"};
+  constexpr std::array kNames = {"",    "",   "",   "mod",       "min",
+                                 "max", "eq", "lt", "floor_mul", "floor_div"};
+  const std::string second = TakesFloat(op) ? ToString(Arg(std::bit_cast<double>(b))) : SizeText(b);
   return Table::Instance().Intern(
       {.polynomial = {},
        .op = op,
@@ -159,7 +163,7 @@ int64_t MakeAtom(SizeOp op, int64_t a, int64_t b, Bounds bounds) {
        .b = b,
        .text = op == SizeOp::kFloorDiv
                    ? Cat(Grouped(a), "//", Grouped(b))
-                   : Cat(kNames[static_cast<size_t>(op)], "(", SizeText(a), ", ", SizeText(b), ")"),
+                   : Cat(kNames[static_cast<size_t>(op)], "(", SizeText(a), ", ", second, ")"),
        .bounds = bounds});
 }
 
@@ -232,6 +236,18 @@ int64_t Divide(SizeOp op, int64_t a, int64_t b) {
   return Combine(SizeOp::kAdd, whole, MakeAtom(op, a, b, bounds));
 }
 
+// Rounding keeps order, so the bounds are those of `a`, scaled alike.
+int64_t Scale(SizeOp op, int64_t a, int64_t bits) {
+  const auto factor = std::bit_cast<double>(bits);
+  // The bits of a much larger one could pass for a symbolic size.
+  if (!(factor >= 0x1p-64 && factor <= 0x1p64)) return kBadSize;
+  const auto scaled = [&](long double size) {
+    const auto real = static_cast<double>(size);
+    return std::floor(op == SizeOp::kTimesFloat ? real * factor : real / factor);
+  };
+  return MakeAtom(op, a, bits, {scaled(BoundsOf(a).low), scaled(BoundsOf(a).high)});
+}
+
 }  // namespace
 
 bool IsSymbolic(int64_t size) { return size >= kFirstSymbolicSize && Table::Instance().Has(size); }
@@ -264,6 +280,7 @@ absl::StatusOr<int64_t> SizeOf(const Symbol& symbol) {
 
 int64_t Combine(SizeOp op, int64_t a, int64_t b) {
   if (a == kBadSize || b == kBadSize) return kBadSize;
+  if (TakesFloat(op)) return Scale(op, a, b);
   if (!IsSymbolic(a) && !IsSymbolic(b)) return CombineNumbers(op, a, b);
   if (op == SizeOp::kAdd || op == SizeOp::kMul) return AddOrMultiply(op, a, b);
   if (op == SizeOp::kFloorDiv || op == SizeOp::kMod) return Divide(op, a, b);
@@ -278,6 +295,18 @@ int64_t Combine(SizeOp op, int64_t a, int64_t b) {
   const auto pick = [&](long double x, long double y) { return (x < y) == least ? x : y; };
   return MakeAtom(
       op, a, b, {pick(BoundsOf(a).low, BoundsOf(b).low), pick(BoundsOf(a).high, BoundsOf(b).high)});
+}
+
+absl::Status WhyBadSize(int64_t a, int64_t b) {
+  if (b == 0) return Invalid("the size divides by zero");
+  const auto weight = [](int64_t size) {
+    double sum = 1;
+    for (const auto& term : PolynomialOf(size)) sum += std::fabs(static_cast<double>(term.second));
+    return sum;
+  };
+  if (weight(a) * weight(b) >= 0x1p62 || (!IsSymbolic(a) && !IsSymbolic(b)))
+    return Invalid("the size overflows");
+  return AboveLimit("the size expression, multiplied out,", kMaxText, "characters");
 }
 
 SizeParts PartsOf(int64_t size) {

@@ -18,24 +18,6 @@ struct Probe {
   ResultTypes types;
 };
 
-absl::StatusOr<ResultTypes> InferAt(const Graph& graph, const OpDef& def, Args args,
-                                    const SizeBindings& bindings) {
-  Graph scratch(graph.shared_ops());
-  const auto stand_in = [&](ValueId value) {
-    const TensorType& type = graph.type(value);
-    return scratch.AddInput(Cat(scratch.inputs().size()),
-                            {type.dtype, Evaluate(type.shape, bindings)});
-  };
-  for (Arg& arg : args) {
-    arg = EvaluateArg(arg, bindings);
-    if (IsSymbolicArg(arg)) return Invalid("a size overflows or divides by zero");
-    GO_ASSIGN_OR_RETURN(arg, MapValues(arg, stand_in));
-  }
-  GO_ASSIGN_OR_RETURN(ResultTypes types, def.infer(Call(scratch, args)));
-  for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
-  return types;
-}
-
 // Multiples of the examples keep what divides them. The steps reach other remainders, and the
 // last two the ends of the ranges. Each symbol moves differently.
 std::vector<SizeBindings> OtherSizes(const std::set<Symbol>& symbols) {
@@ -150,6 +132,24 @@ std::vector<int64_t> SymbolicSizesIn(const Graph& graph, const Args& args) {
     for (const ValueId value : ValuesIn(arg)) add(graph.type(value).shape);
   }
   return sizes;
+}
+
+absl::StatusOr<ResultTypes> InferAt(const Graph& graph, const OpDef& def, Args args,
+                                    const SizeBindings& bindings) {
+  Graph scratch(graph.shared_ops());
+  const auto stand_in = [&](ValueId value) {
+    const TensorType& type = graph.type(value);
+    return scratch.AddInput(Cat(scratch.inputs().size()),
+                            {type.dtype, Evaluate(type.shape, bindings)});
+  };
+  for (Arg& arg : args) {
+    arg = EvaluateArg(arg, bindings);
+    if (IsSymbolicArg(arg)) return Invalid("a size overflows or divides by zero");
+    GO_ASSIGN_OR_RETURN(arg, MapValues(arg, stand_in));
+  }
+  GO_ASSIGN_OR_RETURN(ResultTypes types, def.infer(Call(scratch, args)));
+  for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
+  return types;
 }
 
 absl::StatusOr<ResultTypes> InferSymbolic(const Graph& graph, const OpDef& def, const Args& args,

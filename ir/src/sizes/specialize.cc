@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/internal/core/graph_internals.h"
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
@@ -59,8 +60,12 @@ class Specializer {
                           copy_.AddInput(std::move(input), value ? TypeOf(value) : TensorType{}));
       if (value) moved_[value.index] = added;
     }
-    for (NodeId node = graph_.first(); node; node = graph_.next(node))
-      GO_RETURN_IF_ERROR(Copy(node));
+    const std::vector<bool> conditional = ConditionalNodes(graph_);
+    for (NodeId node = graph_.first(); node; node = graph_.next(node)) {
+      const absl::Status status = Copy(node);
+      if (!conditional[node.index]) GO_RETURN_IF_ERROR(status);
+      if (!status.ok()) invalid_[node] = status;
+    }
     for (const Output& output : graph_.outputs())
       copy_.AddOutput({Moved(output.arg), Evaluate(output.strides, bindings_)});
     for (const WriteBack& write : graph_.write_backs())
@@ -80,7 +85,31 @@ class Specializer {
     });
   }
 
+  absl::Status Validity(NodeId node, int operand) const {
+    const auto found = invalid_.find(graph_.producer(graph_.operand(node, operand)));
+    return found == invalid_.end() ? absl::OkStatus() : found->second;
+  }
+
+  // A cond with one branch that is invalid at these sizes: the run must take the other.
+  absl::Status KeepBranch(NodeId cond, bool kept, const absl::Status& why) {
+    const ValueId predicate = moved_[graph_.operand(cond, 0).index];
+    const ValueId value = moved_[graph_.operand(cond, kept ? 1 : 2).index];
+    GO_ASSIGN_OR_RETURN(const ValueId ok, copy_.Add("builtin.eq", {predicate, kept}));
+    GO_ASSIGN_OR_RETURN(
+        moved_[graph_.result(cond).index],
+        copy_.Add("builtin.graphopt.check",
+                  {value, ok, Cat("at ", Describe(bindings_), ": ", why.message())}));
+    return absl::OkStatus();
+  }
+
   absl::Status Copy(NodeId node) {
+    if (graph_.op(node) == CondOp() && Validity(node, 0).ok()) {
+      const bool kept = Validity(node, 1).ok();
+      if (kept != Validity(node, 2).ok())
+        return KeepBranch(node, kept, Validity(node, kept ? 2 : 1));
+    }
+    for (int i = 0; !invalid_.empty() && i < graph_.num_operands(node); ++i)
+      GO_RETURN_IF_ERROR(Validity(node, i));
     Args args = graph_.args(node);
     for (Arg& arg : args) {
       arg = Moved(arg);
@@ -113,6 +142,8 @@ class Specializer {
   const SizeBindings& bindings_;
   Graph copy_;
   std::vector<ValueId> moved_;
+  // The nodes in branches that have no copy, and why.
+  std::map<NodeId, absl::Status> invalid_;
 };
 
 }  // namespace

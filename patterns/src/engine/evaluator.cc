@@ -110,8 +110,9 @@ absl::StatusOr<Arg> IntegerArithmetic(ExprKind kind, int64_t a, int64_t b) {
       : kind == ExprKind::kSubtract
           ? SubtractSizes(a, b)
           : Combine(kind == ExprKind::kMultiply ? SizeOp::kMul : SizeOp::kFloorDiv, a, b);
-  if (result == kBadSize) return Invalid("integer overflow or division by zero");
-  return Arg(result);
+  if (result != kBadSize) return Arg(result);
+  if (IsSymbolic(a) || IsSymbolic(b)) return WhyBadSize(a, b);
+  return Invalid("integer overflow or division by zero");
 }
 
 // Lists join with + and repeat with *.
@@ -120,7 +121,9 @@ absl::StatusOr<Arg> ListArithmetic(ExprKind kind, const Arg& a, const Arg& b) {
   const bool joins = kind == ExprKind::kAdd && IsList(b);
   if (!joins && (kind != ExprKind::kMultiply || !IsInteger(b)))
     return Invalid("cannot combine ", a, " and ", b);
-  if (joins ? Length(a) + Length(b) > kMaxItems : b.integer() > kMaxItems / (Length(a) + 1))
+  if (!joins && IsSymbolicArg(b)) return Unproved(a, b);
+  if (joins ? Length(a) + Length(b) > kMaxItems
+            : Length(a) > 0 && b.integer() > kMaxItems / Length(a))
     return AboveLimit("a list", kMaxItems, "items");
   const Args left = Items(a);
   Args items = joins ? Items(b) : Args{};

@@ -4,7 +4,9 @@
 #include <map>
 #include <utility>
 
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/pt2_convention.h"
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 
@@ -162,6 +164,9 @@ absl::StatusOr<Arg> Folder::Fold(ValueId value) {
 
 void Folder::RemoveOrphans() {
   if (touched_.empty()) return;
+  // A cond is handed back whole, and its branches may still read what was folded here.
+  const auto is_cond = [&](NodeId node) { return graph_.op(node) == CondOp(); };
+  if (LineageOf(graph_) != nullptr && std::ranges::any_of(graph_.nodes(), is_cond)) return;
   std::vector<int> orphans;
   for (int i = 0; i < std::ssize(graph_.inputs()); ++i) {
     const Input& input = graph_.inputs()[i];

@@ -88,7 +88,7 @@ absl::StatusOr<NodeId> Rewriter::AddAs(OpId op, Args args, const ResultTypes& de
   return node;
 }
 
-// A check that cannot be evaluated is false.
+// A check that cannot be evaluated is false. If a limit is why, that is a refusal too.
 bool Rewriter::PassesChecks() {
   if (storage_.size() < rule_->names.size()) storage_.resize(rule_->names.size());
   frame_ = std::span(storage_).first(rule_->names.size());
@@ -104,6 +104,8 @@ bool Rewriter::PassesChecks() {
     } else if (absl::Status status = evaluator_.Let(check, frame_); !status.ok()) {
       passed = std::move(status);
     }
+    if (absl::IsResourceExhausted(passed.status()) && !gave_up())
+      listener_.Refused(*rule_, matcher_.roots()[0], passed.status());
     if (!passed.ok() || !*passed)
       return matcher_.Fail([&] { return WhyNot(check, passed.status()); }, step);
   }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/core/limits.h"
 #include "ir/internal/core/views.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "patterns/src/functions/definition.h"
@@ -27,7 +28,7 @@ Result Range(const Match& /*match*/, int64_t first, int64_t end) {
   if (IsSymbolic(first) || IsSymbolic(end)) return NeedsNumbers();
   Ints items;
   for (int64_t item = first; item < end; ++item) {
-    if (items.size() == kMaxRank) return Invalid("a range can have at most ", kMaxRank, " items");
+    if (items.size() == kMaxRank) return AboveLimit("a range", kMaxRank, "items");
     items.push_back(item);
   }
   return Arg(std::move(items));

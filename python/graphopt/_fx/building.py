@@ -13,6 +13,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from graphopt import _core
+from graphopt._errors import UnsupportedError
 from graphopt._fx import calls, stored
 from graphopt._fx.emitter import Emitter
 from graphopt._fx.fakes import UNBOUNDED, Fakes, Symbol
@@ -138,8 +139,11 @@ class Building:
         for name in _SYMBOL.findall(text):
             if name not in self._met:
                 self._meet(name)
-        parsed = _core.parse_size(text, self._met)
-        return self._env.create_unbacked_symint() if parsed is None else self._fakes.integer(parsed)
+        try:
+            parsed = _core.parse_size(text, self._met)
+        except UnsupportedError:
+            return self._env.create_unbacked_symint()
+        return self._fakes.integer(parsed)
 
     def _meet(self, name: str) -> None:
         """A symbol that graphopt's graph does not have is a number from a tensor."""

@@ -1,5 +1,6 @@
 """Adds nodes to an FX graph, each with its fake value."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 from graphopt import _core
 from graphopt._errors import UnsupportedError
 from graphopt._fx import calls, unknown
-from graphopt._fx.fakes import Fakes, size_operation
+from graphopt._fx.fakes import Fakes, size_operation, size_scaling
 
 # What says where a node came from, and how Inductor is to treat that region.
 _INHERITED = (
@@ -138,6 +139,9 @@ class Emitter:
             kind, *operands = _core.size_parts(size)
             if isinstance(kind, str):
                 self._sizes[size] = self._symbol(self._fakes.integer(size))
+            elif isinstance(operands[1], float):
+                scaled = self.number(size_scaling(kind), self.size(operands[0]), operands[1])
+                self._sizes[size] = self.number(math.floor, scaled)
             else:
                 self._sizes[size] = self.number(size_operation(kind), *map(self.size, operands))
         return self._sizes[size]

@@ -5,7 +5,9 @@ graphopt passes a symbolic size as an integer far above any real size.
 
 import copy
 import functools
+import math
 import operator
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ from graphopt._torch.arrays import dtype_name
 Type = tuple[str, tuple[int, ...]]
 UNBOUNDED = 2**63 - 1
 _ADD, _MUL = 0, 1
-# Both in the order of SizeOp.
+# All three in the order of SizeOp.
 _OPERATIONS = (
     operator.add,
     operator.mul,
@@ -33,12 +35,18 @@ _OPERATIONS = (
     torch.sym_max,
 )
 _COMPARISONS = (operator.eq, operator.lt)
+# Of a size and a float. The result is rounded down.
+_SCALINGS = (operator.mul, operator.truediv)
 
 
 def size_operation(kind: int) -> Callable[[Any, Any], Any]:
     if kind >= len(_OPERATIONS):
         raise UnsupportedError("a size depends on a comparison")
     return _OPERATIONS[kind]
+
+
+def size_scaling(kind: int) -> Callable[[Any, float], Any]:
+    return _SCALINGS[kind - len(_OPERATIONS) - len(_COMPARISONS)]
 
 
 class Layout(NamedTuple):
@@ -67,7 +75,10 @@ def symbols_in(sizes: Iterable[int]) -> dict[int, Symbol]:
     found: dict[int, Symbol] = {}
     for size in filter(_core.is_symbolic, sizes):
         parts = _core.size_parts(size)
-        found |= {size: Symbol(*parts)} if isinstance(parts[0], str) else symbols_in(parts[1:])
+        if isinstance(parts[0], str):
+            found[size] = Symbol(*parts)
+        else:
+            found |= symbols_in(part for part in parts[1:] if isinstance(part, int))
     return found
 
 
@@ -125,6 +136,8 @@ class Fakes:
             kind, *parts = _core.size_parts(size)
             if isinstance(kind, str):
                 self._ints[size] = self._new_symbol(size, Symbol(kind, *parts))
+            elif isinstance(parts[1], float):
+                self._ints[size] = math.floor(size_scaling(kind)(self.integer(parts[0]), parts[1]))
             elif kind < len(_OPERATIONS):
                 self._ints[size] = size_operation(kind)(*map(self.integer, parts))
             else:
@@ -183,10 +196,12 @@ class Fakes:
 
     def _convert(self, expr: Any) -> int:
         symbols = {str(s): self._size_of(s) for s in sorted(expr.free_symbols, key=str)}
-        if (size := _core.parse_size(sympy.srepr(expr), symbols)) is not None:
-            return size
-        if not self.every_size or not isinstance(expr, sympy.Expr):
-            raise UnsupportedError(f"the size {expr} is not supported")
+        try:
+            return _core.parse_size(sympy.srepr(expr), symbols)
+        except UnsupportedError as error:
+            if not self.every_size or not isinstance(expr, sympy.Expr):
+                shown = textwrap.shorten(str(expr), 200, placeholder=" ...")
+                raise UnsupportedError(f"the size {shown} is not supported: {error}") from None
         return self._adopt(f"derived{len(self._meanings)}", expr)
 
     def _adopt(self, name: str, expr: Any) -> int:

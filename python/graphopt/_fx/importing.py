@@ -57,6 +57,9 @@ class _Sizes(Fakes):
     def _adopt(self, name: str, expr: Any) -> int:
         span = self._ranges.get(expr) or self._env.bound_sympy(expr)
         least, most = int(max(span.lower, 0)), int(min(span.upper, UNBOUNDED))
+        # An export records 2 for a size that has no lower bound, and takes 0 and 1 all the same.
+        if least == 2 and expr in self._ranges:
+            least = 0
         example = self._example(expr)
         example = max(least, min(_ORDINARY, most)) if example is None else int(example)
         return _core.symbol_size(self.name_of(expr), min(least, example), most, example)
@@ -84,6 +87,8 @@ class Importing:
         self._held: dict[Node, Any] = {}
         self._last_uses: dict[int, int] = {}
         self._scope = ""
+        # The sizes whose recorded expressions are wrong where a symbol is 0 or 1.
+        self._corrected: dict[Node, int] = {}
         # The symbols that some tensor has in its shape so far. The others are values of tensors.
         self._sized: set[sympy.Symbol] = set()
 
@@ -178,22 +183,23 @@ class Importing:
             isinstance(node.target, torch._ops.OpOverload) and node.target.namespace != "aten"
         )
         if self.is_size(value) or (isinstance(value, int | float) and not is_users):
+            self._correct_size(node, target, value)
             return
         if node.target is operator.getitem:
             if not isinstance(whole := self._held.get(node.args[0]), list):
                 raise UnsupportedError("it picks from what is no list of results")
             self._hold(node, whole[node.args[1]])
         elif target in _WRAPPERS:
-            # The recorded types show what autocast did, so one that is switched off needs no care.
-            blocks = int(target == _AUTOCAST and node.args[2])
-            self._importer.add_autocast(blocks)
+            if target == _AUTOCAST:
+                self._importer.enter_autocast(node.args[0], node.args[2])
             body, *operands = node.args[_WRAPPERS[target] :]
             outer, self._scope = self._scope, f"{self._scope}{body.target}/"
             self._importer.set_scope(self._scope)
             results = [self._held.get(result) for result in self._inline(body, operands)]
             self._scope = outer
             self._importer.set_scope(outer)
-            self._importer.add_autocast(-blocks)
+            if target == _AUTOCAST:
+                self._importer.leave_autocast()
             self._hold(node, results if isinstance(value, list | tuple | None) else results[0])
         elif type(value) in _DTYPES:
             args = [self._argument("", arg) for arg in node.args]
@@ -206,6 +212,14 @@ class Importing:
             if (reason := attempt(node, target, results)) is not None:
                 self._add_unknown(node, target, results, reason)
             self._hold(node, held)
+
+    def _correct_size(self, node: Node, target: str, value: Any) -> None:
+        operands = self._resolved(node.args)
+        if all(isinstance(x, int) or self.is_size(x) for x in (value, *operands)):
+            recorded = self._sizes.size(value)
+            size = _core.size_of_call(target, [*map(self._sizes.size, operands)], recorded)
+            if size != recorded:
+                self._corrected[node] = size
 
     def _try_known(self, node: Node, target: str, results: list[int | None]) -> str | None:
         """Gives None, or else does nothing and gives what is not supported about a known op."""
@@ -252,6 +266,8 @@ class Importing:
         graph = calls.value_of(body).graph
         for inner, outer in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
             self._hold(inner, self._held.get(outer))
+            if outer in self._corrected:
+                self._corrected[inner] = self._corrected[outer]
         for node in graph.nodes:
             if node.op == "call_function":
                 self.add_call(node)
@@ -329,7 +345,7 @@ class Importing:
         def resolve(node: Node) -> Any:
             value = calls.value_of(node)
             stays = self._held.get(node) is not None or isinstance(value, torch.Tensor)
-            return node if stays else value
+            return node if stays else self._corrected.get(node, value)
 
         return torch.fx.map_arg(args, resolve)
 

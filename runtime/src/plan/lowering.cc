@@ -6,6 +6,7 @@
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/lineage.h"
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/opaque.h"
 #include "patterns/internal/driver.h"
 #include "runtime/internal/plan_limits.h"
@@ -22,7 +23,9 @@ absl::Status CheckOps(const Graph& graph, Device device, bool has_host,
   const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
   std::set<std::string> refused;
   for (const NodeId node : graph.nodes()) {
-    if (can_run(graph, node) || (has_host && OpOf(graph, node) == Op::kOpaque)) continue;
+    if (can_run(graph, node) || graph.op(node) == CondOp() ||
+        (has_host && OpOf(graph, node) == Op::kOpaque))
+      continue;
     const std::string& target = TargetOf(graph, node);
     const auto reason = graph.metadata().find(ReasonKey(target));
     refused.insert(reason == graph.metadata().end() ? target
@@ -50,6 +53,18 @@ std::vector<const Rule*> DefiningRules(const Registry& registry) {
   return rules;
 }
 
+absl::Status LowerByRules(Graph& graph, const Registry& registry, Device device, bool has_host) {
+  // The reference device lowers only what it must, so that it is no party to what it checks.
+  if (device == Device::kReference) {
+    if (CheckOps(graph, device, has_host).ok()) return absl::OkStatus();
+    if (graph.shared_ops() == registry.ops())
+      GO_RETURN_IF_ERROR(RunRules(graph, DefiningRules(registry), {}).status());
+    if (CheckOps(graph, device, has_host).ok()) return absl::OkStatus();
+  }
+  GO_ASSIGN_OR_RETURN(const Report report, Lower(graph, registry));
+  return CheckOps(graph, device, has_host, report);
+}
+
 }  // namespace
 
 absl::StatusOr<Graph> Sized(const Graph& graph, const SizeBindings& sizes) {
@@ -62,15 +77,8 @@ absl::StatusOr<Graph> Lowered(Graph graph, const Registry& registry, Device devi
   GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
   DropLineage(graph);
   GO_RETURN_IF_ERROR(DefineDraws(graph));
-  // The reference device lowers only what it must, so that it is no party to what it checks.
-  if (device == Device::kReference) {
-    if (CheckOps(graph, device, has_host).ok()) return graph;
-    if (graph.shared_ops() == registry.ops())
-      GO_RETURN_IF_ERROR(RunRules(graph, DefiningRules(registry), {}).status());
-    if (CheckOps(graph, device, has_host).ok()) return graph;
-  }
-  GO_ASSIGN_OR_RETURN(const Report report, Lower(graph, registry));
-  GO_RETURN_IF_ERROR(CheckOps(graph, device, has_host, report));
+  GO_RETURN_IF_ERROR(LowerByRules(graph, registry, device, has_host));
+  GO_RETURN_IF_ERROR(DefineConds(graph));
   return graph;
 }
 

@@ -251,10 +251,15 @@ class Archive final : public Pt2Archive {
   absl::Status OpenProgram(std::string_view member) {
     own_.emplace(program_member_ = member);
     GO_ASSIGN_OR_RETURN(program_, zip_.ReadJson(member, document_));
-    GO_ASSIGN_OR_RETURN(const int64_t major, program_["schema_version"]["major"].Int());
+    // The first archives have one number for a version.
+    const Json version = program_["schema_version"];
+    GO_ASSIGN_OR_RETURN(const int64_t major,
+                        (version.Int().ok() ? version : version["major"]).Int());
     if (major == kSchemaMajor) return absl::OkStatus();
     return Unimplemented("export schema ", major, " is not supported, only ", kSchemaMajor,
-                         major < kSchemaMajor ? "; export it again with torch 2.6 or later" : "");
+                         major < kSchemaMajor ? "; the file is from an older version of PyTorch, "
+                                                "so export it again with torch 2.6 or later"
+                                              : "");
   }
 
   absl::Status OpenPickle(std::string_view member) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/internal/formats/python_sizes.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/src/formats/pt2/pt2_reader.h"
 #include "ir/src/formats/pt2/pt2_values.h"
@@ -135,7 +136,18 @@ absl::Status Pt2Reader::ReadScalar(const Json& node, const Json& result, Recorde
     // The range of a tensor's value is only asserted, so it must not simplify anything.
     const absl::StatusOr<int64_t> size =
         sizes_.Read(scope_.graph[Cat(kind, "_values")][name], &sized_);
-    if (size.ok()) return Define(name, *size);
+    if (size.ok()) {
+      Ints operands;
+      const auto is_size = [&](const NamedArg& named) {
+        if (!named.arg.is_number() || named.arg.kind() == Arg::Kind::kFloat) return false;
+        operands.push_back(named.arg.integer());
+        return true;
+      };
+      const bool of_sizes =
+          ReadArguments(node, call).ok() && std::ranges::all_of(call.args, is_size);
+      return Define(name, of_sizes ? SizeOfCall(call.target, operands, *size) : *size);
+    }
+    if (absl::IsResourceExhausted(size.status())) return size.status();
   }
   GO_RETURN_IF_ERROR(ReadArguments(node, call));
   const DType dtype = kind == "sym_int"    ? DType::kI64

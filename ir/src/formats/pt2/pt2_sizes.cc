@@ -12,6 +12,9 @@ Symbol SymbolFrom(const Json& program, const std::string& name) {
   const Json range = program["range_constraints"][name];
   Symbol symbol{name, std::max<int64_t>(range["min_val"].Int().value_or(0), 0),
                 range["max_val"].Int().value_or(INT64_MAX)};
+  // PyTorch traces as if no size were 0 or 1, and so records 2 for a size that has no lower bound.
+  // Its programs take 0 and 1 all the same.
+  if (symbol.min == 2) symbol.min = 0;
   // A size that depends on data has no example. Any will do that is not special.
   constexpr int64_t kOrdinary = 12;
   symbol.example = std::max(symbol.min, std::min(kOrdinary, symbol.max));
@@ -67,8 +70,10 @@ absl::StatusOr<int64_t> Pt2Sizes::Read(const Json& size, const std::set<Symbol>*
       return symbols_.at(name);
     return Unimplemented(name, " is no size of the program's tensors");
   };
+  constexpr size_t kShown = 200;
   GO_ASSIGN_OR_RETURN(const int64_t result,
-                      At(ParsePythonSize(text, symbol_of), "the size ", text));
+                      At(ParsePythonSize(text, symbol_of), "the size ", text.substr(0, kShown),
+                         text.size() > kShown ? "..." : ""));
   return known_[std::string(text)] = result;
 }
 

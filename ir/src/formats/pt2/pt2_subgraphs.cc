@@ -88,15 +88,16 @@ absl::Status Pt2Reader::ReadWrapper(const Json& node, bool autocast, int depth) 
   for (size_t i = position + 1; i < inputs.size(); ++i) {
     GO_ASSIGN_OR_RETURN(operands.emplace_back(), ReadArg(inputs[i]["arg"]));
   }
-  // The recorded types show what autocast did, so one that is switched off inside needs no care.
-  const int enabled = autocast && inputs[2]["arg"]["as_bool"].Bool().value_or(true) ? 1 : 0;
-  importer_.autocast_depth += enabled;
+  if (autocast) {
+    importer_.EnterAutocast(std::string(inputs[0]["arg"]["as_string"].String().value_or("")),
+                            inputs[2]["arg"]["as_bool"].Bool().value_or(true));
+  }
   const Json body = inputs[position]["arg"]["as_graph"];
   const std::string outer = importer_.scope;
   Append(importer_.scope, body["name"].String().value_or(""), "/");
   GO_ASSIGN_OR_RETURN(const Args results, Inline(body["graph"], operands, depth));
   importer_.scope = outer;
-  importer_.autocast_depth -= enabled;
+  if (autocast) importer_.LeaveAutocast();
   return NameResults(node, results);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -14,33 +15,95 @@ namespace {
 int64_t Times(int64_t a, int64_t b) { return Combine(SizeOp::kMul, a, b); }
 int64_t Not(int64_t a) { return Combine(SizeOp::kEqual, a, 0); }
 
-// Sizes pass through floats on their way to floor or ceil, as when an image is scaled by 1.5.
-// `below` is positive.
+// A size times or over a positive factor, rounded to a double.
+struct Rounded {
+  SizeOp op = SizeOp::kTimesFloat;
+  int64_t size = 0;
+  double factor = 1;
+};
+
+// Sizes pass through floats on their way to floor or ceil, as when an image is scaled by 1.5. This
+// is (above + rounded) / below, where `below` is positive.
 struct Ratio {
   int64_t above = 0;
   int64_t below = 1;
+  Rounded rounded = {};
+
+  bool is_exact() const { return rounded.size == 0; }
+  // Whether a double holds it, and scaling by `below` commutes with rounding.
+  bool is_binary() const { return below > 0 && std::has_single_bit(static_cast<uint64_t>(below)); }
 };
 using Result = absl::StatusOr<Ratio>;
 
+// At most one of the two has a rounded part.
 Ratio Sum(Ratio a, Ratio b) {
+  if (a.is_exact() && !b.is_exact()) std::swap(a, b);
+  a.rounded.size = Times(a.rounded.size, b.below);
   return {Combine(SizeOp::kAdd, Times(a.above, b.below), Times(b.above, a.below)),
-          Times(a.below, b.below)};
+          Times(a.below, b.below), a.rounded};
 }
-Ratio Negated(Ratio a) { return {Times(a.above, -1), a.below}; }
-int64_t Floor(Ratio a) { return Combine(SizeOp::kFloorDiv, a.above, a.below); }
+Ratio Negated(Ratio a) {
+  a.rounded.size = Times(a.rounded.size, -1);
+  return {Times(a.above, -1), a.below, a.rounded};
+}
+int64_t Floor(Ratio a) {
+  const auto& [op, size, factor] = a.rounded;
+  const int64_t whole = Combine(op, size, std::bit_cast<int64_t>(factor));
+  return Combine(SizeOp::kFloorDiv, Combine(SizeOp::kAdd, a.above, whole), a.below);
+}
 int64_t Ceil(Ratio a) { return Times(Floor(Negated(a)), -1); }
 
-// Only for a number whose products with sizes a double holds exactly, so that we round as Python.
-Result ExactRatio(double number) {
+// A tie goes to the even integer.
+int64_t Round(Ratio a) {
+  const int64_t up = Floor(Sum(a, {1, 2}));
+  const int64_t down = Ceil(Sum(a, {-1, 2}));
+  return SubtractSizes(up, Times(SubtractSizes(up, down), Combine(SizeOp::kMod, up, 2)));
+}
+
+// Exact for a number whose products with sizes a double holds exactly.
+Ratio FloatRatio(double number) {
   constexpr int64_t kScale = 1 << 12;
   for (int64_t below = 1; below <= kScale && std::fabs(number) < kScale; below *= 2) {
     const double above = number * static_cast<double>(below);
     if (above == std::floor(above)) return Ratio{static_cast<int64_t>(above), below};
   }
-  return Unimplemented("products with ", Arg(number), " are rounded");
+  return {0, 1, {SizeOp::kTimesFloat, number < 0 ? -1 : 1, std::fabs(number)}};
 }
 
-Result Binary(std::string_view name, Ratio a, Ratio b) {
+// Of two of which one or both have a rounded part. A second rounding cannot be expressed.
+Result RoundedBinary(std::string_view name, Ratio a, Ratio b) {
+  const auto is = [&](auto... names) { return ((name == names) || ...); };
+  const auto is_factor = [](const Ratio& x) {
+    return x.above == 0 && x.below == 1 && x.rounded.op == SizeOp::kTimesFloat &&
+           std::abs(x.rounded.size) == 1;
+  };
+  if ((a.is_exact() || b.is_exact()) && a.is_binary() && b.is_binary()) {
+    const bool multiplies = is("Mul", "*");
+    if (multiplies && b.is_exact()) std::swap(a, b);
+    if ((multiplies || is("FloatTrueDiv", "/")) && is_factor(b)) {
+      return Ratio{0,
+                   a.below,
+                   {multiplies ? SizeOp::kTimesFloat : SizeOp::kOverFloat,
+                    Times(a.above, b.rounded.size), b.rounded.factor}};
+    }
+    // Adding a number rounds again, but past an integer only if that drops bits of the product.
+    // A half, which is how Python code rounds, does not.
+    const Ratio& exact = a.is_exact() ? a : b;
+    if (is("Add", "+") && exact.above == 1 && exact.below == 2) return Sum(a, b);
+    const Ratio difference = Sum(a, Negated(b));
+    const int64_t less = Combine(SizeOp::kLess, Floor(difference), 0);
+    const int64_t greater = Combine(SizeOp::kLess, 0, Ceil(difference));
+    if (is("StrictLessThan", "<")) return Ratio{less};
+    if (is("StrictGreaterThan", ">")) return Ratio{greater};
+    if (is("GreaterThan", ">=")) return Ratio{Not(less)};
+    if (is("LessThan", "<=")) return Ratio{Not(greater)};
+    if (is("Equality", "Eq", "==")) return Ratio{Times(Not(less), Not(greater))};
+    if (is("Unequality", "Ne", "!=")) return Ratio{Combine(SizeOp::kAdd, less, greater)};
+  }
+  return Unimplemented("'", name, "' of a float that has been rounded is not supported");
+}
+
+Result ExactBinary(std::string_view name, Ratio a, Ratio b) {
   const auto is = [&](auto... names) { return ((name == names) || ...); };
   const int64_t left = Times(a.above, b.below);
   const int64_t right = Times(b.above, a.below);
@@ -59,8 +122,8 @@ Result Binary(std::string_view name, Ratio a, Ratio b) {
   if (is("Unequality", "Ne", "!=")) return Ratio{Not(whole(SizeOp::kEqual).above)};
   if (is("StrictLessThan", "<")) return whole(SizeOp::kLess);
   if (is("GreaterThan", ">=")) return Ratio{Not(whole(SizeOp::kLess).above)};
-  if (is("StrictGreaterThan", ">")) return Binary("<", b, a);
-  if (is("LessThan", "<=")) return Binary(">=", b, a);
+  if (is("StrictGreaterThan", ">")) return ExactBinary("<", b, a);
+  if (is("LessThan", "<=")) return ExactBinary(">=", b, a);
   if (is("IntTrueDiv", "FloatTrueDiv", "Rational", "/") && Decide(SizeOp::kLess, right, 0) == false)
     return Ratio{left, right};
   constexpr int64_t kHighestPower = 16;
@@ -69,22 +132,32 @@ Result Binary(std::string_view name, Ratio a, Ratio b) {
   return Unimplemented("'", name, "' is not supported here");
 }
 
+Result Binary(std::string_view name, Ratio a, Ratio b) {
+  if (!a.is_exact() || !b.is_exact()) return RoundedBinary(name, a, b);
+  Result result = ExactBinary(name, a, b);
+  if (result.ok() && result->above == kBadSize) return WhyBadSize(a.above, b.above);
+  return result;
+}
+
 Result Apply(std::string_view name, const std::vector<Ratio>& args) {
   const auto is = [&](auto... names) { return ((name == names) || ...); };
   if (args.empty()) return Invalid("'", name, "' has no arguments");
   Ratio a = args[0];
   if (args.size() == 1) {
     if (is("Integer", "Float", "ToFloat", "Identity", "float", "torch.sym_float")) return a;
-    if (is("Not", "torch.sym_not")) return Ratio{Not(a.above)};
+    if (is("Not", "torch.sym_not") && a.is_exact()) return Ratio{Not(a.above)};
+    if (is("RoundToInt", "round")) return Ratio{Round(a)};
     if (is("FloorToInt", "floor", "math.floor")) return Ratio{Floor(a)};
     if (is("CeilToInt", "ceiling", "math.ceil")) return Ratio{Ceil(a)};
+    if (is("neg")) return Negated(a);
     if (is("Abs", "abs")) return Binary("Max", a, Negated(a));
     if (!is("TruncToInt", "TruncToFloat", "math.trunc", "int", "torch.sym_int"))
       return Unimplemented("'", name, "' is not supported");
     return Ratio{Combine(SizeOp::kAdd, Combine(SizeOp::kMax, Floor(a), 0),
                          Combine(SizeOp::kMin, Ceil(a), 0))};
   }
-  if (is("Where", "torch.sym_ite") && args.size() == 3) {
+  if (is("Where", "torch.sym_ite") && args.size() == 3 &&
+      std::ranges::all_of(args, &Ratio::is_exact)) {
     return Sum({Times(a.above, args[1].above), args[1].below},
                {Times(Not(a.above), args[2].above), args[2].below});
   }
@@ -104,7 +177,7 @@ class SizeParser {
     GO_ASSIGN_OR_RETURN(const Ratio ratio, ParseLevel(0));
     if (lexer_.peek().kind != Token::Kind::kEnd) return lexer_.Expected("nothing more");
     const int64_t size = Floor(ratio);
-    if (size == kBadSize || Times(size, ratio.below) != ratio.above)
+    if (size == kBadSize || !ratio.is_exact() || Times(size, ratio.below) != ratio.above)
       return Unimplemented("it is not an integer, or is too large");
     return size;
   }
@@ -154,7 +227,7 @@ class SizeParser {
         return Ratio{constant.integer()};
       if (constant.is_number() ||
           (constant.kind() == Arg::Kind::kString && absl::SimpleAtod(constant.text(), &number)))
-        return ExactRatio(number);
+        return FloatRatio(number);
       return Invalid("expected a number, found ", constant);
     }
     GO_ASSIGN_OR_RETURN(Token name, lexer_.ExpectName("a size"));
@@ -228,6 +301,53 @@ absl::StatusOr<int64_t> ParsePythonSize(std::string_view text, const SymbolScope
     return Invalid("unknown name '", name, "'");
   };
   return ParsePythonSize(text, symbol_of, shape_of);
+}
+
+int64_t SizeOfCall(std::string_view function, const Ints& operands, int64_t recorded) {
+  using Pair = std::pair<std::string_view, std::string_view>;
+  constexpr auto kOperators = std::to_array<Pair>({{"add", "+"},
+                                                   {"sub", "-"},
+                                                   {"mul", "*"},
+                                                   {"floordiv", "//"},
+                                                   {"mod", "%"},
+                                                   {"pow", "**"},
+                                                   {"eq", "=="},
+                                                   {"ne", "!="},
+                                                   {"lt", "<"},
+                                                   {"le", "<="},
+                                                   {"gt", ">"},
+                                                   {"ge", ">="},
+                                                   {"and_", "and"},
+                                                   {"or_", "or"},
+                                                   {"neg", "neg"}});
+  for (const auto& [name, symbol] : kOperators) {
+    if (function == Cat("_operator.", name)) function = symbol;
+  }
+  std::vector<Ratio> args;
+  args.reserve(operands.size());
+  std::set<Symbol> symbols;
+  for (const int64_t operand : operands) {
+    args.push_back({operand});
+    CollectSymbols(operand, symbols);
+    // On other integers, these two work bit by bit.
+    if ((function == "and" || function == "or") &&
+        (Decide(SizeOp::kLess, operand, 0) != false || Decide(SizeOp::kLess, operand, 2) != true))
+      return recorded;
+  }
+  const Result computed = Apply(function, args);
+  if (!computed.ok() || computed->below != 1) return recorded;
+  for (const int64_t small : {0, 1}) {
+    SizeBindings all;
+    for (const Symbol& symbol : symbols) {
+      if (symbol.min > small) continue;
+      all[symbol.name] = small;
+      for (const SizeBindings& sizes : {all, SizeBindings{{symbol.name, small}}}) {
+        const int64_t value = Evaluate(computed->above, sizes);
+        if (value != kBadSize && value != Evaluate(recorded, sizes)) return computed->above;
+      }
+    }
+  }
+  return recorded;
 }
 
 }  // namespace graphopt

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/src/formats/pt2/writer/gemm_calls.h"
@@ -179,7 +180,7 @@ void WriteGuard(Program& program, const Args& args) {
 bool CanWrite(const Graph& graph, NodeId node) {
   const Op op = OpOf(graph, node);
   return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm || op == Op::kCheck ||
-         op == Op::kOpaque;
+         op == Op::kOpaque || graph.op(node) == CondOp();
 }
 
 TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args) {
@@ -188,6 +189,10 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
   if (graph.num_results(node) == 0 && (op != Op::kCustom || graph.op_def(node).pure)) return {};
   const TensorId self = !args.empty() && args[0].is_value() ? args[0].value() : TensorId{};
   const auto type = [&] { return graph.type(graph.result(node)); };
+  if (graph.op(node) == CondOp()) {
+    return {program.Call("where.self", {{"condition", self}, {"self", args[1]}, {"other", args[2]}},
+                         Fresh(type(), Trust::kGuess))};
+  }
   switch (op) {
     case Op::kClone:
     case Op::kAlias:

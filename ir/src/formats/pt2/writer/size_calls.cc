@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
 #include "ir/internal/sizes/size_expr.h"
@@ -22,7 +23,9 @@ constexpr auto kOperations = std::to_array<Operation>({{"Add", "_operator.add"},
                                                        {"Min", "torch.sym_min"},
                                                        {"Max", "torch.sym_max"},
                                                        {"Equality", "_operator.eq"},
-                                                       {"StrictLessThan", "_operator.lt"}});
+                                                       {"StrictLessThan", "_operator.lt"},
+                                                       {"Mul", "_operator.mul"},
+                                                       {"FloatTrueDiv", "_operator.truediv"}});
 constexpr Operation kUnequal = {"Unequality", "_operator.ne"};
 constexpr Operation kAnd = {"And", "_operator.and_"};
 constexpr Operation kNot = {"Not", "torch.sym_not"};
@@ -70,6 +73,16 @@ Test AsTest(int64_t size) {
 
 std::string Srepr(int64_t size);
 
+std::string FactorOf(const SizeParts& parts) {
+  return ToString(Arg(std::bit_cast<double>(parts.b)));
+}
+
+// The float whose floor the size is.
+std::string ScaledSrepr(const SizeParts& parts) {
+  return Cat(OperationOf(parts.op).sympy, "(ToFloat(", Srepr(parts.a), "), Float('",
+             FactorOf(parts), "', precision=53))");
+}
+
 std::string ConditionSrepr(int64_t size) {
   const Test test = AsTest(size);
   std::vector<std::string> operands;
@@ -86,6 +99,7 @@ std::string Srepr(int64_t size) {
     return Cat("Symbol('", SympyName(*parts.symbol), "', ",
                DependsOnData(*parts.symbol) ? "" : "positive=True, ", "integer=True)");
   }
+  if (TakesFloat(parts.op)) return Cat("FloorToInt(", ScaledSrepr(parts), ")");
   return Cat(OperationOf(parts.op).sympy, "(", Srepr(parts.a), ", ", Srepr(parts.b), ")");
 }
 
@@ -165,6 +179,14 @@ std::string SizeCalls::Compute(int64_t size) {
   }
   const SizeParts parts = PartsOf(size);
   if (parts.symbol != nullptr) return Solve(*parts.symbol, size);
+  if (TakesFloat(parts.op)) {
+    const std::string scaled = FloatCall(OperationOf(parts.op).target, Operand(parts.a),
+                                         FactorOf(parts), ScaledSrepr(parts));
+    // A file cannot call math.floor.
+    const std::string whole =
+        FloatCall("_operator.floordiv", scaled, "1.0", Cat("ToFloat(", Srepr(size), ")"));
+    return AddCall("math.trunc", {{"x", whole}}, size, false);
+  }
   return AddCall(OperationOf(parts.op).target, {{"a", Operand(parts.a)}, {"b", Operand(parts.b)}},
                  size, false);
 }
@@ -199,6 +221,14 @@ std::string SizeCalls::AddCall(std::string_view target, const Members& args, int
   }
   AddNode(target, args, name, condition ? "as_sym_bool" : "as_sym_int");
   return Named(name);
+}
+
+std::string SizeCalls::FloatCall(std::string_view target, const std::string& operand,
+                                 const std::string& number, const std::string& srepr) {
+  const std::string name = names_.ForValue("scaled");
+  float_values_.emplace_back(name, Expression(srepr, "null"));
+  AddNode(target, {{"a", operand}, {"b", Tagged("as_float", number)}}, name, "as_sym_float");
+  return Tagged("as_sym_float", Named(name));
 }
 
 std::string SizeCalls::Item(const std::string& tensor, bool is_float) {

@@ -48,6 +48,8 @@ class SizeCalls {
   void AddNode(std::string_view target, const Members& args, const std::string& name,
                std::string_view tag);
   std::string AddCall(std::string_view target, const Members& args, int64_t size, bool condition);
+  std::string FloatCall(std::string_view target, const std::string& operand,
+                        const std::string& number, const std::string& srepr);
 
   Names& names_;
   std::vector<int64_t> source_order_;
