@@ -253,3 +253,11 @@ def test_an_edit_of_the_text_is_not_lost(tmp_path):
     text.write_text(text.read_text().replace("tanh(", "sin("))
     assert "the graph was edited" in opt(text, "-o", tmp_path / "out.pt2").stderr
     torch.testing.assert_close(torch.export.load(tmp_path / "out.pt2").module()(TIES), TIES.sin())
+
+
+def test_a_buffer_may_take_a_value_that_has_a_gradient(rewritten):
+    model = Function(lambda self, x: self.total.add_(x) * 2, total=nn.Buffer(torch.ones(2)))
+    x = torch.ones(2, requires_grad=True)
+    y = rewritten(torch.export.export(model, (x,))).module()(x)
+    assert y.tolist() == [4, 4]
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]

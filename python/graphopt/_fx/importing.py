@@ -93,12 +93,18 @@ class Importing:
         self._sized: set[sympy.Symbol] = set()
 
     def add_input(
-        self, node: Node, value: Any, kind: str = "user_input", weight: Any = None
+        self,
+        node: Node,
+        value: Any,
+        kind: str = "user_input",
+        weight: Any = None,
+        requires_grad: bool | None = None,
     ) -> str | None:
         """For a number that may vary, gives what its tensor stands for: a "size" or a "number"."""
         if isinstance(value, torch.Tensor):
             tensor = self._declare(node, node.name, value)
-            self._importer.add_input(tensor, kind, value.requires_grad, weight)
+            trains = value.requires_grad if requires_grad is None else requires_grad
+            self._importer.add_input(tensor, kind, trains, weight)
             self._hold(node, tensor)
             self._sized.update(_symbols(value))
             return None

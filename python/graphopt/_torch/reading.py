@@ -136,7 +136,8 @@ def _import(
             kind, target, persistent, tensor = weights[node]
             if firsts.setdefault(target, node) is node:
                 weight = target, persistent, *_borrowed(target, tensor)
-                importing.add_input(node, value_of(node), kind, weight)
+                # The node has the weight as the trace left it, perhaps with a history from a write.
+                importing.add_input(node, value_of(node), kind, weight, tensor.requires_grad)
             else:
                 importing.add_same_input(node, firsts[target])
         elif node.op == "placeholder" and (stands_for := importing.add_input(node, value_of(node))):

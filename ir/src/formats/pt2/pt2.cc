@@ -111,6 +111,7 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
   for (const int64_t size : tensor.type().shape) CollectSymbols(size, sized_);
   Input input;
   std::string storage;
+  bool requires_grad = requiring_grad_.contains(arg.value());
   if (spec.key() == "parameter" || spec.key() == "buffer" || spec.key() == "tensor_constant") {
     const std::string key = Cat(spec.key(), "_name");
     GO_ASSIGN_OR_RETURN(input.target, spec[key].String());
@@ -119,10 +120,11 @@ absl::Status Pt2Reader::ReadInput(const Json& spec, const Json& recorded) {
                         At(archive_.ReadWeight(input.target), "weight '", input.target, "'"));
     input.data = weight.data;
     storage = weight.storage;
+    // The program records a weight as the trace left it, and a write may have given it a history.
+    requires_grad = weight.requires_grad.value_or(requires_grad && spec.key() == "parameter");
     if (weight.data) importer_.SetOffset(arg.value(), weight.offset);
   }
   inputs_.insert(arg.value());
-  const bool requires_grad = requiring_grad_.contains(arg.value());
   return importer_.AddTensorInput(spec.key(), std::move(input), arg.value(), storage,
                                   requires_grad);
 }

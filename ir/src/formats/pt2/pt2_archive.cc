@@ -183,7 +183,9 @@ class ConfiguredWeights final : public Weights {
       return pickled.Read("");
     }
     GO_ASSIGN_OR_RETURN(const RecordedTensor meta, ReadTensorMeta(target, entry["tensor_meta"]));
-    return zip_.ReadTensor(member, meta.dtype, meta.layout);
+    GO_ASSIGN_OR_RETURN(StoredWeight weight, zip_.ReadTensor(member, meta.dtype, meta.layout));
+    weight.requires_grad = entry["tensor_meta"]["requires_grad"].Bool().value_or(false);
+    return weight;
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,7 @@ struct StoredWeight {
   std::string storage;  // a name for its memory, which others may share
   // In that memory, in elements. Up to torch 2.8 the program itself records 0 for every tensor.
   int64_t offset = 0;
+  std::optional<bool> requires_grad = {};  // if the archive says
 };
 
 class Pt2Archive {
