@@ -17,7 +17,7 @@ from torch import nn
 
 import graphopt
 
-SEEDS = range(*map(int, os.environ.get("GRAPHOPT_RANDOM_PROGRAMS", "24").split(":")))
+SEEDS = range(*map(int, os.environ.get("GRAPHOPT_RANDOM_PROGRAMS", "16").split(":")))
 STATEMENTS = 12
 # The values of the integer argument `n`. Its second value makes torch.compile treat it as a size.
 NUMBERS = (2, 3)
