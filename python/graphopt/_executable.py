@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from graphopt._arrays import Arrays, arrays_at, library_at
+from graphopt._borrowed import WeightMemory
 from graphopt._errors import InvalidError
 from graphopt._graph import Graph, checked
 from graphopt._overlaps import WriteOrder
@@ -66,6 +67,7 @@ class Executable:
         self._place = "cpu" if _torch() else "numpy"
         order = WriteOrder(graph._core.metadata())
         settings = Settings(self._device, threads or 0, sm, seed)
+        settings = settings._replace(borrows_weights=self._borrowed.shares_memory)
         self._plans = Plans(graph, settings, recorded, Hooks(may_overlap=order.check))
         order.arguments = arguments = self._plans.latest.arguments()
 
@@ -74,6 +76,9 @@ class Executable:
         positions = {slot.name: i for i, slot in enumerate(slots)}
         self._taken = [positions[name] for name, _ in arguments]
         self._written = [positions[name] for name, written in arguments if written]
+        weights = self._borrowed.tensors
+        self._weights = WeightMemory(weights, weights if self._written else ())
+        self._buffers = WeightMemory(weights, self._plans.latest.written_weights())
         self._numbers = [i for i, slot in enumerate(slots) if slot.is_number]
         self._fixed = [i for i, slot in enumerate(slots) if slot.kind == "fixed"]
         self._first_array = next((i for i in sorted(self._taken) if not slots[i].is_number), None)
@@ -91,6 +96,9 @@ class Executable:
             for i in self._numbers:
                 values[i] = _as_array(slots[i], values[i], arrays_at(place))
             self._check_weights()
+            for memory, positions in ((self._weights, self._written), (self._buffers, self._taken)):
+                for i in positions if memory else ():
+                    memory.check_apart(slots[i].name, values[i])
             arguments = [values[i] for i in self._taken]
             outputs = self._plans.current().run(library_at(place), arguments, ())
             self._place = place

@@ -115,6 +115,7 @@ def from_torch(
     from graphopt._torch.reading import read
 
     core, borrowed, text = read(program, example_inputs)
+    core, borrowed = borrowed.settle(core, computed=False)
     return Graph(core, borrowed=borrowed, program=text)
 
 

@@ -114,7 +114,9 @@ def optimize(graph: Graph, **options: Unpack[Options]) -> Graph:
         fp8_skipped=work.skipped,
         fp8_weights_stored=work.weights_stored,
     )
-    return Graph(core, work.rules, report, graph._borrowed.read(), graph._program)
+    computed = "fold.constants" in rules or work.weights_stored > 0
+    core, borrowed = graph._borrowed.read().settle(core, computed)
+    return Graph(core, work.rules, report, borrowed, graph._program)
 
 
 def explain(graph: Graph, rule: str, **options: Unpack[Options]) -> Explanation:

@@ -34,7 +34,7 @@ def _shape(array: Any) -> _Shape:
     return _Shape(array.itemsize, tuple(sorted(dims, key=lambda dim: -dim[1])))
 
 
-def _bounds(array: Any) -> tuple[int, int]:
+def bounds(array: Any) -> tuple[int, int]:
     """The addresses of the first byte and past the last, for a NumPy array or a torch tensor."""
     if hasattr(array, "strides"):
         steps = zip(array.shape, array.strides, strict=True)
@@ -76,8 +76,8 @@ def _meet(first: _Shape, second: _Shape, distance: int) -> bool:
 def overlaps(arrays: Mapping[Key, Any], written: Container[Key]) -> Iterator[tuple[Key, Key]]:
     """Each written array, with each other one that has a byte in common with it."""
     reaching: list[tuple[int, int, Key]] = []
-    bounds = [(_bounds(array), key) for key, array in arrays.items() if array.nbytes]
-    for (start, end), key in sorted(bounds):
+    spans = [(bounds(array), key) for key, array in arrays.items() if array.nbytes]
+    for (start, end), key in sorted(spans):
         reaching = [earlier for earlier in reaching if earlier[1] > start]
         for other_start, _, other in reaching:
             pairs = [pair for pair in ((key, other), (other, key)) if pair[0] in written]

@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     seed: int = 0
     tf32_products: bool = False
     tf32_convolutions: bool = False
+    borrows_weights: bool = False  # whether PyTorch may write them between runs
 
 
 class Hooks(NamedTuple):

@@ -37,7 +37,8 @@ std::unique_ptr<Function> Compile(const Graph& graph, const Registry& registry,
        .tf32_products = nb::cast<bool>(settings.attr("tf32_products")),
        .tf32_convolutions = nb::cast<bool>(settings.attr("tf32_convolutions"))},
       std::move(keeping_calls),
-      has_host};
+      has_host,
+      nb::cast<bool>(settings.attr("borrows_weights"))};
   auto function =
       std::make_unique<Function>(OrThrow(Guest::Make(graph, registry, options)), std::move(hooks));
   function->PlanExamples();
@@ -97,6 +98,15 @@ void BindExecutables(nb::module_& module) {
                arguments.append(nb::make_tuple(self.NameOf(i), self.arguments()[i].written));
              return arguments;
            })
+      .def("written_weights",
+           [](const Function& self) {
+             nb::list targets;
+             const Graph& graph = self.guest().graph();
+             for (const Input& input : graph.inputs()) {
+               if (input.data && graph.IsWritten(input.value)) targets.append(input.target);
+             }
+             return targets;
+           })
       .def("symbols",
            [](const Function& self) {
              nb::list names;
@@ -113,6 +123,13 @@ void BindExecutables(nb::module_& module) {
           WithoutGil());
   module.def("compile", &Compile, nb::arg("graph"), nb::arg("registry"), nb::arg("settings"),
              nb::arg("hooks"), nb::arg("keeping_calls").none());
+  module.def(
+      "with_own_weights",
+      [](Graph graph) {
+        OwnWeights(graph);
+        return graph;
+      },
+      WithoutGil());
   module.def("may_overlap", &MayOverlap);
   module.def(
       "check_runnable",

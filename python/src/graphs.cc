@@ -49,7 +49,7 @@ auto Describe(const Graph& original, const Registry& registry) {
   std::vector<std::string> notes;
   std::string json = OrThrow(DescribeForPyTorch(graph, &notes));
   std::map<std::string, int64_t> symbols;
-  for (const Symbol& symbol : SymbolsOf(graph)) symbols[symbol.name] = OrThrow(SizeOf(symbol));
+  for (const Symbol& symbol : SymbolsOf(graph)) symbols[symbol.name] = SizeOfHeld(symbol);
   const Convention convention = OrThrow(ConventionOf(graph));
   std::map<std::string, std::pair<Tensor, std::string>> weights;
   for (size_t i = 0; i < graph.inputs().size(); ++i) {

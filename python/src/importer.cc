@@ -17,6 +17,10 @@ using Weight = std::tuple<std::string, bool, Tensor, std::string, int64_t>;
 
 class BoundImporter {
  public:
+  explicit BoundImporter(const std::string& default_dtype) {
+    importer_.default_dtype = DTypeNamed(default_dtype);
+  }
+
   uint32_t Declare(const std::string& name, const std::string& dtype, const Sizes& shape,
                    const Sizes& strides, int64_t offset, const std::string& device) {
     const StridedView layout{IntsOf(shape), IntsOf(strides), offset};
@@ -149,7 +153,7 @@ class BoundImporter {
 
 void BindImporter(nb::module_& module) {
   nb::class_<BoundImporter>(module, "Importer")
-      .def(nb::init())
+      .def(nb::init<std::string>(), nb::arg("default_dtype"))
       .def("declare", &BoundImporter::Declare)
       .def("add_input", &BoundImporter::AddInput, nb::arg("tensor"), nb::arg("kind") = "user_input",
            nb::arg("requires_grad") = false, nb::arg("weight") = nb::none())

@@ -204,9 +204,16 @@ void BindDraft(nb::module_& module) {
 
 // An operation is its number in SizeOp.
 void BindSizes(nb::module_& module) {
-  module.def("symbol_size", [](const std::string& name, int64_t min, int64_t max, int64_t example) {
-    return OrThrow(SizeOf({name, min, max, example}));
-  });
+  // The sizes that it gives are valid while it lives.
+  struct Symbols {
+    SymbolHolds holds;
+  };
+  nb::class_<Symbols>(module, "Symbols")
+      .def(nb::init())
+      .def("size",
+           [](Symbols& self, const std::string& name, int64_t min, int64_t max, int64_t example) {
+             return OrThrow(SizeOf({name, min, max, example}, self.holds));
+           });
   module.def("parse_size", [](const std::string& text, const SymbolScope& symbols) {
     const absl::StatusOr<int64_t> size = ParsePythonSize(text, symbols);
     if (!size.ok()) throw Failure(Unimplemented(size.status().message()));

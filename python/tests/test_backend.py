@@ -284,7 +284,7 @@ def test_an_op_of_a_rule_may_leave_out_a_result(request):
         ({"fp8": "current", "fp8_margin": 1}, "needs 'fp8' to be 'delayed'"),
         ({"fp8": "delayed", "fp8_history": 0}, "history length"),
         ({"fp8": "delayed", "fp8_reduce_amax": 1}, "a bool or a ProcessGroup"),
-        ({"fp8": "current", "fp8_skip": ["haed"]}, "no layer matches 'haed'; the model has 0"),
+        ({"fp8": "current", "fp8_skip": ["haed"]}, "no layer matches 'haed'; the module has 0"),
         ({"disable": ["nothing.*"]}, "nothing"),
         ({"device": "tpu"}, "tpu"),
     ],

@@ -84,7 +84,13 @@ struct GuestOptions {
   // For a host that has its own generator and its own way to fail: a graph that draws takes its key
   // as a last input, and on a GPU a failed check is a device assert.
   bool follows_host = false;
+  // For weights that the host may write between runs. A plan either reads them all in every run, or
+  // if it computes from any of them ahead of time, has a copy of them all.
+  bool borrows_weights = false;
 };
+
+// Gives the graph its own copy of every weight.
+void OwnWeights(Graph& graph);
 
 // Any number of threads may use it, but runs that share state must not overlap.
 class Guest {

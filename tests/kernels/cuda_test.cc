@@ -5,6 +5,7 @@
 #include "graphopt/runtime/verify.h"
 #include "kernels/internal/cuda/generator.h"
 #include "runtime/src/backends/cuda/cuda_backend.h"
+#include "runtime/src/plan/lowering.h"
 #include "tests/support/one_pass_graphs.h"
 #include "tests/support/run_support.h"
 
@@ -34,7 +35,7 @@ constexpr std::string_view kEveryOtherStep = R"(
   })";
 
 Plan CudaPlan(Graph& graph) {
-  Must(Lower(graph, BuiltinRules()));
+  graph = Must(Lowered(std::move(graph), BuiltinRules(), Device::kCudaEmu, false));
   return Must(MakePlan(graph, *cuda::MakeBackend(cuda::MakeEmulator({}))));
 }
 

@@ -1,6 +1,7 @@
 // Random calls of the ops of index.def: whatever their inference accepts, their rules must lower.
 #include <array>
 
+#include "ir/internal/ops/scalar_ranges.h"
 #include "runtime/src/check/random.h"
 #include "tests/support/support.h"
 
@@ -103,7 +104,7 @@ TEST(IndexOps, LowerEveryCallThatLoads) {
     int calls = 0;
     for (int attempt = 0; attempt < kMostAttempts && calls < kWantedCalls; ++attempt) {
       const std::optional<Graph> graph = CallMaker(random).Make(op);
-      if (!graph) continue;
+      if (!graph || !CheckScalarRanges(*graph).ok()) continue;
       ++calls;
       const std::string outcome =
           Message(Executable::Compile(*graph, BuiltinRules(), {.device = Device::kReference}));

@@ -63,6 +63,30 @@ TEST_F(WithoutMemory, ForItsThreadsARunFails) {
   });
 }
 
+TEST_F(WithoutMemory, ARunLeavesTheStateAsItWas) {
+  Graph graph = Parse(R"(
+    graph(total: f32[300, 300] = buffer("total"), x: f32[300, 300]) {
+      next = add(total, 1)
+      write total = next
+      return exp(mm(next, x))
+    })");
+  Must(graph.SetData(0, Tensor({DType::kF32, {300, 300}})));
+  const TensorMap inputs = RandomInputs(graph, 1);
+  for (const Device device : {Device::kReference, Device::kCpu}) {
+    Executable executable =
+        Must(Executable::Compile(graph, BuiltinRules(), {.device = device, .threads = 1}));
+    bool ran = false;
+    for (size_t room_bytes = kMiB; !ran && room_bytes <= 1024 * kMiB; room_bytes *= 2) {
+      ran = WithLimit(RLIMIT_AS, MappedBytes() + room_bytes, [&] {
+              return executable.Run(inputs).status();
+            }).ok();
+      EXPECT_EQ(Must(executable.GetState()).at("state.total").GetFloat(0), ran ? 1 : 0)
+          << room_bytes;
+    }
+    EXPECT_TRUE(ran);
+  }
+}
+
 TEST_F(WithoutMemory, AGraphIsNotSaved) {
   Graph graph = Parse(R"(graph(w: u8[100000000] = buffer("w")) { return w })");
   Must(graph.SetData(0, Tensor({DType::kU8, {100'000'000}})));

@@ -87,5 +87,20 @@ TEST(RunInto, OnlyLaunchesOnACallersStream) {
   EXPECT_EQ(results["output_0"].GetFloat(0), 6);
 }
 
+TEST(RunInto, RefusesAResultThatOverlaps) {
+  Graph graph =
+      Parse(R"(graph(w: f32[4] = parameter("w"), x: f32[4]) { return add(w, x), neg(x) })");
+  const TensorType type{DType::kF32, {4}};
+  const Tensor weight(type);
+  const Tensor x(type);
+  const Tensor first(type);
+  Must(graph.SetData(0, weight));
+  Executable executable = Compiled(graph, Device::kCpu);
+  for (const Tensor& second : {weight, x, first}) {
+    TensorMap results = {{"output_0", first}, {"output_1", second}};
+    EXPECT_THAT(Message(RunInto(executable, {{"x", x}}, results)), HasSubstr("overlap"));
+  }
+}
+
 }  // namespace
 }  // namespace graphopt::test

@@ -184,5 +184,26 @@ TEST(Sizes, KeepPyTorchsGuards) {
   EXPECT_THAT(Message(run(5)), HasSubstr("the program was exported for"));
 }
 
+TEST(SizeExpressions, GoWithTheLastGraphThatHasTheirSymbols) {
+  constexpr std::string_view kText = R"(
+    symbol passing in [1, 100] = 8
+    graph(x: f32[3*passing + 1]) { return x })";
+  std::optional<Graph> loaded = Parse(kText);
+  const TensorType type = loaded->type(loaded->inputs()[0].value);
+  std::optional<Graph> other = Graph();
+  Must(other->AddInput("y", type));
+  loaded.reset();
+  EXPECT_EQ(SizeText(type.shape[0]), "3*passing + 1");
+  other.reset();
+  EXPECT_FALSE(IsSymbolic(type.shape));
+  EXPECT_FALSE(Graph().AddInput("y", type).ok());
+
+  loaded = Parse(kText);
+  const int64_t size = loaded->type(loaded->inputs()[0].value).shape[0];
+  Must(SizeOf(SymbolsOf(*loaded)[0]));
+  loaded.reset();
+  EXPECT_EQ(SizeText(size), "3*passing + 1");
+}
+
 }  // namespace
 }  // namespace graphopt::test

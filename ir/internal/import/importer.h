@@ -95,6 +95,9 @@ class Importer {
   const std::vector<Purifier::TensorId>& written() const { return written_; }
   const std::vector<std::pair<ValueId, std::string>>& updated() const { return updated_; }
 
+  // PyTorch's, which no file records. A call whose result shows it sets it for those that follow.
+  DType default_dtype = DType::kF32;
+
   // The rest come after every call, and in this order.
   absl::Status AddOutput(const Arg& arg);
   absl::Status AddMutation(ValueId input, ValueId tensor);
@@ -193,6 +196,11 @@ class Importer {
   // importer_misrecorded.cc
   absl::Status NoteMisrecorded(const RecordedCall& call, Spelling& spelling);
   void Correct(Entry& entry, ValueId value);
+
+  // importer_numbers.cc
+  absl::Status CastToDefault(const OpDef& def, const Args& tensors, Args& args,
+                             const ResultTypes& declared);
+  absl::Status CheckVaryingScalars(const OpDef& def, const Args& tensors, Args& args, DType result);
 
   // importer_unit_sizes.cc
   absl::Status GuardSqueeze(const Args& args);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -61,6 +63,15 @@ std::optional<bool> SameSizes(const Ints& a, const Ints& b);
 int64_t Evaluate(int64_t size, const SizeBindings& bindings = {});
 Ints Evaluate(Ints sizes, const SizeBindings& bindings = {});
 Arg EvaluateArg(const Arg& arg, const SizeBindings& bindings = {});
+
+// A symbol, and every expression with it, is freed when nothing holds it any more. A graph holds
+// those that it has, and whoever makes sizes for a graph must hold theirs until then.
+using SymbolHolds = std::map<int64_t, std::shared_ptr<const void>>;
+absl::StatusOr<int64_t> SizeOf(const Symbol& symbol, SymbolHolds& holds);
+// For a symbol that something else holds.
+int64_t SizeOfHeld(const Symbol& symbol);
+// Those of a symbolic size.
+void HoldSymbols(int64_t size, SymbolHolds& holds);
 
 void CollectSymbols(int64_t size, std::set<Symbol>& symbols);
 

@@ -222,8 +222,10 @@ bool Graph::IsWritten(ValueId value) const {
 void Graph::NoteSizes(const Ints& sizes) {
   for (const int64_t size : sizes) {
     if (size >= kFirstSymbolicSize && IsSymbolic(size) &&
-        std::ranges::count(symbolic_sizes_, size) == 0)
+        std::ranges::count(symbolic_sizes_, size) == 0) {
       symbolic_sizes_.push_back(size);
+      HoldSymbols(size, symbol_holds_);
+    }
   }
 }
 

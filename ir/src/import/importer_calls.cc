@@ -119,6 +119,8 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
     if (autocast && def.short_name.starts_with(layer)) return Unimplemented("it is under autocast");
   }
   GO_ASSIGN_OR_RETURN(Args args, ReadAll(tensors));
+  if (call.has_result())
+    GO_RETURN_IF_ERROR(CheckVaryingScalars(def, tensors, args, recorded(call.results[0]).dtype));
   if (op == Op::kSqueeze) GO_RETURN_IF_ERROR(GuardSqueeze(args));
   if (op == Op::kFull && args[1].is_value()) {
     GO_ASSIGN_OR_RETURN(const ValueId fill, graph_.Add("builtin.cast", {args[1], args[2]}));
@@ -151,6 +153,7 @@ absl::StatusOr<NodeId> Importer::AddNodeFor(const Spelling& spelling, const Reco
     declared.resize(std::max<size_t>(declared.size(), index + 1), {DType::kF32, {-1}});
     declared[index] = recorded(call.results[i]).type();
   }
+  GO_RETURN_IF_ERROR(CastToDefault(def, tensors, args, declared));
   if (!spelling.in_place && call.has_result())
     GO_RETURN_IF_ERROR(CastToResult(def, tensors, args, declared, autocast));
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNodeAs(spelling.op, std::move(args), declared));

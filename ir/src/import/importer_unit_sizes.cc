@@ -51,7 +51,7 @@ absl::Status Importer::GuardClampedShape(NodeId view) {
       const TensorType& type = graph_.type(graph_.result(view));
       if (!types.ok() || types->front().shape == Evaluate(type.shape, sizes)) continue;
       GO_RETURN_IF_ERROR(
-          AddGuard(IsNot(*SizeOf(symbol), size),
+          AddGuard(IsNot(SizeOfHeld(symbol), size),
                    Cat("with ", symbol.name, " = ", size, ", ", graph_.op_def(view).short_name,
                        " would not give the shape that the export recorded, ", type.shape)));
     }
@@ -86,7 +86,7 @@ absl::Status Importer::GuardFragileCopies(Purifier::TensorId written) {
   const auto entry = fragile_.extract(written);
   for (const Symbol& symbol : entry ? entry.mapped() : std::set<Symbol>()) {
     GO_RETURN_IF_ERROR(AddGuard(
-        IsNot(*SizeOf(symbol), 1),
+        IsNot(SizeOfHeld(symbol), 1),
         Cat("with ", symbol.name, " = 1, a copy that the program writes would be a view")));
   }
   return absl::OkStatus();

@@ -48,7 +48,7 @@ class OperandViews {
   void Describe(pt2::Members& members, Ints& sizes) const {
     if (views_.num_nodes() == 0 && views_.outputs().size() == operands_.size()) return;
     members.emplace_back("views", pt2::Quoted(PrintGraph(views_, {.stored = true})));
-    for (const Symbol& symbol : SymbolsOf(views_)) sizes.push_back(*SizeOf(symbol));
+    for (const Symbol& symbol : SymbolsOf(views_)) sizes.push_back(SizeOfHeld(symbol));
   }
 
  private:

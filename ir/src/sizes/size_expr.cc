@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
 #include <cmath>
-#include <deque>
 #include <mutex>
 #include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include "ir/internal/core/limits.h"
@@ -37,9 +36,11 @@ struct Entry {
   int64_t b = 0;
   std::string text = {};
   Bounds bounds = {};
+  std::set<int64_t> symbols = {};  // all that it depends on
 };
 
-// Entries never change or go, so a reference to one needs no lock.
+// An entry never changes, and goes only with one of its symbols. So whoever holds those may keep a
+// reference to it without a lock. No integer is ever used for a second entry.
 class Table {
  public:
   static Table& Instance() {
@@ -47,34 +48,90 @@ class Table {
     return *kTable;
   }
 
-  bool Has(int64_t size) const {
-    return size >= kFirstSymbolicSize && size - kFirstSymbolicSize < count_;
+  bool Has(int64_t size) {
+    const std::scoped_lock lock(mutex_);
+    return entries_.contains(size);
   }
 
   const Entry& operator[](int64_t size) {
     const std::scoped_lock lock(mutex_);
-    return entries_[size - kFirstSymbolicSize];
+    return entries_.at(size);
   }
 
   int64_t Intern(Entry entry) {
     if (entry.text.size() > kMaxText) return kBadSize;
     const std::scoped_lock lock(mutex_);
-    const auto [known, added] = sizes_.try_emplace(
-        {entry.polynomial, entry.symbol, entry.op, entry.a, entry.b}, kFirstSymbolicSize + count_);
-    if (added) {
-      entries_.push_back(std::move(entry));
-      ++count_;
+    const auto [known, added] = sizes_.try_emplace(KeyOf(entry), next_);
+    if (!added) return known->second;
+    Ints parts = {entry.a, entry.b};
+    for (const auto& [factors, coefficient] : entry.polynomial)
+      parts.insert(parts.end(), factors.begin(), factors.end());
+    for (const int64_t part : parts) {
+      if (const auto inner = entries_.find(part); inner != entries_.end())
+        entry.symbols.insert(inner->second.symbols.begin(), inner->second.symbols.end());
     }
-    return known->second;
+    if (entry.symbol) entry.symbols.insert(next_);
+    for (const int64_t symbol : entry.symbols) uses_[symbol].sizes.insert(next_);
+    entries_.emplace(next_, std::move(entry));
+    return next_++;
   }
+
+  // In one go, so that no other thread lets go of the symbol in between.
+  int64_t InternAndHold(Entry entry, SymbolHolds& holds) {
+    const std::scoped_lock lock(mutex_);
+    const int64_t size = Intern(std::move(entry));
+    Hold(size, holds);
+    return size;
+  }
+
+  void Hold(int64_t size, SymbolHolds& holds) {
+    const std::scoped_lock lock(mutex_);
+    for (const int64_t symbol : entries_.at(size).symbols) {
+      if (holds.contains(symbol)) continue;
+      std::weak_ptr<const void>& known = uses_.at(symbol).hold;
+      std::shared_ptr<const void> hold = known.lock();
+      if (!hold) known = hold = {this, [symbol](Table* table) { table->Free(symbol); }};
+      holds.emplace(symbol, std::move(hold));
+    }
+  }
+
+  void HoldForever(int64_t size) { Hold(size, forever_); }
 
  private:
   using Key = std::tuple<Polynomial, std::optional<Symbol>, SizeOp, int64_t, int64_t>;
+  struct Uses {
+    std::weak_ptr<const void> hold;
+    std::set<int64_t> sizes;
+  };
 
-  std::mutex mutex_;
-  std::deque<Entry> entries_ = {{.polynomial = {}, .text = "?"}};  // kBadSize
+  static Key KeyOf(const Entry& entry) {
+    return {entry.polynomial, entry.symbol, entry.op, entry.a, entry.b};
+  }
+
+  void Free(int64_t symbol) {
+    const std::scoped_lock lock(mutex_);
+    // Another thread may have taken it up again.
+    const auto found = uses_.find(symbol);
+    if (found == uses_.end() || !found->second.hold.expired()) return;
+    const auto uses = uses_.extract(found);
+    for (const int64_t size : uses.mapped().sizes) {
+      auto freed = entries_.extract(size);
+      Entry& entry = freed.mapped();
+      for (const int64_t other : entry.symbols) {
+        if (other != symbol) uses_.at(other).sizes.erase(size);
+      }
+      // Moving allocates nothing, and this runs in destructors.
+      sizes_.erase(
+          Key(std::move(entry.polynomial), std::move(entry.symbol), entry.op, entry.a, entry.b));
+    }
+  }
+
+  std::recursive_mutex mutex_;
+  std::unordered_map<int64_t, Entry> entries_ = {{kBadSize, {.polynomial = {}, .text = "?"}}};
   std::map<Key, int64_t> sizes_;
-  std::atomic<int64_t> count_ = 1;
+  std::map<int64_t, Uses> uses_;  // by symbol
+  SymbolHolds forever_;
+  int64_t next_ = kBadSize + 1;
 };
 
 const Entry& EntryOf(int64_t size) { return Table::Instance()[size]; }
@@ -262,6 +319,20 @@ bool IsSymbolicArg(const Arg& arg) {
 }
 
 absl::StatusOr<int64_t> SizeOf(const Symbol& symbol) {
+  SymbolHolds holds;
+  GO_ASSIGN_OR_RETURN(const int64_t size, SizeOf(symbol, holds));
+  Table::Instance().HoldForever(size);
+  return size;
+}
+
+int64_t SizeOfHeld(const Symbol& symbol) {
+  SymbolHolds holds;
+  return *SizeOf(symbol, holds);
+}
+
+void HoldSymbols(int64_t size, SymbolHolds& holds) { Table::Instance().Hold(size, holds); }
+
+absl::StatusOr<int64_t> SizeOf(const Symbol& symbol, SymbolHolds& holds) {
   if (!IsPlainName(symbol.name) || NamedConstant(symbol.name) || symbol.name.size() > kMaxText)
     return Invalid("'", symbol.name, "' cannot name a symbol");
   constexpr int64_t kLargestExample = int64_t{1} << 56;
@@ -270,12 +341,13 @@ absl::StatusOr<int64_t> SizeOf(const Symbol& symbol) {
     return Invalid("expected 0 <= min <= example <= max for the symbol ", symbol.name, ", found ",
                    symbol.min, ", ", symbol.example, " and ", symbol.max);
   }
-  return Table::Instance().Intern(
+  return Table::Instance().InternAndHold(
       {.polynomial = {},
        .symbol = symbol,
        .text = symbol.name,
        .bounds = {static_cast<long double>(symbol.min),
-                  symbol.max == INT64_MAX ? HUGE_VALL : static_cast<long double>(symbol.max)}});
+                  symbol.max == INT64_MAX ? HUGE_VALL : static_cast<long double>(symbol.max)}},
+      holds);
 }
 
 int64_t Combine(SizeOp op, int64_t a, int64_t b) {

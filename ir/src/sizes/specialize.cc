@@ -186,7 +186,7 @@ absl::StatusOr<SizeBindings> BindSizes(const Graph& graph, const TensorMap& inpu
     std::set<Symbol> symbols;
     for (const int64_t size : type.shape) CollectSymbols(size, symbols);
     for (const Symbol& symbol : symbols) {
-      GO_RETURN_IF_ERROR(At(CheckRange(symbol, Evaluate(*SizeOf(symbol), bindings)), "input '",
+      GO_RETURN_IF_ERROR(At(CheckRange(symbol, Evaluate(SizeOfHeld(symbol), bindings)), "input '",
                             input->name, "' (", type, ")"));
     }
   }

@@ -7,6 +7,7 @@
 
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/scalar_ranges.h"
 #include "patterns/internal/rule_index.h"
 #include "patterns/src/engine/rewriter.h"
 
@@ -265,6 +266,7 @@ absl::StatusOr<Report> RunRules(Graph& graph, const std::vector<const Rule*>& ru
 
 absl::StatusOr<Report> Optimize(Graph& graph, const Registry& registry,
                                 const OptimizeOptions& options) {
+  GO_RETURN_IF_ERROR(CheckScalarRanges(graph));
   return RunPhases(graph, registry, Phase::kCanonicalize, Phase::kDecompose, options);
 }
 

@@ -147,7 +147,9 @@ class Building:
 
     def _meet(self, name: str) -> None:
         """A symbol that graphopt's graph does not have is a number from a tensor."""
-        size = self._met[name] = self._symbols.get(name) or _core.symbol_size(name, 0, UNBOUNDED, 0)
+        size = self._met[name] = self._symbols.get(name) or self._fakes.held.size(
+            name, 0, UNBOUNDED, 0
+        )
         if name in self._symbols and not _FROM_DATA.fullmatch(name):
             return
         made = self._env.create_unbacked_symint()

@@ -59,6 +59,10 @@ class Layout(NamedTuple):
     device: str = ""
 
 
+def default_dtype() -> str:
+    return str(torch.get_default_dtype()).removeprefix("torch.")
+
+
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     times = functools.partial(_core.combine_sizes, _MUL)
     return tuple(functools.reduce(times, shape[dim + 1 :], 1) for dim in range(len(shape)))
@@ -99,6 +103,7 @@ class Fakes:
     ) -> None:
         self.device = device
         self.mode = mode or FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        self.held = _core.Symbols()
         self._own = mode is None
         self._least = least
         self._env: Any = self.mode.shape_env
@@ -223,7 +228,7 @@ class Fakes:
         if max(hint, least) > UNBOUNDED:
             raise UnsupportedError(f"{expr} is too large")
         most, hint = int(max(0, min(most, UNBOUNDED))), max(hint, 0)
-        size = _core.symbol_size(name, int(least), most, hint)
+        size = self.held.size(name, int(least), most, hint)
         self._ints[size] = self._env.create_symintnode(expr, hint=hint)
         self._meanings[name] = expr
         return size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphopt import _core
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx.calls import Argument, renumbered
-from graphopt._fx.fakes import Layout
+from graphopt._fx.fakes import Layout, default_dtype
 
 
 class Call(NamedTuple):
@@ -26,16 +26,19 @@ def function_of(call: Call, rules: _core.Registry | None) -> _core.Draft:
     Raises unless the call is pure, and with `rules`, unless the runtime can run it by those.
     """
     # The two zeros are equal, but for their text.
-    function = _judge(call, repr([held for _, kind, held in call.args if kind == "float"]), rules)
+    floats = repr([held for _, kind, held in call.args if kind == "float"])
+    function = _judge(call, floats, default_dtype(), rules)
     if isinstance(function, Error):
         raise type(function)(*function.args)
     return function
 
 
 @functools.lru_cache(maxsize=4096)
-def _judge(call: Call, _floats: str, rules: _core.Registry | None) -> _core.Draft | Error:
+def _judge(
+    call: Call, _floats: str, default: str, rules: _core.Registry | None
+) -> _core.Draft | Error:
     try:
-        function = _import(call)
+        function = _import(call, default)
         if function.write_backs():
             raise UnsupportedError("it writes an operand")
         if rules is not None:
@@ -45,8 +48,8 @@ def _judge(call: Call, _floats: str, rules: _core.Registry | None) -> _core.Draf
     return function
 
 
-def _import(call: Call) -> _core.Draft:
-    importer = _core.Importer()
+def _import(call: Call, default: str) -> _core.Draft:
+    importer = _core.Importer(default)
     tensors = []
     for i, layout in enumerate(call.operands):
         tensors.append(importer.declare(f"operand_{i}", *layout))

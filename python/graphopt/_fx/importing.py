@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from graphopt import _core
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx import calls, unknown
-from graphopt._fx.fakes import UNBOUNDED, Fakes
+from graphopt._fx.fakes import UNBOUNDED, Fakes, default_dtype
 
 _COND = "torch.ops.higher_order.cond"
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
@@ -62,7 +62,7 @@ class _Sizes(Fakes):
             least = 0
         example = self._example(expr)
         example = max(least, min(_ORDINARY, most)) if example is None else int(example)
-        return _core.symbol_size(self.name_of(expr), min(least, example), most, example)
+        return self.held.size(self.name_of(expr), min(least, example), most, example)
 
     def _example(self, symbol: sympy.Symbol) -> Any:
         hints = self._env.backed_var_to_val
@@ -80,7 +80,7 @@ class Importing:
     """
 
     def __init__(self, nodes: Collection[Node], ranges: Mapping[Any, Any] | None = None) -> None:
-        self._importer = _core.Importer()
+        self._importer = _core.Importer(default_dtype())
         self._nodes = {node: position for position, node in enumerate(nodes)}
         self._sizes = _Sizes(ranges or {}, {node.name for node in nodes})
         # The importer's tensor for a node, a list for one with several results, or a constant None.

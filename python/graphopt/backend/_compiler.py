@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from . import _gathers, _losses, _norms, _training
+from . import _gathers, _layouts, _losses, _norms, _training
 from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraphs
 from ._fp8 import Conversion
@@ -125,6 +125,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The back end itself, which torch.compile also takes in place of its name."""
     compilation = _Compilation(module, example_inputs, read_options(options or {}, mode))
+    _layouts.follow_eager(module)
     compiled = aot_autograd(
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,

@@ -24,7 +24,7 @@ def plan_device(graph: Graph) -> torch.device:
     return gpus.most_common(1)[0][0] if gpus else torch.device("cpu")
 
 
-def _draws(node: Node) -> bool:
+def draws(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     parameters = node.target._schema.arguments
@@ -54,7 +54,7 @@ def obstacle(node: Node, device: torch.device, options: Options) -> str | None:
     placed = [*results, *(tensor for tensor in operands if tensor.dim() or not tensor.is_cpu)]
     if others := {str(tensor.device) for tensor in placed if tensor.device != device}:
         return f"it has a tensor on {min(others)}, and the plan runs on {device}"
-    if options.fallback_random and _draws(node):
+    if options.fallback_random and draws(node):
         return "fallback_random leaves random ops to PyTorch"
     if not isinstance(node.target, torch._ops.OpOverload):
         return "it is not an operator"

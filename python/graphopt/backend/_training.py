@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import arg_tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from . import _delayed
 from ._fp8 import Conversion, add_primal
 from ._fx import add_call, aten, base_of, value
+from ._placement import draws
 from ._weights import Weight
 
 
@@ -142,13 +143,28 @@ def _save_before_writing(forward: GraphModule, backward: GraphModule, first_save
     forward.recompile()
 
 
+def _draws_in(module: GraphModule) -> set[str]:
+    return {node.name for node in module.graph.nodes if draws(node)}
+
+
 def partition(
     joint: GraphModule, inputs: Any, link: DelayedLink | None, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
     extra = link.extra_forward_outputs if link else 0
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs + extra, **kwargs
-    )
+    while True:
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs + extra, **kwargs
+        )
+        # A memory budget may repeat a random op. The partitioner gives it the same state of the
+        # generator only if it was asked to repeat it.
+        twice = _draws_in(forward) & _draws_in(backward)
+        repeated = [n for n in joint.graph.nodes if n.name in twice and not must_recompute(n)]
+        if not repeated:
+            break
+        for node in repeated:
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta.pop("ac_graph_id", None)
+            node.meta.pop("has_backward_hook", None)
     if link:
         link.connect(forward, backward)
     _save_before_writing(forward, backward, num_fwd_outputs)

@@ -65,11 +65,24 @@ int Emitter::Constant(const Arg& number, DType dtype) {
   return Add(std::move(instr));
 }
 
+// Any byte but 0 is true, and a caller's memory may hold any.
+bool Emitter::MayBeAnyByte(int value) const {
+  const Instr& instr = instrs_[value];
+  if (instr.dtype != DType::kBool) return false;
+  return instr.ReadsMemory() || instr.primitive == Primitive::kSelect;
+}
+
+int Emitter::Truth(int value, DType dtype) {
+  const int one = Constant(1, dtype);
+  return Apply(Primitive::kSelect, dtype, value, one, Constant(0, dtype));
+}
+
 int Emitter::Convert(int value, DType dtype) {
   const DType from = TypeOf(value);
   if (from == dtype) return value;
   if (const auto exact = unrounded_.find(value); exact != unrounded_.end())
     return Convert(exact->second, dtype);
+  if (MayBeAnyByte(value)) return Convert(Truth(value, ComputeDType(dtype)), dtype);
   const auto step = [&](DType to) { return Convert(Apply(Primitive::kConvert, to, value), dtype); };
 
   // Up to the type that computes with `from`, across, and down.
@@ -90,6 +103,8 @@ int Emitter::Pointwise(Op op, const Call& call, DType result, std::span<const in
   const DType compute = as_is ? common : ComputeDType(common);
   const auto operand = [&](int index) {
     const DType first = SkipsCommonDType(op, call, index) ? compute : common;
+    if (as_is && IsBitwise(op) && call[index].is_value() && MayBeAnyByte(operands[index]))
+      return Truth(operands[index], DType::kBool);
     return call[index].is_value() ? Convert(Convert(operands[index], first), compute)
                                   : Constant(CastNumber(call[index], first), compute);
   };

@@ -25,6 +25,9 @@ class Emitter {
 
  private:
   DType TypeOf(int value) const { return instrs_[value].dtype; }
+  bool MayBeAnyByte(int value) const;
+  // A bool as 0 or 1.
+  int Truth(int value, DType dtype);
 
   std::vector<Instr>& instrs_;
   // For a narrowed value that lost nothing, what it was before.

@@ -8,6 +8,7 @@
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/opaque.h"
+#include "ir/internal/ops/scalar_ranges.h"
 #include "patterns/internal/driver.h"
 #include "runtime/internal/plan_limits.h"
 #include "runtime/src/backends/reference/reference.h"
@@ -61,7 +62,12 @@ absl::Status LowerByRules(Graph& graph, const Registry& registry, Device device,
       GO_RETURN_IF_ERROR(RunRules(graph, DefiningRules(registry), {}).status());
     if (CheckOps(graph, device, has_host).ok()) return absl::OkStatus();
   }
-  GO_ASSIGN_OR_RETURN(const Report report, Lower(graph, registry));
+  // On a GPU a 16-bit convolution is rounded before its bias, as PyTorch's is there.
+  OptimizeOptions options = {.disable = {"lower.convolution_bias"}};
+  if (device == Device::kCpu || device == Device::kReference || !CheckGlobs(options, registry).ok())
+    options = {};
+  GO_ASSIGN_OR_RETURN(const Report report,
+                      RunPhases(graph, registry, Phase::kLower, Phase::kLower, options));
   return CheckOps(graph, device, has_host, report);
 }
 
@@ -75,6 +81,7 @@ absl::StatusOr<Graph> Sized(const Graph& graph, const SizeBindings& sizes) {
 
 absl::StatusOr<Graph> Lowered(Graph graph, const Registry& registry, Device device, bool has_host) {
   GO_RETURN_IF_ERROR(CheckGraphBytes(graph));
+  GO_RETURN_IF_ERROR(CheckScalarRanges(graph));
   DropLineage(graph);
   GO_RETURN_IF_ERROR(DefineDraws(graph));
   GO_RETURN_IF_ERROR(LowerByRules(graph, registry, device, has_host));

@@ -17,6 +17,7 @@ absl::StatusOr<std::unique_ptr<Guest>> Guest::Make(const Graph& graph, const Reg
   ProgramOptions own{.plan = {.borrows = true,
                               .keeping_calls = options.keeping_calls.value_or(std::vector<bool>())},
                      .has_host = options.keeping_calls.has_value()};
+  own.borrows_weights = options.borrows_weights;
   own.seed = options.follows_host ? std::nullopt : std::optional(options.run.seed);
   GO_ASSIGN_OR_RETURN(std::unique_ptr<Program> program,
                       Program::Make(graph, registry, std::move(device), std::move(own)));

@@ -7,6 +7,8 @@ namespace graphopt {
 namespace {
 
 constexpr size_t kMiB = 1 << 20;
+// oneDNN 2.6 takes up to 25 MiB, for its first sgemm.
+constexpr size_t kOneDnnBytes = 32 * kMiB;
 
 size_t StackBytes() {
   pthread_attr_t defaults;
@@ -36,7 +38,8 @@ absl::Status CheckRoom(size_t size_bytes, int new_threads) {
 
 absl::Status CheckRoomForThreads(int new_threads) { return CheckRoom(0, new_threads); }
 
-// oneDNN 2.6 takes up to 25 MiB, for its first sgemm.
-absl::Status CheckRoomForOneDnn(int new_threads) { return CheckRoom(32 * kMiB, new_threads); }
+absl::Status CheckRoomForOneDnn(int new_threads) { return CheckRoom(kOneDnnBytes, new_threads); }
+
+absl::Status CheckRoomForOneDnnThroughout() { return CheckRoom(2 * kOneDnnBytes, 0); }
 
 }  // namespace graphopt

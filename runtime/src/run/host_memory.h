@@ -29,5 +29,7 @@ inline absl::StatusOr<HostMemory> AllocateOnHost(int64_t size_bytes) {
 // or on overcommitting leaves too little.
 absl::Status CheckRoomForThreads(int new_threads);
 absl::Status CheckRoomForOneDnn(int new_threads);
+// Room for what it takes, and for every later check to pass too.
+absl::Status CheckRoomForOneDnnThroughout();
 
 }  // namespace graphopt

@@ -1,6 +1,7 @@
 #include "runtime/src/run/named_program.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "ir/internal/core/graph_internals.h"
@@ -9,6 +10,37 @@ namespace graphopt {
 namespace {
 
 bool HasElements(const Tensor& tensor) { return tensor && tensor.numel() > 0; }
+
+// A run may write a result before it has read all that it needs.
+absl::Status CheckApart(const Graph& graph, const TensorMap& inputs, const TensorMap& results) {
+  struct Extent {
+    const std::byte* start = nullptr;
+    const std::byte* end = nullptr;
+    std::string_view name;
+    bool is_result = false;
+  };
+  std::vector<Extent> extents;
+  extents.reserve(graph.inputs().size() + results.size());
+  const auto add = [&](std::string_view name, const Tensor& tensor, bool is_result) {
+    if (HasElements(tensor))
+      extents.push_back({tensor.data(), tensor.data() + tensor.bytes().size(), name, is_result});
+  };
+  for (const Input& input : graph.inputs()) add(input.name, input.data, false);
+  for (const auto& [name, tensor] : inputs) add(name, tensor, false);
+  for (const auto& [name, tensor] : results) add(name, tensor, true);
+  std::ranges::sort(extents, {}, &Extent::start);
+  // Of those so far, the one that reaches farthest, and the last result.
+  Extent farthest;
+  Extent result;
+  for (const Extent& extent : extents) {
+    const Extent& other = extent.is_result ? farthest : result;
+    if (std::less()(extent.start, other.end))
+      return Invalid("'", other.name, "' and '", extent.name, "' overlap, and a run writes one");
+    if (std::less()(farthest.end, extent.end)) farthest = extent;
+    if (extent.is_result) result = extent;
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -168,6 +200,7 @@ absl::Status NamedProgram::RunInto(const TensorMap& inputs, TensorMap& results,
       return Invalid("result '", name, "': expected ", type, ", found ", tensor.type());
     targets[position->second] = tensor;
   }
+  GO_RETURN_IF_ERROR(CheckApart(program_->graph(), inputs, results));
   Backend& backend = program_->backend();
   if (stream && backend.sees_host_memory()) return Invalid("only cuda and cuda-emu take a stream");
   std::vector<std::span<const std::byte>> memory;

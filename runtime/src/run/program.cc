@@ -1,6 +1,7 @@
 #include "runtime/src/run/program.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "ir/internal/core/graph_internals.h"
@@ -10,6 +11,7 @@
 #include "runtime/src/plan/draws.h"
 #include "runtime/src/plan/edges.h"
 #include "runtime/src/plan/lowering.h"
+#include "runtime/src/run/host_memory.h"
 
 namespace graphopt {
 namespace {
@@ -70,6 +72,31 @@ void DescribeBlocks(LoadedPlan& loaded, const std::vector<Layout>& inputs, const
     loaded.outputs.push_back(handed(plan.results[i].buffer, edges.outputs[i]));
 }
 
+// Whether anything that comes from a weight is kept from one run to the next.
+bool WorksAheadOnWeights(const Plan& plan, const Backend& backend) {
+  const auto is_weight = [&](int one) { return plan.buffers[one].kind == Buffer::Kind::kWeight; };
+  const auto reads_weight = [&](const Step& step) {
+    return std::ranges::any_of(step.buffers, is_weight);
+  };
+  const auto keeps_weight = [](const Step& step) {
+    const auto* convolution = std::get_if<Convolution>(&step.work);
+    return convolution != nullptr && convolution->constant_weight;
+  };
+  return !backend.sees_host_memory() || std::ranges::any_of(plan.setup, reads_weight) ||
+         std::ranges::any_of(plan.steps, keeps_weight);
+}
+
+// oneDNN takes memory of its own as it goes, and must not lack it once the state has changed.
+absl::Status CheckRoomAfterFirstWrite(const Plan& plan) {
+  const auto is_product = [](const Step& step) {
+    return std::holds_alternative<Gemm>(step.work) ||
+           std::holds_alternative<Convolution>(step.work);
+  };
+  const bool calls =
+      std::ranges::any_of(std::span(plan.steps).subspan(plan.first_write), is_product);
+  return calls ? CheckRoomForOneDnnThroughout() : absl::OkStatus();
+}
+
 std::vector<Layout> InputLayouts(const Graph& graph, const Shapes& shapes) {
   std::vector<Layout> layouts(graph.inputs().size());
   for (int i = 0; i < std::ssize(layouts); ++i) {
@@ -83,6 +110,18 @@ std::vector<Layout> InputLayouts(const Graph& graph, const Shapes& shapes) {
 }
 
 }  // namespace
+
+void OwnWeights(Graph& graph) {
+  // Tied weights stay one. The originals live meanwhile, so that no address comes again.
+  std::map<std::pair<const void*, size_t>, std::pair<Tensor, Tensor>> copies;
+  for (int i = 0; i < std::ssize(graph.inputs()); ++i) {
+    const Tensor weight = graph.inputs()[i].data;
+    if (!weight) continue;
+    auto& [original, copy] = copies[{weight.data(), weight.bytes().size()}];
+    if (!copy) std::tie(original, copy) = std::pair(weight, weight.Clone());
+    GO_CHECK(graph.SetData(i, copy.As(weight.type())).ok());
+  }
+}
 
 absl::StatusOr<std::unique_ptr<Program>> Program::Make(Graph graph, const Registry& registry,
                                                        ChosenDevice device,
@@ -101,7 +140,8 @@ Program::Program(Graph graph, const Registry& registry, ChosenDevice device, Pro
     : graph_(std::move(graph)),
       registry_(registry),
       device_(std::move(device)),
-      options_(std::move(options)) {
+      options_(std::move(options)),
+      borrows_weights_(options_.borrows_weights) {
   for (const WriteBack& write : graph_.write_backs()) {
     const Input& input = graph_.inputs()[write.input];
     const auto carried = options_.carried.find(input.name);
@@ -166,6 +206,12 @@ absl::StatusOr<std::shared_ptr<const LoadedPlan>> Program::PlanFor(const Shapes&
     return known->second;
   }
   GO_ASSIGN_OR_RETURN(const std::shared_ptr<LoadedPlan> loaded, Draft(shapes));
+  if (borrows_weights_ && WorksAheadOnWeights(loaded->plan, backend())) {
+    OwnWeights(graph_);
+    borrows_weights_ = false;
+    constants_ = {};
+    plans_.clear();
+  }
   GO_RETURN_IF_ERROR(Load(*loaded));
   if (plans_.size() == kKeptPlans) plans_.pop_back();
   return plans_.emplace_front(shapes, loaded).second;
@@ -183,6 +229,8 @@ absl::Status Program::Take(const LoadedPlan& loaded, size_t first, size_t end,
     }
     if (now == plan.steps.size() || !plan.steps[now].start) continue;
     const Step& step = plan.steps[now];
+    if (now == plan.first_write && device() == Device::kCpu)
+      GO_RETURN_IF_ERROR(CheckRoomAfterFirstWrite(plan));
     const bool may_wait = stream && std::holds_alternative<Verdict>(step.work);
     GO_RETURN_IF_ERROR(
         host.BeforeStep(may_wait ? INT64_MAX : step.traffic.bytes_read + step.traffic.bytes_written,

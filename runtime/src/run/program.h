@@ -31,6 +31,8 @@ struct ProgramOptions {
   TensorMap carried = {};
   // For the reference device, as in reference::EvaluateNode().
   bool narrow_fp8_sums = false;
+  // As in GuestOptions.
+  bool borrows_weights = false;
 };
 
 // Any number of threads may plan and take steps. Whoever uses the back end holds mutex().
@@ -67,10 +69,11 @@ class Program {
   absl::Status Load(LoadedPlan& loaded);
   absl::StatusOr<void*> StateMemory(int input);
 
-  const Graph graph_;
+  Graph graph_;  // only its weights' data is ever replaced
   const Registry registry_;
   const ChosenDevice device_;
   const ProgramOptions options_;
+  bool borrows_weights_;
   mutable std::recursive_mutex mutex_;
   std::map<int, Tensor> state_;  // by input: its first contents
   std::map<int, Memory> state_memory_;

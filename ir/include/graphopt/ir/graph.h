@@ -230,6 +230,7 @@ class Graph {
   NodeId last_;
   int64_t num_nodes_ = 0;
   std::vector<int64_t> symbolic_sizes_;
+  std::map<int64_t, std::shared_ptr<const void>> symbol_holds_;  // keep those sizes valid
 
   std::vector<Input> inputs_;
   std::unordered_map<std::string, int> input_by_name_;

@@ -22,7 +22,8 @@ struct Symbol {
   auto operator<=>(const Symbol&) const = default;
 };
 
-// The size that stands for a symbol. Sizes are valid in every graph and thread of the process.
+// The size that stands for a symbol, in every graph and thread until the process ends. The sizes of
+// a graph that was loaded or parsed last only while some graph has their symbols.
 absl::StatusOr<int64_t> SizeOf(const Symbol& symbol);
 
 bool IsSymbolic(int64_t size);

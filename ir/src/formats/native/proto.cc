@@ -102,11 +102,12 @@ void EncodeSizes(const Graph& graph, proto::Graph& out) {
   });
 }
 
-absl::Status DecodeSizes(proto::Graph& stored) {
+absl::Status DecodeSizes(proto::Graph& stored, SymbolHolds& holds) {
   SymbolScope symbols;
   for (const proto::Symbol& symbol : stored.symbols()) {
-    GO_ASSIGN_OR_RETURN(symbols[symbol.name()],
-                        SizeOf({symbol.name(), symbol.min(), symbol.max(), symbol.example()}));
+    GO_ASSIGN_OR_RETURN(
+        symbols[symbol.name()],
+        SizeOf({symbol.name(), symbol.min(), symbol.max(), symbol.example()}, holds));
   }
   std::map<int64_t, int64_t> sizes;
   for (int i = 0; i < stored.sizes_size(); ++i) {
@@ -393,7 +394,8 @@ absl::StatusOr<Graph> DecodeProto(const Bytes& file, std::shared_ptr<const OpTab
     return Invalid("the file is truncated or damaged");
   }
   GO_RETURN_IF_ERROR(CheckFormatVersion(stored.version()));
-  GO_RETURN_IF_ERROR(DecodeSizes(stored));
+  SymbolHolds holds;
+  GO_RETURN_IF_ERROR(DecodeSizes(stored, holds));
   return Decode(stored, data, std::move(ops));
 }
 

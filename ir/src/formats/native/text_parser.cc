@@ -50,7 +50,7 @@ class Parser {
     GO_ASSIGN_OR_RETURN(symbol.max, lexer_.Accept("inf") ? INT64_MAX : lexer_.ExpectInteger());
     for (const std::string_view word : {"]", "="}) GO_RETURN_IF_ERROR(lexer_.Expect(word));
     GO_ASSIGN_OR_RETURN(symbol.example, lexer_.ExpectInteger());
-    GO_ASSIGN_OR_RETURN(const int64_t size, At(SizeOf(symbol), lexer_.Place(name)));
+    GO_ASSIGN_OR_RETURN(const int64_t size, At(SizeOf(symbol, holds_), lexer_.Place(name)));
     symbols_[name.text] = size;
     return Define(name, size);
   }
@@ -294,6 +294,7 @@ class Parser {
   std::unordered_map<std::string, Arg> scope_;
   std::map<std::string, int> inputs_;
   SymbolScope symbols_;
+  SymbolHolds holds_;
 };
 
 }  // namespace

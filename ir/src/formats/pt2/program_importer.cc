@@ -108,7 +108,7 @@ absl::Status ProgramImporter::AddInputGuard(std::string_view text, const SymbolS
     return AddGuard(*holds, Cat("the program was exported for ", text));
   for (const Symbol& symbol : input_symbols_) {
     GO_RETURN_IF_ERROR(AddGuard(
-        Combine(SizeOp::kEqual, *SizeOf(symbol), symbol.example),
+        Combine(SizeOp::kEqual, SizeOfHeld(symbol), symbol.example),
         Cat("only the example sizes can be run, since this guard is not understood: ", text)));
   }
   return absl::OkStatus();

@@ -41,7 +41,7 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
   std::map<std::string, Symbol> found;
   const auto provisional = [&](const std::string& name) {
     if (!found.contains(name)) found[name] = SymbolFrom(program, name);
-    return SizeOf(found[name]);
+    return SizeOf(found[name], holds_);
   };
   std::vector<std::pair<int64_t, int64_t>> equations;
   for (const auto& [text, hint] : hints) {
@@ -52,7 +52,7 @@ absl::Status Pt2Sizes::Declare(const Json& program) {
   for (auto& [name, symbol] : found) {
     if (examples.contains(symbol.name)) symbol.example = examples.at(symbol.name);
     symbol.min = std::min(symbol.min, symbol.example);
-    GO_ASSIGN_OR_RETURN(symbols_[name], SizeOf(symbol));
+    GO_ASSIGN_OR_RETURN(symbols_[name], SizeOf(symbol, holds_));
   }
   return absl::OkStatus();
 }

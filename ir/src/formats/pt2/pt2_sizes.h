@@ -25,6 +25,7 @@ class Pt2Sizes {
 
  private:
   SymbolScope symbols_;
+  SymbolHolds holds_;
   // Most sizes of a file are the same few texts.
   mutable std::map<std::string, int64_t, std::less<>> known_;
 };

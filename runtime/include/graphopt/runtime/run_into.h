@@ -14,7 +14,8 @@ struct CudaStream {
 };
 
 // As Executable::Run(), but it writes into `results`, which holds a tensor for each result that is
-// wanted. None may overlap another, or an input. After an error their contents are undefined.
+// wanted. One that overlaps another, an input or a weight is refused. After any other error their
+// contents are undefined.
 //
 // Without a stream the tensors are on the host, where kCpu uses them without a copy. With one, for
 // kCuda and kCudaEmu, they borrow device memory that is aligned to 16 bytes. The run is then

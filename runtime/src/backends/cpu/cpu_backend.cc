@@ -22,7 +22,8 @@ constexpr int64_t kLeastSharedCopyBytes = int64_t{256} * 1024;
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : threads_(threads > 0 ? threads : omp_get_max_threads()) {}
+  explicit CpuBackend(int threads)
+      : threads_(std::min(threads > 0 ? threads : omp_get_max_threads(), omp_get_thread_limit())) {}
 
   bool ReusesLongRows() const override { return true; }
 

@@ -1,6 +1,7 @@
 #include "runtime/src/backends/cpu/cpu_convolution.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "ir/internal/core/views.h"
@@ -125,7 +126,7 @@ absl::StatusOr<std::shared_ptr<CpuConvolution>> CpuConvolution::Choose(const Con
   if (IsTooLarge(problem)) return Unimplemented("a size is above 2^29");
   GO_RETURN_IF_ERROR(CheckRoomForOneDnn(0));
   const LibraryThreads scope(threads);
-  auto chosen = std::make_shared<CpuConvolution>(problem, threads);
+  auto chosen = std::make_shared<CpuConvolution>(problem, GrantedThreads(threads));
   GO_RETURN_IF_ERROR(chosen->ChooseKernel());
   chosen->PlanScratch();
   return chosen;
@@ -265,6 +266,18 @@ void CpuConvolution::ShareWeight(const void* address, KeptWeights& all) {
 }
 
 absl::Status CpuConvolution::Run(std::span<void* const> buffers, KeptWeights& all) {
+  // A kernel needs the team that it was made for. Inside the caller's parallel region, only a
+  // thread that is no part of it can have one.
+  if (GrantedThreads(threads_) < threads_) {
+    GO_RETURN_IF_ERROR(CheckRoomForOneDnn(threads_));
+    const auto run = [&] {
+      omp_set_max_active_levels(1);
+      return GrantedThreads(threads_) < threads_
+                 ? absl::FailedPreconditionError("OpenMP now grants too few threads")
+                 : Run(buffers, all);
+    };
+    return std::async(std::launch::async, run).get();
+  }
   const LibraryRun scope(threads_);
   const Operand& weight = operands_[kWeight];
   if (kept_) ShareWeight(buffers[kWeight], all);

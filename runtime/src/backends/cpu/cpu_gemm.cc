@@ -17,6 +17,8 @@ namespace {
 
 // Below this, waking threads takes longer than the work.
 constexpr int64_t kLeastParallelElements = int64_t{1} << 15;
+// An f32 sum of this many terms is still good to about 1e-6.
+constexpr int64_t kTermsOfRun = 4096;
 
 // Sets the result to the bias plus the addend, for the library to add the product to.
 void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) {
@@ -63,11 +65,44 @@ bool IsWide(const Gemm& gemm) {
 absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product) {
   const dnnl_status_t status =
       dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
-                 gemm.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
+                 product.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
                  gemm.b.leading_stride, product.accumulates ? 1 : 0, product.result, gemm.n);
   if (status == dnnl_success) return absl::OkStatus();
   if (status == dnnl_out_of_memory) return OutOfMemory();
   return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
+}
+
+// With one row or column, oneDNN adds all the terms of a sum one after another in f32, and applies
+// alpha to an operand, which may overflow. Such a product is taken in runs, and finished in f64.
+bool IsTakenInRuns(const Gemm& gemm) {
+  return !IsSmall(gemm) && (gemm.m == 1 || gemm.n == 1) &&
+         (gemm.k > 4 * kTermsOfRun || gemm.alpha != 1);
+}
+
+absl::Status RunInRuns(const Gemm& gemm, const cpu::MatrixProduct& product, void* scratch) {
+  const std::span totals(static_cast<double*>(scratch), gemm.m * gemm.n);
+  std::ranges::fill(totals, 0);
+  cpu::MatrixProduct run = product;
+  run.alpha = 1;
+  run.accumulates = false;
+  run.result = reinterpret_cast<float*>(totals.data() + totals.size());
+  for (int64_t first = 0; first < product.k; first += kTermsOfRun) {
+    run.k = std::min(kTermsOfRun, product.k - first);
+    run.a.data = product.a.data + first * product.a.column_stride;
+    run.b.data = product.b.data + first * product.b.row_stride;
+    GO_RETURN_IF_ERROR(RunInLibrary(gemm, run));
+    std::transform(totals.begin(), totals.end(), run.result, totals.begin(), std::plus());
+  }
+  for (size_t i = 0; i < totals.size(); ++i) {
+    const double term = gemm.alpha * totals[i];
+    product.result[i] = static_cast<float>(product.accumulates ? product.result[i] + term : term);
+  }
+  return absl::OkStatus();
+}
+
+int64_t ScratchBytes(const Gemm& gemm, int threads) {
+  if (IsWide(gemm)) return cpu::WideScratchBytes(gemm.m, gemm.k, threads);
+  return IsTakenInRuns(gemm) ? gemm.m * gemm.n * int64_t{sizeof(double) + sizeof(float)} : 0;
 }
 
 }  // namespace
@@ -88,7 +123,7 @@ Cost CpuCost(const Gemm& gemm, int threads) {
     traffic.bytes_read += traffic.bytes_written;
     traffic.bytes_written *= 2;
   }
-  return {traffic, IsWide(gemm) ? cpu::WideScratchBytes(gemm.m, gemm.k, threads) : 0};
+  return {traffic, ScratchBytes(gemm, threads)};
 }
 
 absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
@@ -101,6 +136,8 @@ absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int thre
       cpu::Multiply(product, cpu::BestIsa());
     } else if (IsWide(gemm)) {
       cpu::MultiplyWide(product, cpu::BestIsa(), buffers.back(), threads);
+    } else if (IsTakenInRuns(gemm)) {
+      GO_RETURN_IF_ERROR(RunInRuns(gemm, product, buffers.back()));
     } else {
       GO_RETURN_IF_ERROR(RunInLibrary(gemm, product));
     }

@@ -4,20 +4,35 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <csignal>
 
 namespace graphopt {
 
-// oneDNN takes the calling thread's OpenMP setting, which this sets while it lives.
+// How many of `wanted` threads OpenMP is sure to give a region that starts here.
+inline int GrantedThreads(int wanted) {
+  if (omp_in_parallel() != 0 || omp_get_max_active_levels() == 0) return 1;
+  return std::min(wanted, omp_get_thread_limit());
+}
+
+// oneDNN divides its work among omp_get_max_threads() threads and waits for each, without asking
+// how many came. While this lives, that many do come, of which there are GrantedThreads(wanted).
 class LibraryThreads {
  public:
-  explicit LibraryThreads(int threads) { omp_set_num_threads(threads); }
+  explicit LibraryThreads(int wanted) {
+    omp_set_dynamic(0);
+    omp_set_num_threads(GrantedThreads(wanted));
+  }
   LibraryThreads(const LibraryThreads&) = delete;
   LibraryThreads& operator=(const LibraryThreads&) = delete;
-  ~LibraryThreads() { omp_set_num_threads(before_); }
+  ~LibraryThreads() {
+    omp_set_num_threads(threads_before_);
+    omp_set_dynamic(dynamic_before_);
+  }
 
  private:
-  const int before_ = omp_get_max_threads();
+  const int threads_before_ = omp_get_max_threads();
+  const int dynamic_before_ = omp_get_dynamic();
 };
 
 // oneDNN's f32 products point the stack pointer at a block of the heap, so a signal's handler would
