@@ -39,6 +39,8 @@ if [[ ${1:-} == conformance ]]; then
   write_back=$!
   "$python" $checks/check_models.py "$graphopt" --no-skip --cases "$scratch/models" \
     mistral unet gru || failed=1
+  "$python" $checks/check_models.py "$graphopt" --no-export --cases "$scratch/models" \
+    --through pt2 --forms default core || failed=1
   wait $opinfo || failed=1
   wait $write_back || failed=1
   exit $failed

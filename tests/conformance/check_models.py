@@ -6,7 +6,8 @@ Each is exported in four forms: `default`, as torch.export leaves it; `core`, in
 pass. A case is written once, which needs torch and transformers. Checking needs only NumPy.
 
 A result may be off by 1e-5 of its norm, or by ten times the distance between PyTorch's own in f32
-and in f64. Arguments after `--` go to graphopt.
+and in f64. A written `.pt2` must also have the original's parameters and gradients, and with no
+rule its nodes. Arguments after `--` go to graphopt.
 """
 
 import argparse
@@ -100,8 +101,14 @@ def check(case: Path, args: argparse.Namespace, scratch: Path) -> None:
         for name, want in expected.items()
         if (problem := mismatch(got.get(name), want, tolerances[name]))
     ]
+    if args.through == "pt2":
+        from models.written import differences  # Imported here, since PyTorch is slow to load.
+
+        bare = scratch / "bare.pt2"
+        call(args.graphopt.resolve(), "opt", case / "model.pt2", "-o", bare, "--disable", "*")
+        problems += differences(case, scratch / "rewritten.pt2", bare, tolerances)
     if problems:
-        raise Failure(f"{problems[0]} ({len(problems)} of {len(expected)} differ)")
+        raise Failure(f"{problems[0]} (and {len(problems) - 1} more)")
 
 
 def main() -> int:

@@ -124,14 +124,15 @@ def stride_problems(original: Any, got: Run) -> Iterator[str]:
                 yield f"{name} has strides {found}, expected {recorded}"
 
 
-def state_problems(original: Any, written: Any, folded: bool) -> Iterator[str]:
+def state_problems(original: Any, written: Any) -> Iterator[str]:
     def traits(program: Any) -> set[tuple[Any, ...]]:
         state = program.module().state_dict(keep_vars=True)
         return {(name, type(t), t.requires_grad, t.device) for name, t in state.items()}
 
     before, after = traits(original), traits(written)
-    # Folding removes the parameters that it has used up.
-    gone = {t for t in before - after if folded and t[1] is torch.nn.Parameter}
+    # Where nothing is trained, folding may use parameters up.
+    is_frozen = not any(requires_grad for _, _, requires_grad, _ in before)
+    gone = {t for t in before - after if is_frozen and t[1] is torch.nn.Parameter}
     if changed := (before ^ after) - gone:
         yield f"the state dict differs in {sorted({name for name, *_ in changed})}"
     state = {name: t for name, t in original.state_dict.items() if name in written.state_dict}
@@ -156,15 +157,11 @@ def result_problems(got: Run, expected: Tensors, tolerances: dict[str, float]) -
             yield f"{name} {why}"
 
 
-def write_back(options: argparse.Namespace, model: Path, out: Path, *flags: str | Path) -> bool:
-    """Gives whether constants were folded."""
-    report, folded = out.with_suffix(".json"), False
+def write_back(options: argparse.Namespace, model: Path, out: Path, *flags: str | Path) -> None:
     steps = [model, *([out.with_suffix(options.via)] if options.via else []), out]
     for source, target in zip(steps, steps[1:], strict=False):
-        graphopt(options.graphopt, "opt", source, *flags, "-o", target, "--report", report)
-        folded |= "fold.constants" in json.loads(report.read_text())["rules"]
+        graphopt(options.graphopt, "opt", source, *flags, "-o", target)
     graphopt(options.graphopt, "print", out)
-    return folded
 
 
 def reference_run(options: argparse.Namespace, model: Path, inputs: Path) -> Run:
@@ -201,7 +198,7 @@ def with_own_state(program: Any) -> Any:
 def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> Iterator[str]:
     case = json.loads((folder / "case.json").read_text())
     model, out = next(folder.glob("model.*")), scratch / "out.pt2"
-    folded = write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
+    write_back(options, model, out, "--inputs", folder / "inputs.safetensors")
     inputs, expected = (load_file(folder / f"{n}.safetensors") for n in ("inputs", "expected"))
     original = load_original(model)
     before, refusal = None, None
@@ -212,7 +209,7 @@ def case_problems(options: argparse.Namespace, folder: Path, scratch: Path) -> I
         refusal = repr(error)
     written = torch.export.load(out)
     if original:
-        yield from state_problems(original, written, folded)
+        yield from state_problems(original, written)
     for grad in (False, True):
         try:
             program = written if grad else with_own_state(written)
@@ -241,9 +238,9 @@ def program_problems(options: argparse.Namespace, make: Any, scratch: Path) -> I
     model, out = scratch / "model.pt2", scratch / "out.pt2"
     exported, calls = make()
     torch.export.save(exported, model)
-    folded = write_back(options, model, out, "--disable", "fold.*")
+    write_back(options, model, out)
     loaded = torch.export.load(out)
-    yield from state_problems(exported, loaded, folded)
+    yield from state_problems(exported, loaded)
     for grad in (False, True):
         original, written = with_own_state(exported), with_own_state(loaded)
         for args in calls:

@@ -59,6 +59,16 @@ def eager_results(model: nn.Module, inputs: Inputs, labels: Tensor | None) -> di
     return results | {prefix + name: buffer for name, buffer in model.named_buffers()}
 
 
+def weight_gradients(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    """Of a loss that weighs each element of the result differently. Unused weights have none."""
+    result = model(**inputs).flatten()
+    loss = result @ torch.arange(len(result)).cos().to(result.dtype)
+    named = model.named_parameters(remove_duplicate=False)
+    trained = {name: weight for name, weight in named if weight.requires_grad}
+    found = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
+    return {f"gradient.{name}": g for name, g in zip(trained, found, strict=True) if g is not None}
+
+
 def tolerance(result: Tensor, in_f64: Tensor) -> float:
     if not result.is_floating_point():
         return 0
@@ -159,6 +169,9 @@ class Architecture:
         save_tensors(dict(zip(names, given, strict=True)), folder / "inputs.safetensors")
         save_tensors(expected, folder / "expected.safetensors")
         bounds = {name: tolerance(result, in_f64[name]) for name, result in expected.items()}
+        if labels is None:
+            wide = weight_gradients(copy.deepcopy(model).double(), wide_inputs)
+            bounds |= {k: tolerance(g, wide[k]) for k, g in weight_gradients(model, inputs).items()}
         graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
         nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
         case: dict[str, Any] = {
