@@ -55,7 +55,9 @@ TEST(Assertions, OnValuesFailTheRun) {
   EXPECT_THAT(Message(executable.Run(inputs)), HasSubstr("assertion failed"));
 }
 
-OptimizeOptions Folding() { return {.evaluate_constants = FoldOnCpu(BuiltinRules())}; }
+OptimizeOptions Folding() {
+  return {.evaluate_constants = FoldOnCpu(BuiltinRules()), .freeze = true};
+}
 
 // The graph with ones in its weights, folded.
 Graph Folded(std::string_view text) {

@@ -90,7 +90,10 @@ absl::Status Pt2Reader::EnterGraph(const Json& graph) {
 void Pt2Reader::NoteNames() {
   if (reading_ == nullptr) return;
   auto& names = reading_->names[scope_.graph.raw()];
-  for (const auto& [name, meaning] : scope_.names) {
+  // A Python number may be a value of the graph too.
+  for (const Json& meta : scope_.graph["tensor_values"].Items().value_or(std::vector<Json>{})) {
+    const std::string_view name = meta.key();
+    const Arg& meaning = scope_.names.at(name);
     if (!meaning.is_value() || importer_.KeyOf(meaning.value()).empty()) continue;
     const ValueId tensor = meaning.value();
     names[std::string(name)] = tensor.index;

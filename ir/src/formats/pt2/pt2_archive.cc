@@ -214,7 +214,8 @@ class Archive final : public Pt2Archive {
       GO_RETURN_IF_ERROR(OpenPickle("serialized_state_dict.pt"));
       return OpenPickle("serialized_constants.pt");
     }
-    return Invalid("no exported program in this archive; write one with torch.export.save");
+    return Invalid(
+        "no exported program in this archive is named 'model'; write one with torch.export.save");
   }
 
   Json program() const override { return program_; }

@@ -7,6 +7,7 @@
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/src/formats/pt2/writer/hand_back/edits.h"
+#include "ir/src/formats/pt2/writer/layouts.h"
 #include "ir/src/formats/pt2/writer/program.h"
 
 namespace graphopt::pt2 {
@@ -41,7 +42,9 @@ class Student {
       static_cast<Pt2Reading::Tensor&>(original_.tensors[id]) = std::move(tensor);
     Original::Block& top = original_.blocks.emplace_back(Original::Block{&Member(module, "graph")});
     std::set<std::string_view> trained;
+    std::set<std::string_view> weights;
     for (const Input& input : graph.inputs()) {
+      if (input.data) weights.insert(input.name);
       if (input.kind <= Input::Kind::kParameter) trained.insert(input.name);
     }
     for (const uint32_t id : TensorsIn(top, Json(top.json)["inputs"])) {
@@ -49,6 +52,9 @@ class Student {
       tensor.differentiable =
           IsFloat(tensor.recorded.dtype) && trained.contains(tensor.recorded.name);
       original_.storages[tensor.storage].is_input = true;
+      const StridedView layout = tensor.recorded.general_layout();
+      original_.storages[tensor.storage].moves =
+          weights.contains(tensor.recorded.name) && (layout.offset != 0 || !DenseOrder(layout));
       seen_.insert(id);
     }
     Walk(top);
@@ -137,8 +143,11 @@ class Student {
       call.written.push_back(original_.tensors[id].storage);
     for (const uint32_t storage : call.written)
       original_.storages[storage].writes.push_back(call.time);
-    for (const uint32_t id : call.operands)
-      original_.storages[original_.tensors[id].storage].addressed |= name.starts_with("as_strided");
+    for (const uint32_t id :
+         name.starts_with("as_strided") ? call.operands : std::vector<uint32_t>{}) {
+      Original::Storage& storage = original_.storages[original_.tensors[id].storage];
+      (storage.moves ? call.is_outdated : storage.addressed) = true;
+    }
   }
 
   void NoteResults(const Original::Block& block, const Original::Call& call) {

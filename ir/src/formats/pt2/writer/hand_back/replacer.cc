@@ -51,7 +51,7 @@ Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label
 }
 
 bool Replacer::Visit(const Original::Call& call) {
-  Change change = Change::kNone;
+  Change change = call.is_outdated ? Change::kRequired : Change::kNone;
   for (const uint32_t id : call.body == nullptr ? call.results : std::vector<uint32_t>{}) {
     if (const Lineage::Label* label = handing_.lineage.Find(handing_.original.tensors[id].key))
       change = std::max(change, ChangeOf(handing_.graph, handing_.lineage, *label));
