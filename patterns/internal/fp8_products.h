@@ -35,12 +35,19 @@ struct Fp8Products {
   std::vector<HintedCast> casts;
 };
 
-// Only adds to the graph. `choices`, by layer, stand in for the options' globs. A plain input
-// counts as a weight only on the right of a product. Without `hinted`, delayed scaling takes no
-// hints.
+// What a host knows of the program of which its graph is a piece.
+struct Fp8Host {
+  // By the names of inputs, in place of the options' globs. A plain input can be a weight only if
+  // it is among them, and only on the right of a product.
+  std::map<std::string, Fp8Choice> choices = {};
+  bool hinted = false;  // whether it gives delayed scaling hints
+  bool is_16_bit_model = false;
+  bool picks_later = false;  // whether what follows the graph may pick by its outputs
+};
+
+// Only adds to the graph.
 absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options,
-                                           const std::map<std::string, Fp8Choice>& choices,
-                                           bool hinted);
+                                           const Fp8Host& host);
 
 // Gives the new hints and histories of any number of casts, a row for each. It takes the old ones,
 // this step's amaxes, and the largest numbers of their formats.

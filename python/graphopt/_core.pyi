@@ -58,7 +58,13 @@ def convert_to_fp8(
     graph: Graph, options: Fp8Options, /
 ) -> tuple[Graph, list[_Product], list[_Product]]: ...
 def add_fp8_products(
-    draft: Draft, options: Fp8Options, choices: Mapping[str, tuple[str, bool]], hinted: bool, /
+    draft: Draft,
+    options: Fp8Options,
+    choices: Mapping[str, tuple[str, bool]],
+    hinted: bool,
+    is_16_bit_model: bool,
+    picks_later: bool,
+    /,
 ) -> tuple[
     list[_Product], list[_Product], list[tuple[int, int]], list[tuple[str, str, int, int]]
 ]: ...

@@ -81,11 +81,10 @@ nb::tuple ConvertedToFp8(Graph graph, const Fp8Options& options) {
 // A choice is an objection, and whether the layer is named.
 nb::tuple WithFp8Products(Draft& draft, const Fp8Options& options,
                           const std::map<std::string, std::pair<std::string, bool>>& given,
-                          bool hinted) {
-  std::map<std::string, Fp8Choice> choices;
-  for (const auto& [layer, choice] : given) choices[layer] = {choice.first, choice.second};
-  const auto [report, replacements, casts] =
-      OrThrow(AddFp8Products(draft.edit(), options, choices, hinted));
+                          bool hinted, bool is_16_bit_model, bool picks_later) {
+  Fp8Host host{.hinted = hinted, .is_16_bit_model = is_16_bit_model, .picks_later = picks_later};
+  for (const auto& [layer, choice] : given) host.choices[layer] = {choice.first, choice.second};
+  const auto [report, replacements, casts] = OrThrow(AddFp8Products(draft.edit(), options, host));
   nb::list pairs;
   for (const auto& [old, value] : replacements)
     pairs.append(nb::make_tuple(old.index, value.index));

@@ -51,6 +51,15 @@ def test_it_is_as_accurate_as_current_scaling_whatever_its_state(device):
             assert error(ours, wanted) < min(1.5 * error(peers, wanted), 0.125)
 
 
+@pytest.mark.parametrize("margin", [3, 64])
+def test_a_margin_costs_no_accuracy(margin):
+    model = nn.Sequential(nn.Linear(32, 32, False))
+    optimized = compiled(model, fp8="delayed", fp8_margin=margin)
+    for size in (1, 1, 0.1, 10):
+        x = size * torch.randn(64, 32)
+        assert error(step(optimized, x)[0], model(x)) < 0.045
+
+
 def test_layers_that_share_a_function_are_each_accurate():
     linear = compiled(lambda x, w: F.linear(x, w), fp8="delayed")
     weight = torch.randn(32, 32, requires_grad=True)

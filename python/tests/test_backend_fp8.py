@@ -1,7 +1,9 @@
 """FP8 training through torch.compile."""
 
+import copy
 import dataclasses
 import functools
+import pickle
 
 import pytest
 import torch
@@ -94,6 +96,161 @@ def test_a_router_picks_as_in_eager_unless_it_is_named(caplog):
     assert left_out(caplog) == ["router: its result picks experts or classes"]
     named = compiled(model, fp8="tensorwise", fp8_only=["*", "router"], fp8_strict=True)
     assert not torch.equal(named(x)[1], model(x)[1])
+
+
+class Using(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.up, self.router = nn.Linear(32, 32), nn.Linear(32, 16)
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def layers():
+    return {layer for layer, _ in converted()}
+
+
+@pytest.mark.parametrize("in_module", [True, False])
+def test_positions_and_activations_are_no_weights(in_module):
+    def function(self, x, positions, weight):
+        angles = self.turns[:, None] @ positions.float()
+        a = self.up(x)
+        b = a.tanh()
+        torch._dynamo.graph_break()
+        return angles.cos(), a, b, a @ b.T, x.T @ self.up(x), x @ weight
+
+    model = Using(function)
+    model.register_buffer("turns", torch.logspace(0, -4, 16))
+    inputs = torch.randn(16, 32), torch.arange(100)[None], torch.randn(32, 32)
+    target = model if in_module else lambda *args: function(model, *args)
+    with torch.no_grad():
+        optimized = compiled(target, fp8="current", fp8_strict=True, fp8_skip="router")
+        cosines, a, b, product, gram, _ = optimized(*inputs)
+    torch.testing.assert_close(cosines, model(*inputs)[0])
+    torch.testing.assert_close((product, gram), (a @ b.T, inputs[0].T @ a))
+    assert layers() == ({"up"} if in_module else {"up", "weight"})
+
+
+def pick(scores):
+    return scores.topk(2).indices
+
+
+def pick_after_a_break(self, x):
+    scores, hidden = self.router(x).softmax(-1), self.up(x)
+    torch._dynamo.graph_break()
+    return hidden, pick(scores)
+
+
+def score(self, x):
+    torch._dynamo.graph_break()
+    return self.up(x), self.router(x)
+
+
+def pick_in_the_caller(self, x):
+    hidden, scores = score(self, x)
+    return hidden, scores.argmax(-1)
+
+
+def pick_by_comparing(self, x):
+    scores = self.router(x)
+    return self.up(x).amax(-1), scores == scores.amax(-1, keepdim=True)
+
+
+def pick_at_random(self, x):
+    return self.up(x), self.router(x).softmax(-1).multinomial(1)
+
+
+@pytest.mark.parametrize(
+    "function", [pick_after_a_break, pick_in_the_caller, pick_by_comparing, pick_at_random]
+)
+def test_a_router_is_known_however_it_picks(function, caplog):
+    model, x = Using(function), torch.randn(256, 32)
+    picked = []
+    for one in (compiled(model, fp8="current", fallback_random=True), model):
+        one(x)
+        torch.manual_seed(0)
+        picked.append(one(x)[1])
+    assert torch.equal(*picked) and layers() == {"up"}
+    assert "router: its result picks experts or classes" in left_out(caplog)
+
+
+def test_a_layer_in_f32_is_known_in_a_graph_of_its_own(caplog):
+    def function(self, x):
+        with torch.autocast("cpu", enabled=False):
+            scores = self.router(x)
+        torch._dynamo.graph_break()
+        return scores, self.up(x)
+
+    model, x = Using(function), torch.randn(16, 32)
+    with torch.autocast("cpu"), torch.no_grad():
+        torch.testing.assert_close(compiled(model, fp8="current")(x)[0], model(x)[0])
+    assert layers() == {"up"} and left_out(caplog) == ["router: a 16-bit model computes it in f32"]
+
+
+def test_experts_and_layers_in_other_ops_are_named(caplog):
+    def function(self, x, chosen):
+        x = torch.cond(x.sum() > 0, lambda x: self.up(x), lambda x: x * 2, (x + self.places[1],))
+        return self.router(torch.bmm(x[:, None], self.experts[chosen]))
+
+    model = Using(function)
+    for name in ("experts", "unseen", "places"):
+        model.register_parameter(name, nn.Parameter(torch.randn(4, 32, 32)))
+    with torch.no_grad():
+        compiled(model, fp8="current")(torch.randn(32, 32), torch.arange(32) % 4)
+    assert set(left_out(caplog)) >= {
+        "up: it goes into cond",
+        "experts: it multiplies two batches of matrices",
+        "unseen: it was in no graph",
+    }
+    assert "places" not in caplog.text
+
+
+def test_a_call_without_any_graph_is_an_error():
+    model, x = PartlyEager(), torch.arange(8)
+    model.forward = torch.compiler.disable(model.forward)
+    with pytest.raises(graphopt.UnsupportedError, match="first, hidden, last: it was in no graph"):
+        compiled(model, fp8="current", fp8_strict=True)(x)
+    with pytest.raises(graphopt.UnsupportedError, match="ran no graph"):
+        compiled(lambda x: model.forward(x), fp8="current", fp8_strict=True)(x)
+
+
+def test_blocks_that_differ_do_not_share_the_limit_on_recompiling():
+    class Numbered(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.linear, self.name = nn.Linear(16, 16), name
+
+        def forward(self, x):
+            return {self.name: self.linear(x)}
+
+    blocks = [compiled(Numbered(name), fp8="current", fp8_strict=True) for name in "abc"]
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=3):
+        for block in blocks:
+            block(torch.randn(4, 16))
+        assert len(backend.report().graphs) == 3 and torch._dynamo.config.recompile_limit == 1
+        with pytest.raises(graphopt.UnsupportedError, match="linear: it was in no graph"):
+            blocks[0](torch.randn(2, 4, 16))
+
+
+def test_a_copy_of_a_model_has_its_choices():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(4, 16)
+    backend.choose_fp8_layers(model, skip="0")
+    twin, stored = copy.deepcopy(model), pickle.dumps(model)
+    assert b"graphopt.backend" not in stored
+    whole = copy.deepcopy(compiled(model, fp8="current"))
+    with torch.no_grad():
+        compiled(lambda x: twin(x), fp8="current")(x)
+        compiled(pickle.loads(stored), fp8="current")(x)
+        whole(x)
+    assert layers() == {"1"}
+
+
+def test_a_filter_may_expect_linear_modules():
+    model = nn.ModuleList([nn.MultiheadAttention(8, 2), nn.MultiheadAttention(16, 2)])
+    backend.choose_fp8_layers(model, lambda module, _: module.out_features % 16 == 0)
+    assert {name.split(".")[1] for name in backend.fp8_state_dict(model)} == {"1"}
 
 
 class PartlyEager(nn.Module):

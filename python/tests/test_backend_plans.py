@@ -217,6 +217,49 @@ def test_frozen_weights_are_worked_on_once(functions, by_option):
     assert len(functions) == 4 and not any(map(tanh_is_in_every_run, functions))
 
 
+def fused_step(model, x):
+    model(x).square().sum().backward()
+    torch.optim.AdamW(model.parameters(), 0.05, fused=True).step()
+
+
+def normalized():
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8)).eval()
+
+
+@pytest.mark.parametrize("memory", ["own", "inference", "foreign"])
+def test_frozen_weights_follow_writes_that_no_version_counts(memory, monkeypatch):
+    writes = [
+        lambda model, x: model.train()(x * 5 + 3),
+        lambda model, _: model[0].weight.data.mul_(2),
+        lambda model, _: model.load_state_dict(normalized().state_dict()),
+        *([] if memory == "inference" else [fused_step]),
+    ]
+    with torch.inference_mode(memory == "inference"):
+        model = normalized()
+        for tensor in (*model.parameters(), *model.buffers()) if memory == "foreign" else ():
+            tensor.data = torch.from_dlpack(tensor.detach().clone())
+        address = model[0].weight.data_ptr()
+
+        def function(x, written):
+            written.add_(1)
+            return model(x)
+
+        optimized, calls = compiled(function, freeze=True), torch.zeros(())
+        for write in (None, *writes):
+            x = torch.randn(2, 4, 6, 6)
+            if write:
+                write(model, x)
+            with torch.no_grad():
+                assert_close(model.eval()(x), optimized(x, calls), rtol=1e-4, atol=1e-4)
+        # An address that is only read compiles nothing, and a warm call does not read the weights.
+        assert model[0].weight.data_ptr() == address
+        with torch.no_grad():
+            optimized(x, calls)
+            monkeypatch.setattr("graphopt.backend._writes._checksum", None)
+            optimized(x, calls)
+    assert len(backend.report().graphs) == 1 + len(writes)
+
+
 @pytest.mark.parametrize(("options", "gradients"), [({}, False), ({"freeze": True}, True)])
 def test_weights_are_otherwise_read_in_every_call(functions, options, gradients):
     model, x = Scaled().requires_grad_(False), torch.randn(2, 8)

@@ -146,6 +146,37 @@ TEST(Fp8Layers, SaysWhyEachOtherProductIsLeft) {
                   HasSubstr("trace: its dims do not merge"), "other: baddbmm is not converted"));
 }
 
+TEST(Fp8Layers, PositionsAndActivationsAreNoWeights) {
+  const auto all_left = ::testing::Each(HasSubstr("neither operand is a weight"));
+  EXPECT_THAT(Converted(R"(
+    graph(turns: f32[16] = buffer("rotary"), all: i64[1, 8] = buffer("positions"), x: f32[4, 16],
+          whole: i64[1, 8], real: f32[1, 8], counts: i32[8, 16]) {
+      column = unsqueeze(turns, 1)
+      return mm(column, cast(all, f32)), mm(column, cast(whole, f32)), mm(column, real),
+             linear(exp(x), cast(counts, f32))
+    })"),
+              all_left);
+  const auto left = HasSubstr("neither operand is a weight");
+  EXPECT_THAT(Converted(R"(
+    graph(w: f32[16, 16] = parameter("up.weight"), a: f32[16, 16], b: f32[16, 16], tangent: f32[]) {
+      y = linear(a, w)
+      return mm(y, t(b)), mm(t(a), y)
+    })"),
+              ElementsAre(HasSubstr("up forward"), left, left));
+}
+
+TEST(Fp8Layers, AComparisonWithTheMaximumPicksExceptInItsGradient) {
+  EXPECT_THAT(Converted(R"(
+    graph(a: f32[16, 32] = parameter("pooled"), b: f32[16, 32] = parameter("router"),
+          x: f32[8, 32], tangent: f32[8, 1]) {
+      h = linear(x, a)
+      top = amax(h, [1], True)
+      scores = linear(x, b)
+      return top, mul(tangent, eq(h, top)), eq(scores, amax(scores, [1], True))
+    })"),
+              ElementsAre(HasSubstr("pooled forward"), HasSubstr("scores: its result picks")));
+}
+
 TEST(Fp8Layers, ARouterIsConvertedOnlyIfItIsNamed) {
   constexpr std::string_view kGraph = R"(
     graph(up: bf16[32, 32] = parameter("block.up.weight"), x: bf16[16, 32],

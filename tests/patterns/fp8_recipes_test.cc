@@ -74,6 +74,13 @@ TEST_P(Fp8Recipes, AnAmaxCountsUntilItLeavesTheHistoryUnlessItWasASpike) {
               ::testing::ElementsAre(128, 1, 128));
 }
 
+TEST_P(Fp8Recipes, AMarginLeavesRoomForEightTimesTheAmaxAtMost) {
+  for (const int margin : {3, 20, Fp8Options::kMaxMargin}) {
+    EXPECT_THAT(ScalesAfter({.recipe = Recipe::kDelayed, .margin = margin}, {7, 0, 1}),
+                ::testing::ElementsAre(8, 8, 32));
+  }
+}
+
 TEST_P(Fp8Recipes, ZeroInfinityAndNanSetNoDelayedScale) {
   Fp8Options options{.recipe = Recipe::kDelayed, .history_length = 4};
   const std::vector<double> xs = {0, 4, INFINITY, NAN, 8, 0, 2};

@@ -124,9 +124,9 @@ absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) 
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
   GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
                       fp8::TraceProvenance(converted, options.gradient_inputs));
-  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance, true);
+  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance, nullptr);
   GO_ASSIGN_OR_RETURN(const fp8::Choices choices, fp8::ChooseByGlobs(converted, options, sites));
-  fp8::LeaveOut(converted, choices, sites);
+  fp8::LeaveOut(choices, fp8::FindDelicateLayers(converted, provenance, sites, {}), sites);
   GO_ASSIGN_OR_RETURN(
       Fp8Products products,
       fp8::Converter(converted, options, provenance, fp8::Keeper::kGraph).Run(sites));
@@ -144,13 +144,13 @@ absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) 
 }
 
 absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options,
-                                           const fp8::Choices& choices, bool hinted) {
+                                           const Fp8Host& host) {
   GO_RETURN_IF_ERROR(fp8::CheckRanges(options));
   GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
                       fp8::TraceProvenance(graph, options.gradient_inputs));
-  std::vector<fp8::Site> sites = fp8::FindLayers(graph, provenance, false);
-  fp8::LeaveOut(graph, choices, sites);
-  const fp8::Keeper keeper = hinted ? fp8::Keeper::kHost : fp8::Keeper::kNobody;
+  std::vector<fp8::Site> sites = fp8::FindLayers(graph, provenance, &host);
+  fp8::LeaveOut(host.choices, fp8::FindDelicateLayers(graph, provenance, sites, host), sites);
+  const fp8::Keeper keeper = host.hinted ? fp8::Keeper::kHost : fp8::Keeper::kNobody;
   return fp8::Converter(graph, options, provenance, keeper).Run(sites);
 }
 

@@ -23,18 +23,16 @@ ValueId PowerOfTwoBelow(Builder& add, ValueId value) {
 
 }  // namespace
 
-ValueId FittedScale(Builder& add, ValueId amax, ValueId limit, const Fp8Options& options) {
+ValueId FittedScale(Builder& add, ValueId amax, ValueId limit) {
   ValueId scale = add(Op::kDiv, {limit, amax});
-  if (options.margin > 0) scale = add(Op::kMul, {scale, std::ldexp(1.0, -options.margin)});
   // Its reciprocal is a normal number too.
   scale = PowerOfTwoBelow(add, add(Op::kClamp, {scale, FLT_MIN, 1 / FLT_MIN}));
   return add(Op::kWhere, {add(Op::kLe, {amax, FLT_MAX}), scale, NAN});
 }
 
-HintedScale CheckHint(Builder& add, ValueId hint, ValueId amax, DType dtype,
-                      const Fp8Options& options) {
+HintedScale CheckHint(Builder& add, ValueId hint, ValueId amax, DType dtype) {
   const double limit = Info(dtype).max_finite;
-  const ValueId fitted = FittedScale(add, amax, add.Number(limit), options);
+  const ValueId fitted = FittedScale(add, amax, add.Number(limit));
   // Stored state may hold any number.
   hint = PowerOfTwoBelow(add, hint);
   const ValueId fits = add(Op::kLe, {add(Op::kMul, {amax, hint}), limit});
@@ -52,15 +50,19 @@ History Advanced(Builder& add, const History& old, const Ints& shape, ValueId am
   --kept.back();
   const ValueId amaxes =
       kept.back() == 0 ? amax : add(Op::kCat, {std::vector{amax, add.Crop(old.amaxes, kept)}, -1});
+  // A hint for more than this would fail as soon as the amax fell a little.
+  const ValueId most = add(Op::kMul, {amax, kMostSlack / 2});
   ValueId largest = amax;
   if (options.amax_algorithm == Fp8Options::AmaxAlgorithm::kMax) {
     // After a spike, every step would otherwise cast twice until that had left the history.
-    const ValueId counts = add(Op::kLe, {amaxes, add(Op::kMul, {amax, kMostSlack / 2})});
+    const ValueId counts = add(Op::kLe, {amaxes, most});
     largest = add(Op::kAmax, {add(Op::kWhere, {counts, amaxes, 0.0}), Ints{-1}, true});
   }
+  if (options.margin > 0)
+    largest = add(Op::kMinimum, {add(Op::kMul, {largest, std::ldexp(1.0, options.margin)}), most});
   const ValueId tells =
       add(Op::kBitwiseAnd, {add(Op::kGt, {largest, 0}), add(Op::kLe, {largest, FLT_MAX})});
-  return {add(Op::kWhere, {tells, FittedScale(add, largest, limit, options), old.hint}), amaxes};
+  return {add(Op::kWhere, {tells, FittedScale(add, largest, limit), old.hint}), amaxes};
 }
 
 }  // namespace fp8

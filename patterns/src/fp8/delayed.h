@@ -6,9 +6,9 @@
 
 namespace graphopt::fp8 {
 
-// The largest power of two that takes `amax` no further than the format's `limit`, less the margin.
+// The largest power of two that takes `amax` no further than the format's `limit`.
 // It is NaN unless the amax is finite.
-ValueId FittedScale(Builder& add, ValueId amax, ValueId limit, const Fp8Options& options);
+ValueId FittedScale(Builder& add, ValueId amax, ValueId limit);
 
 struct HintedScale {
   ValueId scale;
@@ -17,8 +17,7 @@ struct HintedScale {
 };
 
 // The hint if it suits the amax, and else the fitted scale.
-HintedScale CheckHint(Builder& add, ValueId hint, ValueId amax, DType dtype,
-                      const Fp8Options& options);
+HintedScale CheckHint(Builder& add, ValueId hint, ValueId amax, DType dtype);
 
 // The hint and the amaxes, newest first, that one step leaves for the next.
 struct History {

@@ -63,8 +63,7 @@ absl::StatusOr<Choices> ChooseByGlobs(const Graph& graph, const Fp8Options& opti
   return choices;
 }
 
-void LeaveOut(const Graph& graph, const Choices& choices, std::vector<Site>& sites) {
-  const std::map<std::string, std::string> delicate = FindDelicateLayers(graph, sites);
+void LeaveOut(const Choices& choices, const Reasons& delicate, std::vector<Site>& sites) {
   for (Site& site : sites) {
     const auto found = choices.find(site.layer);
     const Fp8Choice choice = found == choices.end() ? Fp8Choice{} : found->second;

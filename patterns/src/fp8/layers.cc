@@ -18,8 +18,15 @@ std::pair<Matrix, Matrix> AlongSum(const MatrixProduct& product) {
 
 class Finder {
  public:
-  Finder(const Graph& graph, const std::vector<Provenance>& provenance, bool either_side)
-      : graph_(graph), provenance_(provenance), either_side_(either_side) {}
+  Finder(const Graph& graph, const std::vector<Provenance>& provenance, const Fp8Host* host)
+      : graph_(graph),
+        provenance_(provenance),
+        host_(host),
+        is_module_(std::ranges::any_of(
+            graph.inputs(),
+            [](const Input& input) { return input.kind == Input::Kind::kParameter; })),
+        knows_gradients_(host != nullptr ||
+                         std::ranges::any_of(provenance, &Provenance::gradient)) {}
 
   std::vector<Site> Run() {
     std::vector<size_t> weight_gradients;
@@ -55,9 +62,16 @@ class Finder {
     return from.weight && !from.from_user && !from.gradient;
   }
 
-  bool IsPlainInput(const Matrix& matrix) const {
-    const ValueId value = Uncovered(graph_, matrix.root);
-    return graph_.input(value) != nullptr && graph_.type(value).rank() == 2 && !IsGradient(matrix);
+  // Whether `weight` is an argument of a function that has no other way to get its weights.
+  bool IsPassedWeight(const Matrix& weight, const Matrix& data) const {
+    const ValueId value = Uncovered(graph_, weight.root);
+    const Input* input = graph_.input(value);
+    if (input == nullptr || graph_.type(value).rank() != 2 || !IsFloat(graph_.type(value).dtype) ||
+        IsGradient(weight))
+      return false;
+    if (host_ != nullptr ? !host_->choices.contains(input->name) : is_module_) return false;
+    // An outer product, such as that of positions and frequencies, is no layer.
+    return IsGradient(data) || (provenance_[data.root.index].from_user && data.shape()[1] != 1);
   }
 
   // True for the right. A graph may compute its weights or take them as plain inputs, and then its
@@ -70,9 +84,11 @@ class Finder {
     };
     if (is_declared(a) || is_declared(b)) return is_declared(b);
     if (FindOwner(site).use != nullptr) return std::nullopt;
-    if (site.product.is_linear && !IsGradient(b)) return true;
+    const bool is_float = IsFloat(graph_.type(Uncovered(graph_, b.root)).dtype);
+    if (site.product.is_linear && is_float && !IsGradient(b)) return true;
     if (IsModuleWeight(a) || IsModuleWeight(b)) return IsModuleWeight(b);
-    if ((either_side_ && IsPlainInput(a)) || IsPlainInput(b)) return IsPlainInput(b);
+    if (IsPassedWeight(b, a)) return true;
+    if (host_ == nullptr && IsPassedWeight(a, b)) return false;
     return std::nullopt;
   }
 
@@ -107,6 +123,7 @@ class Finder {
   Owner FindOwner(const Site& site) {
     const auto [a, b] = AlongSum(site.product);
     Owner best;
+    if (knows_gradients_ && !IsGradient(a) && !IsGradient(b)) return best;
     for (const bool on_right : {false, true}) {
       const Matrix& known = on_right ? b : a;
       const Matrix& other = on_right ? a : b;
@@ -136,7 +153,9 @@ class Finder {
 
   const Graph& graph_;
   const std::vector<Provenance>& provenance_;
-  bool either_side_;
+  const Fp8Host* host_;
+  bool is_module_;
+  bool knows_gradients_;
   std::vector<Site> sites_;
   std::map<Matrix, std::vector<Use>> uses_;  // by the operand that is no weight
 };
@@ -158,8 +177,8 @@ ValueId Uncovered(const Graph& graph, ValueId value) {
 }
 
 std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance,
-                             bool either_side) {
-  return Finder(graph, provenance, either_side).Run();
+                             const Fp8Host* host) {
+  return Finder(graph, provenance, host).Run();
 }
 
 }  // namespace graphopt::fp8

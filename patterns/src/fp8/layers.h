@@ -27,26 +27,26 @@ std::string LayerName(const Input& weight);
 // The value behind casts and views, which autocast and packed projections put on a weight.
 ValueId Uncovered(const Graph& graph, ValueId value);
 
-// Every product, in the graph's order. With `either_side`, a plain input on the left of a product
-// may be its weight too.
+// Every product, in the graph's order. Without a host, the graph is the whole program.
 std::vector<Site> FindLayers(const Graph& graph, const std::vector<Provenance>& provenance,
-                             bool either_side);
+                             const Fp8Host* host);
 
 // filter.cc
 
-using Choices = std::map<std::string, Fp8Choice>;  // by layer
+using Choices = std::map<std::string, Fp8Choice>;    // by layer
+using Reasons = std::map<std::string, std::string>;  // by layer
 
 absl::StatusOr<Choices> ChooseByGlobs(const Graph& graph, const Fp8Options& options,
                                       const std::vector<Site>& sites);
 
 // Gives an obstacle to the products of each layer that has an objection, or is delicate and not
 // named.
-void LeaveOut(const Graph& graph, const Choices& choices, std::vector<Site>& sites);
+void LeaveOut(const Choices& choices, const Reasons& delicate, std::vector<Site>& sites);
 
 // delicate_layers.cc
 
-// The layers whose model wants more precision than FP8 has, each with the reason.
-std::map<std::string, std::string> FindDelicateLayers(const Graph& graph,
-                                                      const std::vector<Site>& sites);
+// The layers whose model wants more precision than FP8 has.
+Reasons FindDelicateLayers(const Graph& graph, const std::vector<Provenance>& provenance,
+                           const std::vector<Site>& sites, const Fp8Host& host);
 
 }  // namespace graphopt::fp8

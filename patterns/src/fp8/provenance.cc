@@ -38,6 +38,11 @@ absl::Status MarkBackwardPass(const Graph& graph, std::vector<Provenance>& value
   return absl::OkStatus();
 }
 
+// Narrower integers may be a quantized weight, but these are positions and masks.
+bool CanBeWeight(const TensorType& type) {
+  return type.rank() >= 2 && type.dtype != DType::kI64 && type.dtype != DType::kBool;
+}
+
 absl::Status MarkGradientInputs(const Graph& graph, const std::string& glob,
                                 std::vector<Provenance>& values) {
   bool found = false;
@@ -66,7 +71,7 @@ absl::StatusOr<std::vector<Provenance>> TraceProvenance(
     if (!input.value) continue;
     const bool user = input.kind == Input::Kind::kUser;
     values[input.value.index] = {
-        .weight = !user && graph.type(input.value).rank() >= 2 ? input.value : ValueId{},
+        .weight = !user && CanBeWeight(graph.type(input.value)) ? input.value : ValueId{},
         .from_user = user,
         .varies = !input.data || graph.IsWritten(input.value),
         .gradient = user && input.name.starts_with("tangent")};

@@ -90,10 +90,10 @@ Quantized Quantizer::Tensorwise(Builder& add, const CastRequest& request) {
   if (options_.recipe == Recipe::kCurrent) {
     chosen.guessed = chosen.scale = CurrentScale(add, amax, request.dtype);
   } else if (request.varies && keeper_ != Keeper::kNobody) {
-    chosen = CheckHint(add, HintFor(add, amax, request), amax, request.dtype, options_);
+    chosen = CheckHint(add, HintFor(add, amax, request), amax, request.dtype);
   } else {
     const ValueId limit = add.Number(Info(request.dtype).max_finite);
-    chosen.guessed = chosen.scale = FittedScale(add, amax, limit, options_);
+    chosen.guessed = chosen.scale = FittedScale(add, amax, limit);
   }
   known.data = Saturated(add, x, chosen.guessed, request.dtype);
   known.scale = add(Op::kReciprocal, {chosen.scale});

@@ -34,7 +34,7 @@ class Aliasing:
         self._name = name
         self._captured = captured
         self._examples = examples
-        self._written = set(range(len(examples)))
+        self.written = set(range(len(examples)))
         self._merged = False  # whether AOTAutograd takes some as views of one base
         self._told = False
 
@@ -48,12 +48,12 @@ class Aliasing:
         self._merged = len(inputs) != len(self._examples)
         # Once it has merged arguments, its positions are no longer ours.
         if not self._merged:
-            self._written = {i for i, info in enumerate(inputs) if info.mutates_data}
+            self.written = {i for i, info in enumerate(inputs) if info.mutates_data}
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Leaves such calls to eager PyTorch."""
         examples, self._examples = self._examples, ()
-        if not self._written:
+        if not self.written:
             return compiled
         # It sees no overlap between two storages, such as two parts of one NumPy array have.
         traced = {
@@ -62,7 +62,7 @@ class Aliasing:
             if len({examples[i].untyped_storage().data_ptr() for i in sharing[:2]}) == 1
         }
 
-        written = [i in self._written for i in range(len(examples))]
+        written = [i in self.written for i in range(len(examples))]
         plain = not (traced or self._merged)
 
         def run(*args: Any) -> Any:
@@ -80,7 +80,7 @@ class Aliasing:
     def _sharing(self, args: Sequence[Any]) -> set[tuple[int, ...]]:
         """All that the graph assumes about which arguments share memory."""
         tensors = {i: arg for i, arg in enumerate(args) if _has_memory(arg)}
-        sharing: set[tuple[int, ...]] = set(overlaps(tensors, self._written))
+        sharing: set[tuple[int, ...]] = set(overlaps(tensors, self.written))
         if self._merged:
             firsts: dict[int, int] = {}
             for i, tensor in tensors.items():

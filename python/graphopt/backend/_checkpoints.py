@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from graphopt import InvalidError
 
 from ._choices import Choice, choice_of
 from ._delayed import Slot, fitted, slots_of
-from ._options import DEFAULT_HISTORY, read_options
+from ._options import DEFAULT_HISTORY, given_to, read_options
 from ._weights import Weight, compiled_call, layer_name, weights_of
 
 _PARTS = ("input", "weight", "grad")
@@ -24,12 +23,10 @@ def _planned_lengths(model: nn.Module) -> dict[Weight, int]:
         if (call := compiled_call(module)) is None:
             continue
         # torch.compile keeps its options only in the closure of its wrapper.
-        compiler: Any = inspect.getclosurevars(call).nonlocals.get("callback")
-        while hasattr(compiler, "_torchdynamo_orig_backend"):
-            compiler = compiler._torchdynamo_orig_backend
-        if getattr(compiler, "compiler_name", "") not in ("graphopt", "compile_graph"):
+        given = given_to(inspect.getclosurevars(call).nonlocals.get("callback"))
+        if given is None:
             continue
-        options = read_options(compiler.kwargs.get("options", {}), None)
+        options = read_options(given, None)
         for weight, places in weights_of(module).items():
             own = options.layers.choice([place.name for place in places])
             lengths[weight] = (

@@ -10,9 +10,16 @@ from torch._dynamo.guards import install_guard
 
 from graphopt import InvalidError, _core
 
-from ._weights import Argument, Place, Weight, compiled_model, layer_name, weight_of, weights_of
-
-_WHOLE_MODEL = "choose_fp8_layers"
+from ._weights import (
+    Argument,
+    Place,
+    Weight,
+    compiled_model,
+    layer_name,
+    set_chosen,
+    weight_of,
+    weights_of,
+)
 
 
 class Choice(NamedTuple):
@@ -62,6 +69,18 @@ class Filter(NamedTuple):
             weight.name = places[0].name
 
 
+def _takes(function: Callable[[nn.Module, str], bool], place: Place) -> bool:
+    name = place.name.rpartition(".")[0]
+    try:
+        return function(place.module, name)
+    except AttributeError:
+        if isinstance(place.module, nn.Linear):
+            raise
+    # torchao's filters expect an nn.Linear, so they get one with a weight of this shape.
+    rows, columns = place.tensor.shape[-2:]
+    return function(nn.Linear(columns, rows, device="meta", dtype=place.tensor.dtype), name)
+
+
 def choose_fp8_layers(
     model: nn.Module,
     module_filter_fn: Callable[[nn.Module, str], bool] | None = None,
@@ -79,17 +98,17 @@ def choose_fp8_layers(
     choices = {}
     for weight, places in weights.items():
         choices[weight] = layers.choice([place.name for place in places])
-        asked = [(p.module, p.name.rpartition(".")[0]) for p in places if p.may_be_linear]
-        if module_filter_fn and not all(module_filter_fn(*one) for one in asked):
+        asked = [place for place in places if place.may_be_linear]
+        if module_filter_fn and not all(_takes(module_filter_fn, place) for place in asked):
             choices[weight] = Choice("the filter function leaves it out")
     for weight, choice in choices.items():
-        weight.choices[_WHOLE_MODEL] = choice
+        set_chosen(weight, weights[weight], (choice.objection, choice.named))
 
 
 def choice_of(weight: Weight, own: Choice) -> Choice:
     """Joins what a compile's own options say with what was said of the whole model."""
-    whole = weight.choices.get(_WHOLE_MODEL)
-    return Choice(own.objection or whole.objection, own.named or whole.named) if whole else own
+    whole = Choice(*weight.chosen or ())
+    return Choice(own.objection or whole.objection, own.named or whole.named)
 
 
 def guard_choice(argument: Argument, choice: Choice, layers: Filter, in_model: bool) -> None:

@@ -13,7 +13,7 @@ from . import _gathers, _layouts, _losses, _norms, _training
 from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraphs
 from ._fp8 import Conversion
-from ._freezing import Function, with_frozen_weights
+from ._freezing import Freezer, Function
 from ._fx import mode_of, outside_tracing
 from ._layers import Layers
 from ._options import Options, read_options
@@ -29,9 +29,9 @@ class _Compilation:
     def __init__(self, captured: GraphModule, examples: Sequence[Any], options: Options) -> None:
         self._name = f"graph {next(_numbers)}"
         self._options = options
-        self.layers = Layers(captured, options) if options.fp8 else None
+        self.layers = Layers(captured, examples, options) if options.fp8 else None
         self._conversion = Conversion()
-        self._freezes = options.freeze and not torch.is_grad_enabled()
+        self.freezer = Freezer() if options.freeze and not torch.is_grad_enabled() else None
         self._cuda_graphs = CudaGraphs(options)
         self._moved = 0
         self._notes: list[str] = []
@@ -60,7 +60,7 @@ class _Compilation:
         return _training.partition(joint, inputs, link, num_fwd_outputs, **kwargs)
 
     def inference(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        link = self._convert(module, not self._freezes)
+        link = self._convert(module, not self.freezer)
         self._move_quantizes(module)
         if link:
             link.feed(module)
@@ -85,12 +85,12 @@ class _Compilation:
             self._report(kind, work)
             return function
 
-        if kind == "inference" and self._freezes and (context := TracingContext.try_get()):
+        if kind == "inference" and self.freezer and (context := TracingContext.try_get()):
             traced = context.fw_metadata
             static = [
                 i for i in traced.static_input_indices if not traced.input_info[i].mutates_data
             ]
-            run = with_frozen_weights(module, static, compile_with)
+            run = self.freezer.compile(module, static, compile_with)
         else:
             run = compile_with({})
         run._boxed_call = True  # type: ignore[attr-defined]
@@ -136,4 +136,7 @@ def compile_graph(
     )(module, example_inputs)
     if compilation.layers:
         compiled = compilation.layers.around(compiled)
-    return compilation.aliasing.around(compiled)
+    compiled = compilation.aliasing.around(compiled)
+    if compilation.freezer:
+        compiled = compilation.freezer.around(compiled, compilation.aliasing.written)
+    return compiled

@@ -1,9 +1,9 @@
 """Puts the products that graphopt's FP8 recipes make in place of an FX graph's own."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -23,9 +23,11 @@ from ._fx import (
     aten,
     base_of,
     fake_mode,
+    is_collective,
     is_view,
     same_sizes,
     source_line,
+    tensors,
     value,
 )
 from ._gemm_op import gemm
@@ -33,6 +35,17 @@ from ._placement import plan_device
 from ._weights import Argument, layer_name
 
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.mv, aten.addmv)
+_COPIES = (aten._to_copy.default, aten.clone.default)
+_LOOKUPS = (aten.index.Tensor, aten.index_select.default)
+
+
+class Host(NamedTuple):
+    """What the recipes cannot tell from the graph."""
+
+    choices: Sequence[Choice]  # by argument
+    hinted: bool
+    is_16_bit_model: bool
+    picks_later: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,8 @@ class Conversion:
     skipped: list[Fp8Product] = field(default_factory=list)
     # By argument that is a layer's weight: why it is not in FP8, or nothing.
     reasons: dict[int, str] = field(default_factory=dict)
+    # Likewise, for the matrices that are in no product.
+    other_uses: dict[int, str] = field(default_factory=dict)
     # For delayed scaling: a new input, with the hint of each cast. Those of gradients come last.
     hints: Node | None = None
     casts: list[DelayedCast] = field(default_factory=list)
@@ -70,6 +85,37 @@ def _argument_index(node: Node) -> int | None:
     return description.idx if type(description).__name__ == "PlainAOTInput" else None
 
 
+def _uses(weight: Node) -> Iterator[Node]:
+    """The calls that compute with it, behind views and copies, and the choice of an expert."""
+    moves = _COPIES + (_LOOKUPS if value(weight).dim() > 2 else ())
+    pending = [weight]
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            if user.op != "call_function" or isinstance(value(user), torch.SymInt):
+                continue
+            if (
+                user.args
+                and user.args[0] is node
+                and (is_view(user) or is_collective(user) or user.target in moves)
+            ):
+                pending.append(user)
+            else:
+                yield user
+
+
+def _multiplies(node: Node, weight: Node) -> bool:
+    """An op from outside ATen is taken to multiply by a stack of matrices."""
+    if getattr(node.target, "overloadpacket", None) in _PRODUCTS or "grouped_mm" in node.name:
+        return True
+    is_stack = value(weight).dim() == 3 and not same_sizes(value(weight).shape[0], 1)
+    return is_stack and getattr(node.target, "namespace", "") not in (
+        "aten",
+        "prims",
+        "higher_order",
+    )
+
+
 class _Converter:
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
         self._graph, self._arguments = graph, arguments
@@ -79,6 +125,7 @@ class _Converter:
         self._nodes: dict[int, Node] = {}  # by value
         self._by_name = {node.name: node for node in graph.nodes}
         self._conversion = Conversion()
+        self._layerless: dict[Node, str] = {}  # products, with why they are not converted
         for node in graph.nodes:
             self._record(node)
             if isinstance(held := self._recording.values.get(node), int):
@@ -89,7 +136,11 @@ class _Converter:
             index = _argument_index(node)
             is_weight = index is not None and self._arguments[index].anchor is None
             self._recording.add_input(node, is_weight)
-        elif node.op != "output" and not self._recording.add_item(node):
+        elif node.op == "output":
+            for result in node.all_input_nodes:
+                for held in self._recording.all_values(result):
+                    self._draft.add_output(held)
+        elif not self._recording.add_item(node):
             try:
                 self._recording.add_known(node)
             except Error as error:
@@ -107,30 +158,45 @@ class _Converter:
         )
         if index is not None:
             entry = dataclasses.replace(entry, layer=layer_name(self._arguments[index].names[0]))
-        for weight in self._weights_in(node) if index is None and node else [index]:
-            if weight is not None and not self._conversion.reasons.get(weight):
-                self._conversion.reasons[weight] = entry.reason
+            if not self._conversion.reasons.get(index):
+                self._conversion.reasons[index] = entry.reason
+        elif node:
+            self._layerless[node] = entry.reason
         entry = dataclasses.replace(entry, source=source_line(node) if node else entry.source)
         (self._conversion.skipped if entry.reason else self._conversion.converted).append(entry)
 
-    def _weights_in(self, product: Node) -> list[int | None]:
-        found = []
-        for node in product.all_input_nodes:
-            while is_view(node) or node.target is aten._to_copy.default:
-                node = node.args[0]
-            index = _argument_index(node)
-            if index is not None and not self._arguments[index].anchor and value(node).dim() > 1:
-                found.append(index)
-        return [*found]
+    def _explain_other_uses(self) -> None:
+        """Of weights, beside the products that the recipes take for their layers'."""
+        reasons = self._conversion.reasons
+        for weight in self._graph.find_nodes(op="placeholder"):
+            index = _argument_index(weight)
+            if index is None or self._arguments[index].anchor or not tensors(weight):
+                continue
+            if value(weight).dim() < 2 or value(weight).dtype in (torch.int64, torch.bool):
+                continue
+            for node in _uses(weight):
+                name = getattr(node.target, "__name__", node.name).partition(".")[0]
+                reason = f"it goes into {name}, which no recipe converts"
+                if node in self._layerless:
+                    reasons[index] = reasons.get(index) or self._layerless[node]
+                elif index not in reasons and _multiplies(node, weight):
+                    self._list(Fp8Product(node.name, "", weight.name, "", "", "", False, reason))
+                else:
+                    self._conversion.other_uses.setdefault(index, reason)
 
-    def run(self, options: _core.Fp8Options, choices: Sequence[Choice], hinted: bool) -> Conversion:
+    def run(self, options: _core.Fp8Options, host: Host) -> Conversion:
         inputs = {node.name: _argument_index(node) for node in self._by_name.values()}
-        by_input = {name: choices[index] for name, index in inputs.items() if index is not None}
+        by_input = {
+            name: host.choices[index]
+            for name, index in inputs.items()
+            if index is not None and self._arguments[index].may_be_weight
+        }
         converted, skipped, replacements, casts = _core.add_fp8_products(
-            self._draft, options, by_input, hinted
+            self._draft, options, by_input, host.hinted, host.is_16_bit_model, host.picks_later
         )
         for entry in (*converted, *skipped):
             self._list(Fp8Product(*entry))
+        self._explain_other_uses()
         casts.sort(key=lambda cast: cast[1] == "grad")
         if casts:
             self._add_hints([hint for _, _, hint, _ in casts])
@@ -198,8 +264,7 @@ def convert(
     graph: Graph,
     arguments: Sequence[Argument],
     options: _core.Fp8Options,
-    choices: Sequence[Choice],
-    hinted: bool,
+    host: Host,
 ) -> Conversion:
     """Leaves the old products in the graph, without users."""
-    return _Converter(graph, arguments).run(options, choices, hinted)
+    return _Converter(graph, arguments).run(options, host)

@@ -1,6 +1,7 @@
 """Weights that the user has promised not to train, so that work on them can be done once."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._fx import base_of, is_view, tensors
+from ._writes import Snapshot, is_watched, watch
 
 Function = Callable[[list[Any]], Any]
 
@@ -24,36 +26,59 @@ def _worth_freezing(module: GraphModule, weights: set[Node]) -> set[Node]:
     return {node for node in weights if node in useful or tensors(node)[0].is_cpu}
 
 
-def _version(weight: torch.Tensor) -> tuple[int, int, int]:
-    return id(weight), weight.data_ptr(), 0 if weight.is_inference() else weight._version
+class Freezer:
+    """Of one captured graph."""
 
+    def __init__(self) -> None:
+        self._call = threading.local()
 
-def with_frozen_weights(
-    module: GraphModule,
-    static: Sequence[int],
-    compile_with: Callable[[Mapping[Node, torch.Tensor]], Function],
-) -> Function:
-    """`static` has the positions of the parameters and buffers that the graph does not write.
+    def compile(
+        self,
+        module: GraphModule,
+        static: Sequence[int],
+        compile_with: Callable[[Mapping[Node, torch.Tensor]], Function],
+    ) -> Function:
+        """`static` has the positions of the parameters and buffers that the graph does not write.
 
-    Dynamo runs one graph for many modules, so it is compiled for each set of weights when that
-    first comes, and again if PyTorch has since written one of them.
-    """
-    inputs = module.graph.find_nodes(op="placeholder")
-    chosen = _worth_freezing(module, {inputs[i] for i in static if tensors(inputs[i])})
-    positions = [i for i, node in enumerate(inputs) if node in chosen]
-    if not positions:
-        return compile_with({})
-    # By the first weight, so that it goes when the module does. Others may have that one too.
-    compiled = WeakIdKeyDictionary()
+        Dynamo runs one graph for many modules, so it is compiled for each set of weights when that
+        first comes, and again if one of them has since changed.
+        """
+        inputs = module.graph.find_nodes(op="placeholder")
+        chosen = _worth_freezing(module, {inputs[i] for i in static if tensors(inputs[i])})
+        positions = [i for i, node in enumerate(inputs) if node in chosen]
+        if not positions:
+            return compile_with({})
+        # By the first weight, so that it goes when the module does. Others may have that one too.
+        compiled = WeakIdKeyDictionary()
 
-    def run(args: list[Any]) -> Any:
-        weights = [args[i] for i in positions]
-        versions = list(map(_version, weights))
-        by_identity = compiled.setdefault(weights[0], {})
-        identity = tuple(map(id, weights))
-        if identity not in by_identity or by_identity[identity][0] != versions:
-            function = compile_with({inputs[i]: args[i].detach() for i in positions})
-            by_identity[identity] = versions, function, weights[1:]
-        return by_identity[identity][1](args)
+        def run(args: list[Any]) -> Any:
+            weights = [args[i] for i in positions]
+            by_identity = compiled.setdefault(weights[0], {})
+            identity, unwritten = tuple(map(id, weights)), self._call.unwritten
+            snapshots, function, _ = by_identity.get(identity, (None, None, None))
+            if not snapshots or not all(
+                snapshot.is_of(weight, id(weight) in unwritten)
+                for snapshot, weight in zip(snapshots, weights, strict=True)
+            ):
+                function = compile_with({inputs[i]: args[i].detach() for i in positions})
+                by_identity[identity] = list(map(Snapshot, weights)), function, weights[1:]
+            unwritten.update((id(weight), weight) for weight in weights if is_watched(weight))
+            return function(args)
 
-    return run
+        return run
+
+    def around(self, compiled: Callable[..., Any], written: Collection[int]) -> Callable[..., Any]:
+        """A call takes the addresses of its arguments, which must not pass for writes."""
+
+        def run(*args: Any) -> Any:
+            self._call.unwritten = unwritten = {
+                id(arg): arg for i, arg in enumerate(args) if i not in written and is_watched(arg)
+            }
+            try:
+                return compiled(*args)
+            finally:
+                self._call.unwritten = None
+                for weight in unwritten.values():
+                    watch(weight)
+
+        return run

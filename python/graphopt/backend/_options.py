@@ -74,6 +74,14 @@ def _check_names(given: Mapping[str, Any]) -> None:
             raise InvalidError(f"the option '{name}' needs 'fp8' to be {recipe}")
 
 
+def given_to(compiler: Any) -> Mapping[str, Any] | None:
+    """The options in one of torch.compile's wrappers of a back end, if that is ours."""
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    home = getattr(getattr(compiler, "compiler_fn", None), "__module__", None)
+    return compiler.kwargs.get("options", {}) if home == f"{__package__}._compiler" else None
+
+
 def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     modes = list_mode_options()
     if mode not in (None, *modes):

@@ -1,10 +1,12 @@
 """Which of the model's weights a tensor is, and what it is called there."""
 
+import contextlib
+import copy
 import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -29,6 +32,7 @@ class Weight:
     # Whether gradients were on, for each kind of call in which it has been accounted for.
     accounted: set[bool] = field(default_factory=set)
     name: str = ""
+    chosen: tuple[str, bool] | None = None  # by choose_fp8_layers
 
 
 class Place(NamedTuple):
@@ -41,9 +45,42 @@ class Place(NamedTuple):
         is_matrix = isinstance(self.tensor, nn.Parameter) and self.tensor.dim() > 1
         return is_matrix and not isinstance(self.module, _NOT_LINEAR)
 
+    @property
+    def may_be_experts(self) -> bool:
+        return self.may_be_linear and self.tensor.dim() == 3 and min(self.tensor.shape) > 1
+
 
 _by_tensor = WeakIdKeyDictionary()
 _by_module = WeakIdKeyDictionary()
+_CHOSEN = "_graphopt_fp8_choices"
+
+
+class _Chosen(dict[str, tuple[str, bool]]):
+    """An attribute of a module, so that its copies have its weights' choices too."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self._parameters = parameters
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Chosen":
+        # A compiled function may reach the copy's parameters without calling a module.
+        twin = _Chosen(copy.deepcopy(self._parameters, memo))
+        twin.update(self)
+        for key, tensor in twin._parameters.items():
+            if key in self and tensor is not None:
+                _by_tensor.setdefault(tensor, Weight(chosen=self[key]))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model must load without graphopt."""
+        return dict, (dict(self),)
+
+
+def set_chosen(weight: Weight, places: list[Place], choice: tuple[str, bool]) -> None:
+    weight.chosen = choice
+    for name, module, _ in places:
+        chosen = _Chosen(module._parameters)
+        chosen.update({**vars(module).get(_CHOSEN, {}), name.rpartition(".")[2]: choice})
+        vars(module)[_CHOSEN] = chosen
 
 
 def layer_name(weight_name: str) -> str:
@@ -59,7 +96,8 @@ def weights_of(model: nn.Module) -> dict[Weight, list[Place]]:
         own = _by_module.setdefault(module, {})
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
-                weight = _by_tensor.get(tensor) or own.get(key) or Weight()
+                chosen = vars(module).get(_CHOSEN, {}).get(key)
+                weight = _by_tensor.get(tensor) or own.get(key) or Weight(chosen=chosen)
                 own[key] = _by_tensor[tensor] = weight
                 name = _WRAPPERS.sub("", f"{path}.{key}".lstrip("."))
                 found.setdefault(weight, []).append(Place(name, module, tensor))
@@ -72,6 +110,12 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def compile_wrapper() -> dict[str, Any]:
+    """The variables of Dynamo's wrapper of the outermost compiled call, if there is one."""
+    calls = [frame for frame in frames() if frame.f_code.co_name == "compile_wrapper"]
+    return dict(calls[-1].f_locals) if calls else {}
 
 
 def _running_modules() -> list[nn.Module]:
@@ -113,6 +157,7 @@ class Argument:
     # Stands in for it, unless it is a module's parameter or buffer.
     anchor: Weight | None
     source: Any = None  # Dynamo's
+    may_be_weight: bool = True
 
 
 _anchors: dict[object, Weight] = {}
@@ -124,6 +169,34 @@ def _path(source: str) -> str:
     return ".".join(steps or re.findall(r"\w+", source)[1:])
 
 
+def _passed_weights(code: CodeType) -> set[int] | None:
+    """The ids of what may be weights, other than parameters and buffers. None stands for all.
+
+    A module holds its weights. A function may be given them, but after a graph break the inputs
+    of its graphs are also what it has computed.
+    """
+    call = compile_wrapper()
+    function = call.get("fn")
+    model: Any = compiled_model()
+    if model is None:
+        model = getattr(function, "__self__", None)
+    if isinstance(model, nn.Module):
+        # Hooks such as those of pruning compute `weight` before each call.
+        return {
+            id(held)
+            for module in model.modules()
+            for name, held in vars(module).items()
+            if isinstance(held, torch.Tensor) and (held.is_leaf or "weight" in name)
+        }
+    if function is None or getattr(function, "__code__", None) is code:
+        return None
+    given = [call["args"], call["kwargs"]]
+    if inspect.isfunction(function := inspect.unwrap(function)):
+        with contextlib.suppress(ValueError):  # a variable that it shares has no value yet
+            given += [[*scope.values()] for scope in inspect.getclosurevars(function)[:2]]
+    return set(map(id, tree_leaves(given)))
+
+
 def describe_arguments(
     module: GraphModule, in_model: dict[Weight, list[Place]]
 ) -> list[tuple[Argument, Weight]]:
@@ -131,10 +204,10 @@ def describe_arguments(
     # DDP hands over pieces of the graph, whose inputs keep only their names.
     translator = InstructionTranslator.current_tx()
     captured = {node.name: node.meta["grapharg"] for node in translator.output.placeholders}
-    arguments = []
+    arguments, passed = [], _passed_weights(translator.f_code)
     for node in module.graph.find_nodes(op="placeholder"):
         given = captured.get(node.name)
-        path = node.name
+        path, may_be_weight = node.name, False
         if given and given.source and isinstance(tensor := given.example, torch.Tensor):
             source = given.source.name
             path, places = _path(source), in_model.get(_by_tensor.get(tensor), [])
@@ -142,7 +215,9 @@ def describe_arguments(
                 names = tuple(place.name for place in places) or (path,)
                 arguments.append((Argument(names, None, given.source), weight_of(tensor)))
                 continue
+            is_passed = passed is None or id(tensor) in passed
+            may_be_weight = is_passed or isinstance(tensor._base, nn.Parameter)
         # It may be a new tensor in every call, so it is told by its place in the code.
         anchor = _anchors.setdefault((translator.f_code, node.name), Weight())
-        arguments.append((Argument((path,), anchor), anchor))
+        arguments.append((Argument((path,), anchor, None, may_be_weight), anchor))
     return arguments

@@ -32,7 +32,7 @@ struct Fp8Options {
   // Globs over the names of inputs. What depends on these, or on tangent*, is a gradient.
   std::vector<std::string> gradient_inputs = {};
 
-  // For kDelayed. The largest magnitude is scaled to 2^-margin of the format's.
+  // For kDelayed. A hint leaves room for the amax to grow by 2^margin, or by 8 if that is less.
   int margin = 0;
   int history_length = 1024;
   AmaxAlgorithm amax_algorithm = AmaxAlgorithm::kMax;
