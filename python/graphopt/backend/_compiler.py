@@ -31,7 +31,8 @@ class _Compilation:
         self._options = options
         self.layers = Layers(captured, examples, options) if options.fp8 else None
         self._conversion = Conversion()
-        self.freezer = Freezer() if options.freeze and not torch.is_grad_enabled() else None
+        freezes = options.freeze and not torch.is_grad_enabled()
+        self.freezer = Freezer(examples) if freezes else None
         self._cuda_graphs = CudaGraphs(options)
         self._moved = 0
         self._notes: list[str] = []

@@ -178,4 +178,4 @@ def _context_of(backend: WrapBackendDebug) -> Region:
 # Nothing else tells of a call in which no graph is captured. Other back ends see no change.
 _context: Any = functools.cached_property(_context_of)
 _context.__set_name__(WrapBackendDebug, "backend_ctx_ctor")
-WrapBackendDebug.backend_ctx_ctor = _context  # type: ignore[attr-defined]
+WrapBackendDebug.backend_ctx_ctor = _context

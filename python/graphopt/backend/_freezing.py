@@ -1,5 +1,6 @@
 """Weights that the user has promised not to train, so that work on them can be done once."""
 
+import itertools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._fx import base_of, is_view, tensors
-from ._writes import Snapshot, is_watched, watch
+from ._writes import Snapshot, has_storage, is_watched, watch
 
 Function = Callable[[list[Any]], Any]
 
@@ -29,7 +30,8 @@ def _worth_freezing(module: GraphModule, weights: set[Node]) -> set[Node]:
 class Freezer:
     """Of one captured graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self._tensors = [i for i, example in enumerate(examples) if has_storage(example)]
         self._call = threading.local()
 
     def compile(
@@ -56,29 +58,29 @@ class Freezer:
             by_identity = compiled.setdefault(weights[0], {})
             identity, unwritten = tuple(map(id, weights)), self._call.unwritten
             snapshots, function, _ = by_identity.get(identity, (None, None, None))
-            if not snapshots or not all(
-                snapshot.is_of(weight, id(weight) in unwritten)
-                for snapshot, weight in zip(snapshots, weights, strict=True)
-            ):
+            known = [key in unwritten for key in identity]
+            if not snapshots or not all(map(Snapshot.is_of, snapshots, weights, known)):
                 function = compile_with({inputs[i]: args[i].detach() for i in positions})
                 by_identity[identity] = list(map(Snapshot, weights)), function, weights[1:]
-            unwritten.update((id(weight), weight) for weight in weights if is_watched(weight))
+            if not all(known):
+                unwritten.update((id(weight), weight) for weight in filter(is_watched, weights))
             return function(args)
 
         return run
 
     def around(self, compiled: Callable[..., Any], written: Collection[int]) -> Callable[..., Any]:
         """A call takes the addresses of its arguments, which must not pass for writes."""
+        read = [i for i in self._tensors if i not in written]
 
         def run(*args: Any) -> Any:
             self._call.unwritten = unwritten = {
-                id(arg): arg for i, arg in enumerate(args) if i not in written and is_watched(arg)
+                id(args[i]): args[i] for i in read if is_watched(args[i])
             }
             try:
                 return compiled(*args)
             finally:
                 self._call.unwritten = None
-                for weight in unwritten.values():
+                for weight in itertools.filterfalse(is_watched, unwritten.values()):
                     watch(weight)
 
         return run

@@ -32,25 +32,30 @@ class _Memory:
 _memories = WeakIdKeyDictionary()
 
 
-def is_watched(arg: object) -> bool:
-    return type(arg) in _PLAIN and _C._has_storage(arg) and _C._is_cow_tensor(arg)
+is_watched = _C._is_cow_tensor
+
+
+def has_storage(arg: object) -> bool:
+    return type(arg) in _PLAIN and _C._has_storage(arg)
 
 
 def watch(tensor: torch.Tensor) -> None:
     # Memory that PyTorch did not allocate, such as a mapped file's, takes no mark.
-    if not _C._is_cow_tensor(tensor):
-        with contextlib.suppress(RuntimeError):
-            torch._lazy_clone(tensor)
-
-
-def _place(tensor: torch.Tensor) -> tuple[int, int]:
-    """`data_ptr` would clear the mark."""
-    return _C._data_address(tensor), tensor.storage_offset()
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor)
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     dense = tensor.detach().cpu().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    if not (tensor.is_cpu and tensor.numel()):
+        return b""
+    start, end = bounds(tensor)
+    memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
+    return bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
 
 
 class Snapshot:
@@ -62,30 +67,28 @@ class Snapshot:
         self._memory = _memories.setdefault(storage, _Memory(True))
         self._memory.accesses += 1
         self._checksum = _checksum(tensor)
-        self._place = _place(tensor)
+        self._has_version = not tensor.is_inference()
         watch(tensor)
-        self._memory.can_be_marked = _C._is_cow_tensor(tensor)
+        self._memory.can_be_marked = is_watched(tensor)
         self._signs = self._signs_of(tensor)
 
-    def _signs_of(self, tensor: torch.Tensor) -> tuple[int, int, bytes]:
-        """If these are as they were, so are its values."""
-        sample = b""
-        if not self._memory.can_be_marked and tensor.is_cpu and tensor.numel():
-            start, end = bounds(tensor)
-            memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
-            sample = bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
-        return self._memory.accesses, 0 if tensor.is_inference() else tensor._version, sample
+    def _signs_of(self, tensor: torch.Tensor) -> tuple[int, int, int, int | bytes]:
+        """If these are as they were, so are its values. `data_ptr` would clear the mark."""
+        return (
+            _C._data_address(tensor),
+            tensor.storage_offset(),
+            tensor._version if self._has_version else 0,
+            self._memory.accesses if self._memory.can_be_marked else _sample(tensor),
+        )
 
     def is_of(self, tensor: torch.Tensor, known_unwritten: bool) -> bool:
         """Whether the tensor has the same memory and values."""
-        if _place(tensor) != self._place:
-            return False
-        if not known_unwritten and self._memory.can_be_marked and not _C._is_cow_tensor(tensor):
+        if not known_unwritten and not is_watched(tensor):
             self._memory.accesses += 1
         signs = self._signs_of(tensor)
         if signs == self._signs:
             return True
-        if _checksum(tensor) != self._checksum:
+        if signs[:2] != self._signs[:2] or _checksum(tensor) != self._checksum:
             return False
         self._signs = signs
         watch(tensor)
