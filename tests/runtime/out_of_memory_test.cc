@@ -87,11 +87,12 @@ TEST_F(WithoutMemory, ARunLeavesTheStateAsItWas) {
   }
 }
 
-TEST_F(WithoutMemory, AGraphIsNotSaved) {
+TEST_F(WithoutMemory, AGraphIsSavedWithoutACopyOfItsWeights) {
   Graph graph = Parse(R"(graph(w: u8[100000000] = buffer("w")) { return w })");
   Must(graph.SetData(0, Tensor({DType::kU8, {100'000'000}})));
-  ExpectExhausted(16 * kMiB, [&] { return SaveGraph(graph, Path("m.pb")); });
-  EXPECT_THAT(Names(), ::testing::IsEmpty());
+  Must(WithLimit(RLIMIT_AS, MappedBytes() + 16 * kMiB,
+                 [&] { return SaveGraph(graph, Path("m.pb")); }));
+  EXPECT_GT(std::filesystem::file_size(Path("m.pb")), 100'000'000);
 }
 
 TEST_F(WithoutMemory, AnEndlessFileIsNotLoaded) {

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "ir/src/formats/pt2/writer/layouts.h"
+
 namespace graphopt::pt2 {
 namespace {
 
@@ -100,7 +102,20 @@ void BlockEdit::Redefine(uint32_t tensor, const std::string& name, bool fresh) {
   }
 }
 
+// PyTorch saves a block that only writes, but cannot load it.
+void BlockEdit::GiveAResult() {
+  const ProgramTensor result = program_[Full(program_, {DType::kBool, {}}, false)];
+  const std::string outside = program_.names().ForValue(result.name);
+  TakeNodes(call_);
+  pinned_.insert(result.name);
+  edits_.Push(Member(*block_.json, "outputs"), edits_.Parse(TensorJson(result.name)));
+  edits_.Set(*call_->json, "outputs", edits_.Parse(List({TensorJson(outside)})));
+  edits_.Add(Member(*outer_->block_.json, "tensor_values"), outside,
+             edits_.Parse(TensorMetaJson(result)));
+}
+
 std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
+  if (outer_ != nullptr && ItemsIn(Json(block_.json)["outputs"]).empty()) GiveAResult();
   const auto rename = [&](JsonValue& name) { name = edits_.Text(Renamed(TextOf(Json(&name)))); };
   std::set<std::string> doomed;
   for (const uint32_t tensor : gone) {

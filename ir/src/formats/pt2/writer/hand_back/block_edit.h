@@ -44,6 +44,7 @@ class BlockEdit {
     const Original::Call* call;  // null for a new node
   };
 
+  void GiveAResult();
   const std::string& Renamed(const std::string& name) const;
   void DropOperands(const std::set<std::string>& live, const std::set<std::string>& doomed);
   void WriteTypes(const std::set<std::string>& dropped);

@@ -33,6 +33,12 @@ class BareArchive final : public Pt2Archive {
   std::map<std::string, std::string> storages_;
 };
 
+bool HasOffset(const Original::Call& call) {
+  return std::ranges::any_of(ItemsIn(Json(call.json)["inputs"]), [](const Json& input) {
+    return TextOf(input["name"]) == "storage_offset" && !input["arg"]["as_none"];
+  });
+}
+
 class Student {
  public:
   Student(Original& original, Pt2Reading& reading) : original_(original), reading_(reading) {}
@@ -52,9 +58,7 @@ class Student {
       tensor.differentiable =
           IsFloat(tensor.recorded.dtype) && trained.contains(tensor.recorded.name);
       original_.storages[tensor.storage].is_input = true;
-      const StridedView layout = tensor.recorded.general_layout();
-      original_.storages[tensor.storage].moves =
-          weights.contains(tensor.recorded.name) && (layout.offset != 0 || !DenseOrder(layout));
+      original_.storages[tensor.storage].is_weight = weights.contains(tensor.recorded.name);
       seen_.insert(id);
     }
     Walk(top);
@@ -146,7 +150,10 @@ class Student {
     for (const uint32_t id :
          name.starts_with("as_strided") ? call.operands : std::vector<uint32_t>{}) {
       Original::Storage& storage = original_.storages[original_.tensors[id].storage];
-      (storage.moves ? call.is_outdated : storage.addressed) = true;
+      const bool moves =
+          storage.is_weight &&
+          (HasOffset(call) || !DenseOrder(original_.tensors[id].recorded.general_layout()));
+      (moves ? call.is_outdated : storage.addressed) = true;
     }
   }
 

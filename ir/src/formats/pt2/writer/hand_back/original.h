@@ -23,7 +23,7 @@ struct Original {
     Block* body = nullptr;  // of no_grad or autocast
     // Whether it is a known op that does nothing but give its results and update statistics.
     bool is_plain = false;
-    // It addresses the memory of a storage that moves.
+    // It counts on where a weight lay in its storage.
     bool is_outdated = false;
   };
   struct Block {
@@ -48,8 +48,8 @@ struct Original {
     // Some call addresses its memory, so each tensor must stay where it is in that.
     bool addressed = false;
     bool is_input = false;
-    // A weight with gaps or an offset, which is written without them.
-    bool moves = false;
+    // It is written without the offset and the gaps that it may have had.
+    bool is_weight = false;
     int outputs = 0;
     bool differentiable = false;  // so far, through a write
   };
