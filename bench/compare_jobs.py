@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=DEVICES, default="cpu", help="each has its own jobs")
     add("--gpu-jobs", action="store_true", help="the jobs of --device cuda, on any device")
     add("--small", action="store_true", help="tiny sizes, to try the script")
-    add("--cases", nargs="+", default=["*"], metavar="GLOB", help="the jobs to run")
+    add("--cases", nargs="+", metavar="GLOB", help="the jobs to run, in place of the usual ones")
     add("--runners", nargs="+", default=["*"], metavar="GLOB", help="eager always runs too")
     add("--list", action="store_true", help="print the chosen jobs and runners, and stop")
     add("--out", type=Path, metavar="DIR", help="append to speed.jsonl and speed.log there")
@@ -86,7 +86,8 @@ def matching(names: Iterable[str], globs: list[str], flag: str) -> set[str]:
 def choose(args: argparse.Namespace) -> dict[Job, list[str]]:
     """The jobs, each with its runners."""
     jobs = GPU_JOBS if args.gpu_jobs or args.device == "cuda" else CPU_JOBS
-    names = matching((job.name for job in jobs), args.cases, "--cases")
+    cases = args.cases or [job.name for job in jobs if job.is_usual]
+    names = matching((job.name for job in jobs), cases, "--cases")
     jobs = [job for job in jobs if job.name in names]
     wanted = matching((one for job in jobs for one in runners_of(job)), args.runners, "--runners")
     return {

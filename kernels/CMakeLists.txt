@@ -10,13 +10,17 @@ graphopt_embed(graphopt_kernels device_sources.inc ${device_sources})
 # read, which lets loops with comparisons and square roots be vectorized. Buffers are bytes that
 # loops view as elements.
 file(GLOB loops CONFIGURE_DEPENDS src/cpu/*_loops.cc)
-set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/small_product.cc
-  src/cpu/worker.cc PROPERTIES
-  COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3")
+list(REMOVE_ITEM loops ${CMAKE_CURRENT_SOURCE_DIR}/src/cpu/fused_loops.cc)
+# No vector is passed to a function that is not inlined, so their ABI does not matter.
+set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/worker.cc PROPERTIES
+  COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3;-Wno-psabi")
 # A product's terms are never rounded on their own.
-set_source_files_properties(src/cpu/wide_product.cc PROPERTIES
-  COMPILE_OPTIONS "-ffp-contract=fast;-fno-strict-aliasing;-O3")
-set_property(SOURCE src/cpu/attention_loops.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
+set_property(SOURCE src/cpu/product_loops.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  find_path(GRAPHOPT_XBYAK_INCLUDE_DIR xbyak/xbyak.h REQUIRED)
+  target_include_directories(graphopt_kernels SYSTEM PRIVATE ${GRAPHOPT_XBYAK_INCLUDE_DIR})
+endif()
 
 include(CheckLibraryExists)
 check_library_exists(mvec _ZGVdN8v_erff "" GRAPHOPT_HAVE_LIBMVEC)

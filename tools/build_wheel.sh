@@ -46,7 +46,7 @@ install -D "$("${CXX:-c++}" -print-file-name="$openmp")" "$tree/graphopt/lib/$op
 
 # The licences of what is carried, and of what is compiled in.
 info=$(echo "$tree"/*.dist-info)
-packages=(libgomp1 libcli11-dev rapidjson-dev)
+packages=(libgomp1 libcli11-dev libxbyak-dev rapidjson-dev)
 for library in "$tree"/graphopt.libs/*; do
   owner=$(dpkg-query --search "*-linux-gnu/$(basename "$library" | sed -E 's/-[0-9a-f]{8}\.so/.so/')")
   packages+=("${owner%%:*}")

@@ -4,7 +4,7 @@
 # What the libraries and the command need.
 # shellcheck disable=SC2034
 build_packages=(g++ cmake ninja-build ccache pkg-config libabsl-dev libprotobuf-dev protobuf-compiler
-  libdnnl-dev libzip-dev rapidjson-dev libcli11-dev zlib1g-dev)
+  libdnnl-dev libxbyak-dev libzip-dev rapidjson-dev libcli11-dev zlib1g-dev)
 
 # install_missing PACKAGE... leaves apt alone if all of them are there.
 install_missing() {

@@ -56,8 +56,11 @@ class Job:
     gpu_gib: float = 0
     # Whether the FP8 runners take part.
     fp8: bool = False
-    # Whether Inductor may treat the weights as constants.
+    # Whether the compilers may treat the weights as constants.
     frozen: bool = False
+    more_runners: tuple[str, ...] = ()
+    # If not, it runs only when it is asked for.
+    is_usual: bool = True
 
 
 def needed_bytes(inputs: tuple[Tensor, ...], outputs: Outputs) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .accuracy import F32_TOLERANCE, after_roundings, through_relu
 from .case import Call, Compile, Job, Outputs, Sizes, Step, gradients
+from .runners import AUTOTUNED
 
 _VOCABULARY = 8192
 
@@ -56,7 +57,10 @@ def _llama_inference(compile: Compile, model: nn.Module, length: int) -> Step:
     call = _predict(compile, model.to(torch.bfloat16), torch.randint(_VOCABULARY, (1, length)))
     # A layer rounds about 20 times, and what is around the layers 5 times, in each result.
     roundings = 2 * (20 * model.config.num_hidden_layers + 5)
-    return Step(call, after_roundings({torch.bfloat16: roundings}))
+    # Both operands of a layer's seven products, and of the last one, are rounded to FP8.
+    casts = {torch.float8_e4m3fn: 2 * (7 * model.config.num_hidden_layers + 1)}
+    in_bf16 = {torch.bfloat16: roundings}
+    return Step(call, after_roundings(in_bf16), fp8_tolerance=after_roundings(in_bf16 | casts))
 
 
 def llama_train(compile: Compile, sizes: Sizes) -> Step:
@@ -70,6 +74,11 @@ def llama_prefill_bf16(compile: Compile, sizes: Sizes) -> Step:
 
 def llama_one_token_bf16(compile: Compile, sizes: Sizes) -> Step:
     return _llama_inference(compile, _llama(sizes, 4, 1024, 2816), 1)
+
+
+def llama_one_token_large(compile: Compile, sizes: Sizes) -> Step:
+    """Its 570 MB of bf16 weights fit no cache, and half as many in FP8 do not either."""
+    return _llama_inference(compile, _llama(sizes, 6, 2048, 5632), 1)
 
 
 def bert(compile: Compile, sizes: Sizes) -> Step:
@@ -149,4 +158,16 @@ def small_mlp(compile: Compile, sizes: Sizes) -> Step:
 
 _INFERENCE = (llama_prefill_bf16, llama_one_token_bf16, bert, mobilenet_v2, small_mlp)
 _TRAINING = (llama_train, resnet18_train, attention_2k_train, cross_entropy_train, adamw_step)
-CPU_JOBS = [Job(make.__name__, make, frozen=make in _INFERENCE) for make in _TRAINING + _INFERENCE]
+CPU_JOBS = [
+    *(
+        Job(make.__name__, make, frozen=make in _INFERENCE, more_runners=(AUTOTUNED,))
+        for make in _TRAINING + _INFERENCE
+    ),
+    Job(
+        "llama_one_token_large",
+        llama_one_token_large,
+        frozen=True,
+        more_runners=("graphopt-rowwise",),
+        is_usual=False,
+    ),
+]

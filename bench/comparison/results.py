@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from .runners import is_graphopt
+from .runners import AUTOTUNED, is_graphopt
 from .tables import figure, markdown, note
 
 Status = Literal["ok", "wrong", "failed", "not run"]
@@ -113,7 +113,7 @@ def summary(results: list[Result]) -> str:
     lines = [markdown(rows), ""]
 
     jobs = len({one.job for one in results})
-    for peer in ("inductor", "eager"):
+    for peer in ("inductor", AUTOTUNED, "eager"):
         ours = [x for (_, runner), x in speeds.get(peer, {}).items() if runner == "graphopt"]
         if ours:
             lines.append(

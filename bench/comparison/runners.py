@@ -12,6 +12,7 @@ from .case import Job
 REFERENCE = "eager"
 # A runner's name is its tool, and then the FP8 recipe if it has one.
 _PLAIN = (REFERENCE, "graphopt", "inductor")
+AUTOTUNED = "max_autotune"
 _FP8 = (
     *(f"graphopt-{recipe}" for recipe in ("delayed", "current", "rowwise", "mxfp8")),
     *(f"torchao-{recipe}" for recipe in ("tensorwise", "rowwise")),
@@ -19,7 +20,7 @@ _FP8 = (
 
 
 def runners_of(job: Job) -> tuple[str, ...]:
-    return _PLAIN + _FP8 if job.fp8 else _PLAIN
+    return (_PLAIN + _FP8 if job.fp8 else _PLAIN) + job.more_runners
 
 
 def is_graphopt(runner: str) -> bool:
@@ -27,7 +28,7 @@ def is_graphopt(runner: str) -> bool:
 
 
 def uses_inductor(runner: str) -> bool:
-    return runner.startswith(("inductor", "torchao"))
+    return runner.startswith(("inductor", "torchao", AUTOTUNED))
 
 
 def recipe_of(runner: str) -> str:
@@ -39,6 +40,11 @@ def compile_for(runner: str, job: Job, device: str, options: Mapping[str, Any], 
     recipe = recipe_of(runner)
     if runner == REFERENCE:
         return model
+    if job.frozen:
+        from torch._inductor import config as inductor
+
+        # Dynamo and graphopt read this too, so it cannot be an option of the one call.
+        inductor.freezing = True
     if is_graphopt(runner):
         from graphopt import backend
 
@@ -52,12 +58,7 @@ def compile_for(runner: str, job: Job, device: str, options: Mapping[str, Any], 
         convert_to_float8_training(
             model, config=dataclasses.replace(config, emulate=device == "cpu")
         )
-    if job.frozen:
-        from torch._inductor import config as inductor
-
-        # Dynamo reads this too, so it cannot be an option of the one call.
-        inductor.freezing = True
-    return torch.compile(model)
+    return torch.compile(model, mode="max-autotune" if runner == AUTOTUNED else None)
 
 
 def graphopt_report() -> dict[str, Any]:

@@ -23,6 +23,8 @@ struct Routine {
   int64_t updates = 0;  // the length of a put's index, which is not 0
   Merge merge = Merge::kSet;
   bool descending = false;
+  // Nothing reads the places of a sorted row from this one on.
+  int64_t needed = INT64_MAX;
 
   // Without the scratch memory.
   int num_buffers() const { return kind == Kind::kPut ? 3 : 2; }

@@ -53,6 +53,15 @@ def test_sizes_that_need_padding_may_change(recipe):
         assert 1e-3 < error(y, expected_y) < 0.06 and 1e-3 < error(dw, expected_dw) < 0.1
 
 
+def test_inductors_freezing_leaves_the_layers_their_names():
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 16))
+    x = torch.randn(1, 32)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        y = compiled(model, fp8="rowwise", fp8_skip="2", fp8_strict=True)(x)
+    assert [product.layer for product in converted()] == ["0"]
+    assert 1e-3 < (y - model(x)).norm() / y.norm() < 0.1
+
+
 def test_only_products_with_a_weight_are_converted():
     def function(x, weight):
         y = F.linear(x, weight)

@@ -2,11 +2,14 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <ranges>
+#include <set>
 
 #include "graphopt/runtime/verify.h"
 #include "ir/internal/core/dtypes.h"
 #include "kernels/internal/cpu/block_program.h"
 #include "kernels/internal/cpu/loops.h"
+#include "kernels/internal/cpu/product_loops.h"
 #include "kernels/internal/cpu/tables.h"
 #include "runtime/src/backends/backend.h"
 #include "tests/support/support.h"
@@ -22,11 +25,25 @@ std::vector<cpu::Isa> Isas() {
   return isas;
 }
 
-Tensor Converted(const Tensor& from, DType dtype, cpu::Isa isa) {
+// One primitive on every element, as a kernel does it with that instruction set.
+Tensor Applied(Primitive primitive, const Tensor& from, DType dtype, cpu::Isa isa) {
+  Kernel kernel{
+      .dims = {from.numel()},
+      .instrs = {{.primitive = Primitive::kLoad, .dtype = from.dtype(), .access = {0, {1}}},
+                 {.primitive = primitive, .dtype = dtype, .operands = {0, -1, -1}}},
+      .stores = {{1, {1, {1}}}},
+      .reductions = {},
+      .num_buffers = 2};
+  kernel.Analyze();
   Tensor to({dtype, {from.numel()}});
-  cpu::FindMapLoop(Primitive::kConvert, from.dtype(), dtype, isa)(
-      to.data(), {{{from.data(), cpu::kLoopStep * SizeBytes(from.dtype())}}}, from.numel());
+  const cpu::BlockProgram program(std::move(kernel), isa);
+  program.Run(std::array<void*, 2>{Tensor(from).data(), to.data()},
+              Tensor({DType::kU8, {program.ScratchBytes(1)}}).data(), 1);
   return to;
+}
+
+Tensor Converted(const Tensor& from, DType dtype, cpu::Isa isa) {
+  return Applied(Primitive::kConvert, from, dtype, isa);
 }
 
 // Element i has the low bits of i * step.
@@ -65,25 +82,117 @@ TEST(CpuLoops, NarrowAsTheReferenceDoesOnAndBesideEveryTie) {
   for (int64_t i = 0; i < count; ++i) bits[i] = i % kCodes << 16 | kLowHalves[i / kCodes];
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kE4M3FN, DType::kE5M2,
                             DType::kE4M3FNUZ, DType::kE5M2FNUZ}) {
-    const Tensor baseline = Converted(wide, dtype, cpu::Isa::kBaseline);
-    Tensor expected(baseline.type());
+    Tensor expected({dtype, {count}});
     const int size = SizeBytes(dtype);
     for (int64_t i = 0; i < count; ++i) {
       const uint32_t code = EncodeNarrowFloat(dtype, std::bit_cast<float>(bits[i]));
       std::memcpy(expected.data() + i * size, &code, size);
     }
-    ExpectSameBits(baseline, expected, Cat(dtype));
     for (const cpu::Isa isa : Isas())
-      EXPECT_EQ(std::memcmp(Converted(wide, dtype, isa).data(), baseline.data(), count * size), 0);
+      ExpectSameBits(Converted(wide, dtype, isa), expected, Cat(dtype));
   }
 }
 
-TEST(CpuLoops, WidenEveryHalfAlikeWithEveryInstructionSet) {
-  const Tensor halves = EveryCode(DType::kF16, {kCodes});
-  const Tensor baseline = Converted(halves, DType::kF32, cpu::Isa::kBaseline);
-  for (const cpu::Isa isa : Isas())
-    EXPECT_EQ(std::memcmp(Converted(halves, DType::kF32, isa).data(), baseline.data(), 4 * kCodes),
-              0);
+TEST(CpuLoops, WidenEveryCodeWithEveryInstructionSet) {
+  const Tensor codes = EveryCode(DType::kU16, {kCodes});
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kE4M3FN, DType::kE5M2}) {
+    const Tensor narrow = codes.As({dtype, {2 * kCodes / SizeBytes(dtype)}});
+    Tensor expected({DType::kF32, narrow.shape()});
+    for (int64_t i = 0; i < narrow.numel(); ++i) expected.SetFloat(i, narrow.GetFloat(i));
+    for (const cpu::Isa isa : Isas()) {
+      ExpectSameBits(Converted(narrow, DType::kF32, isa), expected, Cat(dtype));
+      Tensor for_products(expected.type());
+      cpu::FindProductLoops<float>(dtype, isa)
+          .widen(for_products.data(), narrow.data(), narrow.numel());
+      ExpectSameBits(for_products, expected, Cat(dtype, " in a product"));
+    }
+  }
+}
+
+// The arguments run through all exponents, with the infinities, NaNs and subnormal numbers.
+TEST(CpuLoops, GiveTheirOwnFunctionsWithinThreeLastPlaces) {
+  constexpr uint32_t kStep = 8191;
+  Tensor x({DType::kF32, {int64_t{UINT32_MAX} / kStep}});
+  for (uint32_t i = 0; i < x.numel(); ++i) reinterpret_cast<uint32_t*>(x.data())[i] = i * kStep;
+  for (int i = 0; const double special : {-0.0, 1.0 * INFINITY, -1.0 * INFINITY})
+    x.SetFloat(++i, special);
+  using Exact = double (*)(double);
+  for (const auto& [primitive, exact] : {std::pair<Primitive, Exact>(Primitive::kExp, std::exp),
+                                         {Primitive::kTanh, std::tanh},
+                                         {Primitive::kErf, std::erf}}) {
+    for (const cpu::Isa isa : Isas() | std::views::drop(1)) {
+      const Tensor y = Applied(primitive, x, DType::kF32, isa);
+      for (int64_t i = 0; i < x.numel(); ++i) {
+        const auto got = static_cast<float>(y.GetFloat(i));
+        const auto expected = static_cast<float>(exact(x.GetFloat(i)));
+        const int64_t places =
+            int64_t{std::bit_cast<int32_t>(got)} - std::bit_cast<int32_t>(expected);
+        ASSERT_TRUE(std::isnan(expected) ? std::isnan(got) : std::abs(places) <= 3)
+            << x.GetFloat(i) << " gives " << got << ", not " << expected;
+      }
+    }
+  }
+}
+
+// More values and operands than there are registers, in rows that end within a vector.
+TEST(CpuLoops, GiveThePlainLoopsBitsInEveryGeneratedOne) {
+  Graph graph = Parse(
+      R"(graph(a: f32[9, 83], b: f32[9, 83], h: f16[9, 1], i: i64[9, 83], j: i64[83], k: i8[9, 83], p: bf16[9, 83], m: bool[9, 83]) {
+    c = sub(mul(i, 3000000019), j)
+    return maximum(a, b), minimum(a, h), clamp(a, b, p), floor(a), ceil(b), round(p), trunc(a), sqrt(b), div(a, b),
+      neg(p), abs(a), le(a, b), ne(a, a), gt(p, h), where(m, p, neg(p)), where(lt(a, b), c, j), maximum(c, i), minimum(c, j),
+      ge(c, j), lt(c, i), eq(i, j), add(c, k), cast(c, i16), cast(k, f32), cast(a, i32), bitwise_xor(c, i),
+      bitwise_and(m, ge(a, 0)), cast(a, f16), cast(b, e5m2), add(a, m) })");
+  TensorMap inputs = RandomInputs(graph, 5);
+  inputs["p"] = EveryCode(DType::kBF16, {9, 83}, 128);
+  for (int64_t at = 0; at < 100; ++at) {
+    constexpr std::array kSpecial = {0.0, -0.0, 1.0 * NAN, 1.0 * INFINITY, -2.5, 1e-40, 3e9};
+    inputs["a"].SetFloat(at, kSpecial[at % 7]);
+    inputs["b"].SetFloat(at, kSpecial[at / 7 % 7]);
+    inputs["k"].SetInt(at, -at);
+  }
+  const Plan plan = Must(MakePlan(graph, *MakeCpuBackend(1)));
+  const auto run = [&](cpu::Isa isa) {
+    std::vector<Tensor> buffers;
+    buffers.reserve(plan.buffers.size());
+    for (const Buffer& buffer : plan.buffers)
+      buffers.push_back(buffer.input >= 0 ? inputs.at(graph.inputs()[buffer.input].name)
+                                          : Tensor({DType::kU8, {buffer.size_bytes}}));
+    for (const Step& step : plan.steps) {
+      std::vector<void*> addresses(step.buffers.size());
+      std::ranges::transform(step.buffers, addresses.begin(),
+                             [&](int buffer) { return buffers[buffer].data(); });
+      const cpu::BlockProgram program(std::get<Kernel>(step.work), isa);
+      program.Run(addresses, Tensor({DType::kU8, {program.ScratchBytes(1)}}).data(), 1);
+    }
+    return buffers;
+  };
+  const std::vector<Tensor> plain = run(cpu::Isa::kBaseline);
+  for (const cpu::Isa isa : Isas()) {
+    const std::vector<Tensor> got = run(isa);
+    for (const auto& [buffer, type] : plan.results)
+      ExpectSameBits(got[buffer].As(type), plain[buffer].As(type), Cat("buffer ", buffer));
+  }
+}
+
+TEST(CpuLoops, SortOnlyAsMuchAsATopKNeeds) {
+  Graph graph = Parse(R"(graph(x: f32[3, 1000]) {
+    a, i = topk(x, 5)
+    b, j = topk(x, 70, largest=False)
+    c, k = kthvalue(neg(x), 990)
+    return a, i, b, j, c, k })");
+  TensorMap inputs = RandomInputs(graph, 6);
+  for (int64_t i = 0; i < 1000; ++i) {
+    inputs["x"].SetFloat(i, static_cast<double>(i));
+    inputs["x"].SetFloat(1000 + i, i % 300 == 1 || i < 200 ? NAN : i % 4);
+  }
+  ExpectTheReferencesBits(graph, inputs);
+  std::multiset<int64_t> needed;
+  Must(Lower(graph, BuiltinRules()));
+  for (const Plan plan = Must(MakePlan(graph, *MakeCpuBackend(1))); const Step& step : plan.steps) {
+    if (const auto* routine = std::get_if<Routine>(&step.work)) needed.insert(routine->needed);
+  }
+  EXPECT_THAT(needed, ::testing::ElementsAre(5, 70, 990));
 }
 
 TEST(CpuLoops, TransposeAndStreamAtAnySizeAndAlignment) {
@@ -141,7 +250,7 @@ TEST(CpuLoops, LookUpWhatTheyWouldComputeForEveryArgument) {
     const auto run = [&](int64_t count, size_t num_tables) {
       Graph graph = Parse(Cat("graph(x: ", dtype, "[", count, "], y: ", dtype, "[", count, R"(]) {
         w = cast(x, f32)
-        return tanh(x), mul(cast(y, f32), add(erf(w), exp(neg(w)))), exp(mul(x, y)) })"));
+        return tanh(x), mul(cast(y, f32), add(erf(w), exp(neg(w)))), tanh(mul(x, y)) })"));
       const TensorMap inputs = {{"x", EveryCode(dtype, {count})},
                                 {"y", EveryCode(dtype, {count}, 77)}};
       TensorMap results = RunOn(Device::kCpu, graph, inputs);
@@ -177,43 +286,6 @@ TEST(CpuLoops, LookUpAnArgumentBeforeAStoreGoesOverIt) {
   program.Run(addresses, Tensor({DType::kU8, {program.ScratchBytes(1)}}).data(), 1);
   ExpectSameBits(inputs.at("x"), expected.at("output_0"), "t");
   ExpectSameBits(product, expected.at("output_1"), "product");
-}
-
-// Small integers, so that every order of a sum gives the same bits.
-TensorMap IntegerInputs(const Graph& graph) {
-  TensorMap inputs = RandomInputs(graph, 3);
-  for (auto& [name, tensor] : inputs) {
-    auto* values = reinterpret_cast<float*>(tensor.data());
-    for (float& value : std::span(values, tensor.numel())) value = std::round(3 * value) + 0.0F;
-  }
-  return inputs;
-}
-
-TEST(CpuLoops, MultiplyFewRowsByAWideMatrixInEveryLayout) {
-  const Graph graph = Parse(R"(graph(a: f32[9, 261], at: f32[261, 9], b: f32[261, 203],
-                                     bt: f32[203, 261], bias: f32[203]) {
-    return mm(a, b), linear(a, bt, bias), addmm(bias, permute(at, [1, 0]), b, alpha=2) })");
-  ExpectTheReferencesBits(graph, IntegerInputs(graph));
-}
-
-TEST(CpuLoops, ConvolveALargeBatchInParts) {
-  const Graph graph = Parse(R"(graph(x: f32[4, 2, 400, 400], w: f32[1, 2, 1, 1]) {
-    return conv2d(x, w) })");
-  auto executable =
-      Must(Executable::Compile(graph, BuiltinRules(), {.device = Device::kCpu, .threads = 1}));
-  TensorMap inputs = IntegerInputs(graph);
-  const auto* x = reinterpret_cast<const float*>(inputs.at("x").data());
-  constexpr int64_t kPixels = int64_t{400} * 400;
-  for (const float factor : {2.0F, 5.0F}) {
-    inputs["w"] = Tensor(inputs.at("w").type(), {1, factor});
-    Tensor expected({DType::kF32, {4 * kPixels}});
-    auto* sums = reinterpret_cast<float*>(expected.data());
-    for (int64_t i = 0; i < 4 * kPixels; ++i) {
-      const float* pixel = x + i / kPixels * kPixels + i;
-      sums[i] = pixel[0] + factor * pixel[kPixels];
-    }
-    ExpectSameBits(Must(executable.Run(inputs)).at("output_0"), expected, "conv");
-  }
 }
 
 }  // namespace

@@ -259,15 +259,12 @@ TEST_P(CoreOps, SayWhereAConvolutionIsNotTheLibrarys) {
                       "[4, 2, 3, 3]) { return graphopt.conv(x, w, [1, 1], [1, 1], [1, 1], 1) }"));
   };
   const PlanSummary plain = plan("f32");
-  ASSERT_EQ(plain.steps.size(), 1);
-  EXPECT_EQ(plain.steps[0].kind, "library");
-  EXPECT_EQ(plain.steps[0].fallback, "");
+  EXPECT_EQ(std::ranges::count(plain.steps, "library", &PlanSummary::Step::kind), 1);
+  EXPECT_THAT(Fallbacks(plain), ElementsAre());
   EXPECT_THAT(Fallbacks(plan("i32")),
               ElementsAre(HasSubstr("a convolution of i32 is a product of its windows: ")));
   if (GetParam() != Device::kCpu) return;
-  EXPECT_THAT(
-      Fallbacks(plan("bf16")),
-      ElementsAre("a convolution of bf16 is done in f32: the CPU's library convolves only f32"));
+  EXPECT_THAT(Fallbacks(plan("bf16")), ElementsAre());
 }
 
 INSTANTIATE_TEST_SUITE_P(On, CoreOps, EveryBackend(), DeviceName);

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
-#include "runtime/src/backends/cpu/cpu_convolution.h"
 #include "runtime/src/backends/cuda/dnn_attention.h"
 #include "runtime/src/backends/emulator/device.h"
 #include "tests/support/run_support.h"
@@ -216,38 +215,6 @@ TEST_F(StandIn, ConvolvesInTf32OnlyIfItMay) {
   EXPECT_LT(error(false), 1e-5);
   EXPECT_GT(error(true), 1e-4);
   EXPECT_LT(error(true), 1e-2);
-}
-
-TEST(CpuConvolutions, ShareOneCopyOfAWeightAmongSizes) {
-  const Graph graph =
-      Parse(R"(graph(w: f32[32, 32, 3, 3], small: f32[1, 32, 3, 3], large: f32[2, 32, 20, 20]) {
-    return graphopt.conv(small, w, [1, 1], [1, 1], [1, 1], 1), graphopt.conv(large, w, [1, 1], [1, 1], [1, 1], 1) })");
-  TensorMap inputs = RandomInputs(graph, 1);
-  TensorMap results = RunOn(Device::kReference, graph, inputs);
-  KeptWeights kept;
-  std::vector<std::shared_ptr<CpuConvolution>> plans;
-  for (const char* name : {"small", "large"}) {
-    const Ints& shape = inputs.at(name).shape();
-    const Convolution problem{.shapes = {shape, inputs.at("w").shape(), shape},
-                              .stride = {1, 1},
-                              .padding = {1, 1},
-                              .dilation = {1, 1},
-                              .constant_weight = true};
-    Must(plans.emplace_back(Must(CpuConvolution::Choose(problem, 1)))->Compile());
-  }
-  for (const int i : {0, 1, 0, 1}) {
-    const Tensor& expected = results.at(Cat("output_", i));
-    Tensor result(expected.type());
-    Tensor scratch({DType::kU8, {plans[i]->cost().scratch_bytes}});
-    Must(plans[i]->Run(std::array<void*, 4>{inputs.at(i == 0 ? "small" : "large").data(),
-                                            inputs.at("w").data(), result.data(), scratch.data()},
-                       kept));
-    EXPECT_LT(RelativeError(result, expected), 1e-5);
-  }
-  ASSERT_EQ(kept.size(), 1);
-  EXPECT_EQ(kept.begin()->second.use_count(), 2);
-  plans.clear();
-  EXPECT_TRUE(kept.begin()->second.expired());
 }
 
 }  // namespace

@@ -185,7 +185,7 @@ TEST(MemoryOrdersPass, KeepsTheMeaningOfRandomGraphs) {
     }
     Graph lowered = Must(Lowered(graph, BuiltinRules(), Device::kCpu));
     const std::string before = PrintGraph(lowered);
-    Must(CarryMemoryOrders(lowered));
+    Must(CarryMemoryOrders(lowered, false));
     Must(Verify(lowered));
     changed += PrintGraph(lowered) != before ? 1 : 0;
     const TensorMap got = RunOn(Device::kCpu, graph, inputs);

@@ -1,4 +1,4 @@
-// oneDNN needs every thread that it was promised, and a caller's parallel region leaves it one.
+// A caller's parallel region leaves a plan one thread, whatever it was planned for.
 #include <omp.h>
 
 #include "tests/support/support.h"

@@ -117,23 +117,26 @@ TEST(Plan, ReducesEachProductBeforeItMakesTheNext) {
 }
 
 TEST(Plan, KeepsTemporariesInTheResultAndOverEachOther) {
-  const Graph graph = Parse(R"(graph(x: f32[512, 2], w: f32[2, 512]) {
+  const Graph graph = Parse(R"(graph(x: f32[2048, 2], w: f32[2, 2048]) {
     narrow = mm(tanh(mm(x, w)), t(w))
     return mm(narrow, w) })");
   for (const Device device : {Device::kCpu, Device::kCudaEmu}) {
-    EXPECT_LT(Must(DescribePlan(graph, BuiltinRules(), {.device = device})).peak_bytes,
-              1.1 * 512 * 512 * 4);
+    EXPECT_LT(
+        Must(DescribePlan(graph, BuiltinRules(), {.device = device, .threads = 1})).peak_bytes,
+        1.1 * 2048 * 2048 * 4);
   }
-  ExpectLikeReference(Device::kCpu, graph);
+  ExpectLikeReference(Device::kCpu, Parse(R"(graph(x: f32[512, 2], w: f32[2, 512]) {
+    return mm(mm(tanh(mm(x, w)), t(w)), w) })"));
 }
 
 TEST(Plan, HoldsTiedWeightsOnce) {
-  Graph graph = Parse(R"(graph(a: f32[64, 64] = parameter("a"), b: f32[64, 64] = parameter("b"),
-                               x: f32[1, 64]) { return mm(mm(x, a), b) })");
-  const Tensor weight({DType::kF32, {64, 64}});
+  Graph graph = Parse(R"(graph(a: f32[256, 256] = parameter("a"), b: f32[256, 256] = parameter("b"),
+                               x: f32[1, 256]) { return mm(mm(x, a), b) })");
+  const Tensor weight({DType::kF32, {256, 256}});
   for (const int input : {0, 1}) Must(graph.SetData(input, weight));
-  EXPECT_LT(Must(DescribePlan(graph, BuiltinRules(), {.device = Device::kCpu})).peak_bytes,
-            1.1 * 64 * 64 * 4);
+  EXPECT_LT(
+      Must(DescribePlan(graph, BuiltinRules(), {.device = Device::kCpu, .threads = 1})).peak_bytes,
+      1.1 * 256 * 256 * 4);
 }
 
 TEST(Plan, UpdatesAStateInPlaceOnlyElementByElement) {

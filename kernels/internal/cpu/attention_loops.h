@@ -1,5 +1,4 @@
-// The vector loops of which the CPU's attention is made. Each runs on one thread, on tiles that are
-// in the cache, so that none packs its operands or allocates.
+// The loops between the products of the CPU's attention. Each runs on one thread, within the cache.
 #pragma once
 
 #include <cstdint>
@@ -7,24 +6,6 @@
 #include "kernels/internal/cpu/loops.h"
 
 namespace graphopt::cpu {
-
-// Rows are padded to a multiple of this, and so is every `count` below.
-inline constexpr int64_t kTileStep = 16;
-
-// result[m, n] = a[m, k] @ b[k, n], plus the old result if it `accumulates`.
-template <typename Real>
-struct TileProduct {
-  int64_t m;
-  int64_t n;
-  int64_t k;
-  const Real* a;
-  Grid a_grid;
-  const Real* b;
-  int64_t b_stride;
-  Real* result;
-  int64_t result_stride;
-  bool accumulates;
-};
 
 struct Columns {
   int64_t first;
@@ -39,14 +20,9 @@ struct Draws {
   int64_t bound;  // below which a weight is kept
 };
 
-// `Real` is float or double.
+// `Real` is float or double. Every `count` is a multiple of kLoopStep.
 template <typename Real>
 struct AttentionLoops {
-  // `n` is a multiple of kTileStep.
-  void (*multiply)(const TileProduct<Real>& product);
-  // For few rows, with b as [n, k]. `k` is a multiple of kTileStep, and the rows of a are dense.
-  void (*multiply_by_rows)(const TileProduct<Real>& product);
-
   // Writes 0 for true and -inf for false. This takes any count.
   void (*bias_of_flags)(Real* bias, const uint8_t* flags, int64_t count);
   // Widens `columns`, by whole steps, until only -inf lies outside them.

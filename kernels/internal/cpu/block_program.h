@@ -1,4 +1,4 @@
-// Runs a kernel on the CPU, a block at a time: one vector loop after another, inside the cache.
+// Runs a kernel on the CPU, a block at a time: a few vector loops in turn, inside the cache.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -37,9 +38,18 @@ class BlockProgram {
   // After all items, if PartialBytes() is not 0: does that share of what is left of the reductions.
   void Finish(std::span<void* const> buffers, std::byte* partials, std::byte* own, int share,
               int shares) const;
+  // Some of the points of a kRow kernel without reductions. `given` holds those of its last buffer,
+  // in rows that are padded to kLoopStep.
+  void RunArea(std::span<void* const> buffers, std::byte* own, const Block& area,
+               const Operand& given) const;
+  // Where its first store goes for that area, or for the first part of it.
+  Stripes Stored(std::span<void* const> buffers, const Block& area) const;
 
  private:
   friend class Worker;
+
+  // So many results of a reduction are finished at a time.
+  static constexpr int64_t kBatch = 64;
 
   struct Extent {
     int64_t rows = 1;
@@ -57,30 +67,34 @@ class BlockProgram {
     CopyLoop write = nullptr;
     int value = -1;  // that a store takes
   };
-  // Makes a value in a register. Values are numbered as instructions. A row's value is held once
-  // for each row of the block; Spread() numbers its copy with one for each element.
+  // Values are numbered as instructions. A row's value is held once for each row of the block, and
+  // Spread() numbers its copy as uniform rows.
+  struct Result {
+    int value;
+    int size;  // of an element
+    int target = -1;
+    int store = -1;  // whose memory it takes in place of that register, if it can
+  };
   struct Step {
     enum class Kind : uint8_t {
-      kMap,
+      kLoop,
+      kTake,
+      kLookup,
       kLoad,
       kConstant,
       kIndex,
-      kTake,
-      kLookup,
       kReduced,
-      kBlockMax,
       kSpread
     };
 
     Kind kind;
-    int value;
-    int size;  // of an element
-    CopyLoop copy;
-    Selection selection = {};
-    const std::byte* table = nullptr;
-    int target = -1;
-    // What it reads, or else a store whose memory it writes in place of a register if it can.
-    int port = -1;
+    std::vector<Result> results;
+    std::vector<int> operands = {};
+    CopyLoop copy = nullptr;
+    MapLoop loop = nullptr;
+    std::shared_ptr<const void> code = {};  // of a generated loop
+    int port = -1;                          // that it reads
+    bool prefetches = false;
   };
   struct Pass {
     std::vector<Step> per_row;
@@ -109,18 +123,21 @@ class BlockProgram {
   int AddPort(const Access& access, DType dtype);
   void PlanStores();
   void PlanReducers();
+  void PlanLoads();
   void PlanSteps();
   Step PlainStep(int instr);
-  void PlanElementSteps(int number);
-  int Spread(int instr);
+  std::vector<Step> StepsFor(std::vector<int> instrs, std::vector<bool>& wanted, bool prefetches);
+  void PlanElementSteps(int number, std::vector<bool>& wanted);
+  int Spread(int instr) const;
   void AssignRegisters(Pass& pass, int first);
-  void PlanPanelsAndPrefetches();
 
   int64_t RegisterBytes() const;
   int64_t ColumnBytes() const;
-  int64_t PanelStride(const Port& port) const { return panel_.columns + kLineBytes / port.size; }
-  // A worker finishes its rows once it has kLoopStep of them, and a block may overshoot that.
-  int64_t WindowRows() const { return std::min(item_.rows, kLoopStep + block_.rows); }
+  int64_t PanelStride(const Port& port) const {
+    return RoundUp(panel_.columns, kLoopStep) + kLineBytes / port.size;
+  }
+  // A worker finishes its rows once it has kBatch of them, and a block may overshoot that.
+  int64_t WindowRows() const { return std::min(item_.rows, kBatch + block_.rows); }
   int64_t WindowBytes() const;
 
   Kernel kernel_;
@@ -130,19 +147,20 @@ class BlockProgram {
   Extent panel_;  // what is transposed at a time, or else the same as an item
   Extent item_;   // what one thread takes at a time
   Extent items_;  // how many of those there are
-  // If not 0, blocks of one row end at its multiples, where a broadcast operand changes.
-  int64_t line_ = 0;
-  int num_registers_ = 1;  // the first is a spare
+  // Blocks end at the multiples of these that are not 0, where an access may jump.
+  Extent line_ = {0, 0};
   std::map<int, Table> tables_;
+  IndexLoop indices_;
+  int num_registers_ = 1;  // the first is a spare
+  int64_t most_operands_ = 0;
   std::vector<Port> ports_;
   std::vector<int> port_of_;  // by instruction
   std::vector<int> panel_loads_;
   std::vector<int> panel_stores_;
-  std::vector<int> prefetched_;
+  std::vector<int> prefetched_;  // instructions
   int64_t panel_bytes_ = 0;
   std::vector<Step> per_kernel_;
   std::vector<Pass> passes_;
-  std::vector<bool> is_spread_;  // by instruction
   std::vector<Reducer> reducers_;
   int64_t num_partials_ = 0;
 };

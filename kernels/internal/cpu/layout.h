@@ -10,7 +10,7 @@
 
 namespace graphopt::cpu {
 
-// A rectangle of a kernel's points. A register holds one row by row, without gaps.
+// A rectangle of a kernel's points.
 struct Block {
   int64_t row;
   int64_t column;
@@ -92,18 +92,9 @@ class Layout {
   int64_t end_ = 0;
 };
 
-// Whether the piece is the whole block, and lies in memory just as it would in a register.
-inline bool IsDense(const Piece& piece, const Block& block) {
-  return piece.part.size() == block.size() &&
-         (block.columns == 1 || piece.grid.column_stride == 1) &&
-         (block.rows == 1 || piece.grid.row_stride == block.columns);
-}
-
-// Whether the piece is the whole block, and one element in memory.
-inline bool IsUniform(const Piece& piece, const Block& block) {
-  return piece.part.size() == block.size() &&
-         (block.columns == 1 || piece.grid.column_stride == 0) &&
-         (block.rows == 1 || piece.grid.row_stride == 0);
+// Whether the piece is the whole block, with each row dense.
+inline bool HasDenseRows(const Piece& piece, const Block& block) {
+  return piece.part.size() == block.size() && piece.grid.column_stride == 1;
 }
 
 }  // namespace graphopt::cpu

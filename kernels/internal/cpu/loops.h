@@ -1,49 +1,40 @@
 // One vector loop for each primitive, compiled for several instruction sets.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "kernels/internal/kernel.h"
 
 namespace graphopt::cpu {
 
-// Every set gives the same bits, except in the C library's transcendental functions.
+// Every set gives the same bits in a kernel, except in transcendental functions and NaNs' payloads.
 enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
 Isa BestIsa();
 
 // Loops have no scalar tail, so that an element's result does not depend on its place.
-inline constexpr int64_t kLoopStep = 64;
+inline constexpr int64_t kLoopStep = 16;
 inline constexpr int64_t kLineBytes = 64;
 
-// Runs of kLoopStep elements, `step` bytes apart. A step of 0 makes it uniform: one number,
-// repeated for one run.
+// Rows of elements. A uniform row is one number, repeated kLoopStep times.
 struct Operand {
-  const std::byte* data = nullptr;
-  int64_t step = 0;
+  std::byte* data = nullptr;
+  int64_t row_step = 0;  // in bytes
+  bool uniform = false;
 };
-inline constexpr int kMaxOperands = 4;
-using Operands = std::array<Operand, kMaxOperands>;
 
-// `count` is a multiple of kLoopStep. `out` is one of the operands, or overlaps none.
-using MapLoop = void (*)(void* out, const Operands& in, int64_t count);
+// The first operand is the result, which is one of the others or overlaps none. The loop may change
+// the array. `columns` is a multiple of kLoopStep, and neither count is 0.
+using MapLoop = void (*)(Operand* operands, int64_t rows, int64_t columns);
 // `operand` is the type of the last operand. After its index, a take has its buffer and a pointer
 // to its last index.
 MapLoop FindMapLoop(Primitive primitive, DType operand, DType result, Isa isa);
 // Its operands are 16-bit codes, and a table with a result for each.
 MapLoop FindLookupLoop(DType result);
-
-// A loop, and the instructions that it reads. Those that it lacks are -1.
-struct Selection {
-  MapLoop loop = nullptr;
-  std::array<int, kMaxOperands> operands = {-1, -1, -1, -1};
-};
-// One loop for `root` and some instructions beneath it, with the same bits as their own loops give,
-// NaN payloads aside. `uses` are by instruction, and 0 keeps one out. The loop is null if none
-// fits.
-Selection FindFusedLoop(const Kernel& kernel, int root, std::span<const int> uses, Isa isa);
+// Writes first + row * row_stride + column * column_stride. It takes any counts.
+using IndexLoop = void (*)(Operand result, int64_t first, int64_t row_stride, int64_t column_stride,
+                           int64_t rows, int64_t columns);
+IndexLoop FindIndexLoop(Isa isa);
 
 // A reduction of some elements. Floats accumulate in f64.
 struct Partial {
@@ -52,11 +43,25 @@ struct Partial {
   double squares = 0;
 };
 
+// Dense rows of any length above zero.
+struct Rows {
+  const std::byte* data;
+  int64_t step;  // in bytes
+  int64_t rows;
+  int64_t columns;
+
+  template <typename T>
+  [[gnu::always_inline]] const T* Row(int64_t row) const {
+    return reinterpret_cast<const T*>(data + row * step);
+  }
+};
+
 struct ReduceLoops {
-  // These two take any count above zero.
-  Partial (*reduce)(const void* elements, int64_t count);
-  // Adds one row to a separate reduction for each column, which have seen `rows` rows so far.
-  void (*add_row)(void* values, double* squares, int64_t rows, const void* elements, int64_t count);
+  // These two merge into one result, and into one for each row.
+  void (*add_all)(Partial& into, const Rows& elements);
+  void (*add_rows)(Partial* into, const Rows& elements);
+  // Each column has its own result, of `seen` rows so far. Rows are padded to kLoopStep.
+  void (*add_columns)(void* values, double* squares, int64_t seen, const Rows& elements);
   void (*merge)(Partial& into, const Partial& other);
   // Writes one result, in the type of the elements.
   void (*finish)(const Partial& partial, int result, double correction, void* out);
@@ -65,9 +70,16 @@ ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa);
 // For the greatest absolute value of f32, bf16 or f16 elements. The result is an f32.
 ReduceLoops FindAmaxLoops(DType dtype, Isa isa);
 
-// For kMaxAcross and kMaxDown, on dense rows of at most kLoopStep columns.
-using BlockMaxLoop = void (*)(void* out, const void* elements, int64_t rows, int64_t columns);
-BlockMaxLoop FindBlockMaxLoop(Primitive primitive, Isa isa);
+// For kMaxAcross and kMaxDown. Its operand is not uniform.
+MapLoop FindBlockMaxLoop(Primitive primitive, Isa isa);
+
+// Some rows of bytes to fetch into the cache.
+struct Stripes {
+  const std::byte* data = nullptr;
+  int64_t rows = 0;
+  int64_t size_bytes = 0;  // of each
+  int64_t step = 0;
+};
 
 // Strides are in elements.
 struct Grid {
@@ -76,8 +88,8 @@ struct Grid {
 };
 using CopyLoop = void (*)(void* to, Grid to_grid, const void* from, Grid from_grid, int64_t rows,
                           int64_t columns);
-// A streaming copy writes whole cache lines straight to memory, without reading them first. Other
-// threads may read them only after FinishStreaming().
+// Neither count is 0. A streaming copy writes whole cache lines straight to memory, without reading
+// them first. Other threads may read them only after FinishStreaming().
 CopyLoop FindCopyLoop(DType dtype, Isa isa, bool streaming = false);
 void FinishStreaming();
 

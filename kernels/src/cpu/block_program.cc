@@ -5,11 +5,15 @@
 #include <ranges>
 #include <utility>
 
+#include "kernels/internal/cpu/fused_loops.h"
+
 namespace graphopt::cpu {
 namespace {
 
-// Half a dozen f32 registers of this many elements fit the L1 cache.
-constexpr int64_t kBlockElements = 1024;
+// A few f32 registers of this many elements fit the L1 cache.
+constexpr int64_t kBlockElements = 2048;
+// A block with at least four rows loads and stores the totals of its columns less often.
+constexpr int64_t kReducedColumns = 512;
 // A transposed access then moves whole cache lines even of one-byte elements.
 constexpr int64_t kPanelRows = 64;
 // Long enough for the other accesses to stream, with a panel still a small part of the L2 cache.
@@ -52,21 +56,31 @@ bool MayGoOverALoad(const Kernel& kernel, const Store& store, const std::vector<
   return false;
 }
 
+// Along one dim, every access has one stride, and what it broadcasts is a row's value.
+Kernel ByRows(Kernel kernel) {
+  if (kernel.schedule == Kernel::Schedule::kFlat && kernel.dims.size() > 1) {
+    kernel.schedule = Kernel::Schedule::kRow;
+    kernel.num_row_dims = static_cast<int>(kernel.dims.size()) - 1;
+    kernel.Analyze();
+  }
+  return kernel;
+}
+
 }  // namespace
 
 BlockProgram::BlockProgram(Kernel kernel, Isa isa)
-    : kernel_(std::move(kernel)),
+    : kernel_(ByRows(std::move(kernel))),
       isa_(isa),
       whole_{kernel_.rows(), kernel_.columns()},
       tables_(MakeTables(kernel_, isa)),
+      indices_(FindIndexLoop(isa)),
       port_of_(kernel_.instrs.size(), -1),
-      passes_(kernel_.num_passes),
-      is_spread_(kernel_.instrs.size()) {
+      passes_(kernel_.num_passes) {
   CutIntoBlocks();
   PlanStores();
   PlanReducers();
+  PlanLoads();
   PlanSteps();
-  PlanPanelsAndPrefetches();
 }
 
 void BlockProgram::CutIntoBlocks() {
@@ -78,14 +92,19 @@ void BlockProgram::CutIntoBlocks() {
   for (const Store& store : kernel_.stores) note(store.access, kernel_.instrs[store.value].dtype);
 
   const bool is_tile = kernel_.schedule == Kernel::Schedule::kTile;
-  const int64_t widest = transposed_size > 0 ? kPanelRowBytes / transposed_size : kBlockElements;
-  block_.columns = std::min({whole_.columns, widest, kBlockElements});
-  block_.rows = kBlockElements / block_.columns;
+  const int64_t widest =
+      std::min(transposed_size > 0 ? kPanelRowBytes / transposed_size : kBlockElements,
+               is_tile && kernel_.ReducesColumns() ? kReducedColumns : kBlockElements);
+  block_.columns = std::min(whole_.columns, widest);
+  block_.rows = kBlockElements / RoundUp(block_.columns, kLoopStep);
   if (std::ranges::any_of(kernel_.instrs, &Instr::IsBlockMax))
-    block_ = {kBlockSide, std::min(whole_.columns, kLoopStep)};
+    block_ = {kBlockSide, std::min(whole_.columns, kBlockElements / kBlockSide)};
   block_.rows = std::min(block_.rows, whole_.rows);
-  if (block_.rows == 1 && !is_tile && kernel_.dims.back() >= kLeastLine)
-    line_ = kernel_.dims.back();
+  if (!is_tile && !kernel_.ReducesColumns() && kernel_.dims.back() >= kLeastLine)
+    line_.columns = kernel_.dims.back();
+  if (!is_tile && kernel_.num_row_dims > 1 &&
+      kernel_.dims[kernel_.num_row_dims - 1] * block_.columns >= kLeastLine)
+    line_.rows = kernel_.dims[kernel_.num_row_dims - 1];
 
   const int64_t elements =
       std::clamp(RoundUp(whole_.rows * whole_.columns / kItemsWanted, kBlockElements),
@@ -111,10 +130,9 @@ int BlockProgram::AddPort(const Access& access, DType dtype) {
 }
 
 // The value that element steps read for an instruction.
-int BlockProgram::Spread(int instr) {
-  if (instr < 0 || kernel_.instrs[instr].scope != Scope::kRow) return instr;
-  is_spread_[instr] = true;
-  return static_cast<int>(kernel_.instrs.size()) + instr;
+int BlockProgram::Spread(int instr) const {
+  return instr +
+         (kernel_.instrs[instr].scope == Scope::kRow ? static_cast<int>(kernel_.instrs.size()) : 0);
 }
 
 // A store's port has the store's own number.
@@ -179,131 +197,18 @@ void BlockProgram::PlanReducers() {
   }
 }
 
-BlockProgram::Step BlockProgram::PlainStep(int index) {
-  using enum Step::Kind;
-  const Instr& instr = kernel_.instrs[index];
-  Step step{kMap, index, SizeBytes(instr.dtype), FindCopyLoop(instr.dtype, isa_)};
-  std::ranges::copy(instr.operands, step.selection.operands.begin());
-  switch (instr.primitive) {
-    case Primitive::kLoad: step.kind = kLoad; break;
-    case Primitive::kConstant: step.kind = kConstant; break;
-    case Primitive::kIndex: step.kind = kIndex; break;
-    case Primitive::kTake: step.kind = kTake; break;
-    case Primitive::kReduced: step.kind = kReduced; break;
-    default: step.kind = instr.IsBlockMax() ? kBlockMax : kMap;
-  }
-  if (step.kind == kLoad || step.kind == kIndex) {
-    if (port_of_[index] < 0) port_of_[index] = AddPort(instr.access, instr.dtype);
-    step.port = port_of_[index];
-  } else if (step.kind == kMap || step.kind == kTake) {
-    const int last = *std::ranges::find_if(std::views::reverse(instr.operands).begin(),
-                                           instr.operands.rend(), [](int one) { return one >= 0; });
-    step.selection.loop =
-        FindMapLoop(instr.primitive, kernel_.instrs[last].dtype, instr.dtype, isa_);
-  }
-  return step;
-}
-
-// From the last instruction back, each that is still needed takes the largest loop that ends in it.
-void BlockProgram::PlanElementSteps(int number) {
-  Pass& pass = passes_[number];
-  const std::vector<int> instrs = kernel_.ElementInstrs(number);
-  std::vector<int> uses(2 * kernel_.instrs.size());
-  for (const int store : pass.stores) ++uses[ports_[store].value];
-  for (const int reduction : pass.reductions) ++uses[reducers_[reduction].value];
-  std::vector<bool> needed(uses.begin(), uses.end());
-  for (const int i : instrs) {
-    for (const int operand : kernel_.instrs[i].operands) {
-      if (operand >= 0) ++uses[operand];
-    }
-  }
-  for (const auto& [value, table] : tables_) uses[value] = 0;
-  // So far, by later steps and reducers.
-  std::vector<bool> read(uses.size());
-  for (const int reduction : pass.reductions) read[reducers_[reduction].value] = true;
-  for (const int i : std::views::reverse(instrs)) {
-    if (!needed[i]) continue;
-    Step step = PlainStep(i);
-    if (const auto table = tables_.find(i); table != tables_.end()) {
-      step.kind = Step::Kind::kLookup;
-      step.selection = {FindLookupLoop(kernel_.instrs[i].dtype),
-                        {table->second.argument, -1, -1, -1}};
-      step.table = table->second.results.data();
-    } else if (const Selection fused = FindFusedLoop(kernel_, i, uses, isa_); fused.loop) {
-      step.selection = fused;
-    }
-    for (const int store : pass.stores) {
-      if (step.selection.loop && ports_[store].value == i &&
-          !MayGoOverALoad(kernel_, kernel_.stores[store], read))
-        step.port = store;
-    }
-    for (int& operand : step.selection.operands) {
-      operand = Spread(operand);
-      if (operand >= 0) needed[operand] = read[operand] = true;
-    }
-    pass.per_element.push_back(step);
-  }
-  std::ranges::reverse(pass.per_element);
-}
-
-void BlockProgram::PlanSteps() {
-  for (int i = 0; i < kernel_.num_passes; ++i) PlanElementSteps(i);
-  const auto count = static_cast<int>(kernel_.instrs.size());
-  for (int i = 0; i < count; ++i) {
-    const Instr& instr = kernel_.instrs[i];
-    if (instr.scope == Scope::kElement) continue;
-    Pass& pass = passes_[instr.pass];
-    Step step = PlainStep(i);
-    step.target = num_registers_++;
-    (instr.scope == Scope::kKernel ? per_kernel_ : pass.per_row).push_back(step);
-    if (is_spread_[i]) {
-      pass.spreads.push_back({.kind = Step::Kind::kSpread,
-                              .value = count + i,
-                              .size = step.size,
-                              .copy = step.copy,
-                              .selection = {nullptr, {i, -1, -1, -1}},
-                              .target = num_registers_++});
-    }
-  }
-  const int lasting = num_registers_;
-  for (Pass& pass : passes_) AssignRegisters(pass, lasting);
-}
-
-// Reuses the register that was freed last, which is still in the cache.
-void BlockProgram::AssignRegisters(Pass& pass, int first) {
-  std::vector<int> uses_left(2 * kernel_.instrs.size());
-  for (const int store : pass.stores) ++uses_left[ports_[store].value];
-  for (const int reduction : pass.reductions) ++uses_left[reducers_[reduction].value];
-  for (const Step& step : pass.per_element) {
-    for (const int operand : step.selection.operands) {
-      if (operand >= 0) ++uses_left[operand];
-    }
-  }
-  std::vector<int> held(uses_left.size(), -1);
-  std::vector<int> free;
-  int next = first;
-  for (Step& step : pass.per_element) {
-    if (free.empty()) free.push_back(next++);
-    held[step.value] = step.target = free.back();
-    free.pop_back();
-    for (const int operand : step.selection.operands) {
-      if (operand >= 0 && --uses_left[operand] == 0 && held[operand] >= 0)
-        free.push_back(held[operand]);
-    }
-  }
-  num_registers_ = std::max(num_registers_, next);
-}
-
-void BlockProgram::PlanPanelsAndPrefetches() {
+void BlockProgram::PlanLoads() {
   for (int i = 0; i < std::ssize(port_of_); ++i) {
     const Instr& instr = kernel_.instrs[i];
-    if (port_of_[i] < 0 || instr.primitive != Primitive::kLoad) continue;
+    if (instr.primitive != Primitive::kLoad && instr.primitive != Primitive::kIndex) continue;
+    port_of_[i] = AddPort(instr.access, instr.dtype);
+    if (instr.primitive == Primitive::kIndex) continue;
     if (kernel_.IsTransposed(instr.access)) {
       panel_loads_.push_back(port_of_[i]);
     } else if (instr.access.strides.back() == 1 &&
                (kernel_.num_passes == 1 || kernel_.columns() <= kLongestPrefetchedRow) &&
                kernel_.Footprint(instr.access, instr.dtype) >= kLeastPrefetchedBytes) {
-      prefetched_.push_back(port_of_[i]);
+      prefetched_.push_back(i);
     }
   }
   for (const std::vector<int>* list : {&panel_loads_, &panel_stores_}) {
@@ -315,9 +220,189 @@ void BlockProgram::PlanPanelsAndPrefetches() {
   }
 }
 
-// The extra cache line keeps registers out of each other's cache sets.
+BlockProgram::Step BlockProgram::PlainStep(int index) {
+  using enum Step::Kind;
+  const Instr& instr = kernel_.instrs[index];
+  Step step{.kind = kLoop,
+            .results = {{index, SizeBytes(instr.dtype)}},
+            .copy = FindCopyLoop(instr.dtype, isa_),
+            .port = port_of_[index]};
+  if (tables_.contains(index))
+    return {kLookup,
+            step.results,
+            {tables_.at(index).argument},
+            step.copy,
+            FindLookupLoop(instr.dtype)};
+  switch (instr.primitive) {
+    case Primitive::kLoad: step.kind = kLoad; break;
+    case Primitive::kConstant: step.kind = kConstant; break;
+    case Primitive::kIndex: step.kind = kIndex; break;
+    case Primitive::kTake: step.kind = kTake; break;
+    case Primitive::kReduced: step.kind = kReduced; break;
+    default: break;
+  }
+  for (const int operand : instr.operands) {
+    if (operand >= 0) step.operands.push_back(operand);
+  }
+  if (!step.operands.empty()) {
+    step.loop = instr.IsBlockMax()
+                    ? FindBlockMaxLoop(instr.primitive, isa_)
+                    : FindMapLoop(instr.primitive, kernel_.instrs[step.operands.back()].dtype,
+                                  instr.dtype, isa_);
+  }
+  return step;
+}
+
+// Computes the `wanted` values among some instructions of one scope, and adds what that reads to
+// them. Each stage is some plain steps, and then one generated loop for all that is ready.
+std::vector<BlockProgram::Step> BlockProgram::StepsFor(std::vector<int> instrs,
+                                                       std::vector<bool>& wanted, bool prefetches) {
+  std::vector<bool> fuses(kernel_.instrs.size());
+  std::vector<int> stages(kernel_.instrs.size());
+  const auto operands_of = [&](int i) {
+    if (tables_.contains(i)) return std::array{tables_.at(i).argument, -1, -1};
+    return fuses[i] ? FusedOperands(kernel_, i) : kernel_.instrs[i].operands;
+  };
+  for (const int i : instrs) {
+    fuses[i] = !tables_.contains(i) && CanFuse(kernel_, i, isa_);
+    for (const int operand : operands_of(i)) {
+      if (operand >= 0)
+        stages[i] = std::max(stages[i], stages[operand] + (fuses[operand] != fuses[i] ? 1 : 0));
+    }
+    if (stages[i] == 0 && fuses[i]) stages[i] = 1;
+  }
+  std::ranges::stable_sort(instrs, {}, [&](int i) { return stages[i]; });
+
+  std::vector<Step> steps;
+  for (auto next = instrs.rbegin(); next != instrs.rend();) {
+    const int last = *next;
+    Step step = fuses[last] ? Step{Step::Kind::kLoop, {}} : PlainStep(last);
+    if (fuses[last]) {
+      std::vector<bool> needed = wanted;
+      std::vector<int> members;
+      std::vector<int> results;
+      for (; next != instrs.rend() && stages[*next] == stages[last]; ++next) {
+        if (!needed[*next]) continue;
+        members.push_back(*next);
+        if (wanted[*next]) results.push_back(*next);
+        for (const int operand : operands_of(*next)) {
+          if (operand >= 0) needed[operand] = true;
+        }
+      }
+      if (members.empty()) continue;
+      std::ranges::reverse(members);
+      step.prefetches = std::exchange(prefetches, false);
+      std::vector<DType> prefetched;
+      for (const int load : step.prefetches ? prefetched_ : std::vector<int>{})
+        prefetched.push_back(kernel_.instrs[load].dtype);
+      FusedLoop fused = FuseLoop(kernel_, members, results, prefetched, isa_);
+      for (const int result : results)
+        step.results.push_back({result, SizeBytes(kernel_.instrs[result].dtype)});
+      step.operands = std::move(fused.operands);
+      step.loop = fused.loop;
+      step.code = std::move(fused.code);
+    } else if (!wanted[*next++]) {
+      continue;
+    }
+    for (int& operand : step.operands) {
+      if (kernel_.instrs[last].scope == Scope::kElement) operand = Spread(operand);
+      wanted[operand] = true;
+    }
+    most_operands_ =
+        std::max<int64_t>(most_operands_, std::ssize(step.results) + std::ssize(step.operands) + 2);
+    steps.push_back(std::move(step));
+  }
+  std::ranges::reverse(steps);
+  return steps;
+}
+
+void BlockProgram::PlanElementSteps(int number, std::vector<bool>& wanted) {
+  Pass& pass = passes_[number];
+  std::vector<bool> read(wanted.size());
+  for (const int reduction : pass.reductions) read[reducers_[reduction].value] = true;
+  std::vector<bool> own = read;
+  for (const int store : pass.stores) own[ports_[store].value] = true;
+  pass.per_element = StepsFor(kernel_.ElementInstrs(number), own,
+                              number + 1 == kernel_.num_passes && !prefetched_.empty());
+  for (size_t i = 0; i < own.size(); ++i) wanted[i] = wanted[i] || own[i];
+  // So far, `read` is by later steps and reducers.
+  for (Step& step : std::views::reverse(pass.per_element)) {
+    for (Result& result : step.results) {
+      for (const int store : pass.stores) {
+        if (step.loop != nullptr && ports_[store].value == result.value &&
+            !MayGoOverALoad(kernel_, kernel_.stores[store], read))
+          result.store = store;
+      }
+    }
+    for (const int operand : step.operands) read[operand] = true;
+  }
+}
+
+// From the last step back, so that each knows which of its values anything reads.
+void BlockProgram::PlanSteps() {
+  const auto count = static_cast<int>(kernel_.instrs.size());
+  const auto in_scope = [&](Scope scope, int pass) {
+    std::vector<int> found;
+    for (int i = 0; i < count; ++i) {
+      if (kernel_.instrs[i].scope == scope && kernel_.instrs[i].pass == pass) found.push_back(i);
+    }
+    return found;
+  };
+  const auto keep = [&](std::vector<Step>& steps) {
+    for (Step& step : steps) {
+      for (Result& result : step.results) result.target = num_registers_++;
+    }
+  };
+  std::vector<bool> wanted(2 * kernel_.instrs.size());
+  for (const Store& store : kernel_.stores) wanted[store.value] = true;
+  for (int number = kernel_.num_passes; number-- > 0;) {
+    Pass& pass = passes_[number];
+    PlanElementSteps(number, wanted);
+    const std::vector<int> per_row = in_scope(Scope::kRow, number);
+    for (const int i : per_row) {
+      if (!wanted[count + i]) continue;
+      wanted[i] = true;
+      const DType dtype = kernel_.instrs[i].dtype;
+      pass.spreads.push_back(
+          {Step::Kind::kSpread, {{count + i, SizeBytes(dtype)}}, {i}, FindCopyLoop(dtype, isa_)});
+    }
+    pass.per_row = StepsFor(per_row, wanted, false);
+    keep(pass.per_row);
+    keep(pass.spreads);
+  }
+  per_kernel_ = StepsFor(in_scope(Scope::kKernel, 0), wanted, false);
+  keep(per_kernel_);
+  const int lasting = num_registers_;
+  for (Pass& pass : passes_) AssignRegisters(pass, lasting);
+}
+
+// Reuses the register that was freed last, which is still in the cache.
+void BlockProgram::AssignRegisters(Pass& pass, int first) {
+  std::vector<int> uses_left(2 * kernel_.instrs.size());
+  for (const int store : pass.stores) ++uses_left[ports_[store].value];
+  for (const int reduction : pass.reductions) ++uses_left[reducers_[reduction].value];
+  for (const Step& step : pass.per_element) {
+    for (const int operand : step.operands) ++uses_left[operand];
+  }
+  std::vector<int> held(uses_left.size(), -1);
+  std::vector<int> free;
+  int next = first;
+  for (Step& step : pass.per_element) {
+    for (Result& result : step.results) {
+      if (free.empty()) free.push_back(next++);
+      held[result.value] = result.target = free.back();
+      free.pop_back();
+    }
+    for (const int operand : step.operands) {
+      if (--uses_left[operand] == 0 && held[operand] >= 0) free.push_back(held[operand]);
+    }
+  }
+  num_registers_ = std::max(num_registers_, next);
+}
+
+// The extra cache lines keep registers out of each other's cache sets.
 int64_t BlockProgram::RegisterBytes() const {
-  return RoundUp(block_.rows * block_.columns, kLoopStep) * 8 + 5 * kLineBytes;
+  return block_.rows * RoundUp(block_.columns, kLoopStep) * 8 + 5 * kLineBytes;
 }
 
 int64_t BlockProgram::ColumnBytes() const {
@@ -330,11 +415,13 @@ int64_t BlockProgram::WindowBytes() const {
 }
 
 // The registers, two runs for each reduction's columns, a window for each one's rows, the panels,
-// and where each value is.
+// where each value is, and the operands of a loop.
 int64_t BlockProgram::WorkerBytes() const {
   return num_registers_ * RegisterBytes() +
          std::ssize(reducers_) * (2 * ColumnBytes() + WindowBytes()) + panel_bytes_ +
-         RoundUp(2 * std::ssize(kernel_.instrs) * int64_t{sizeof(Operand)}, kLineBytes);
+         RoundUp((2 * std::ssize(kernel_.instrs) + most_operands_ + std::ssize(prefetched_)) *
+                     int64_t{sizeof(Operand)},
+                 kLineBytes);
 }
 
 int64_t BlockProgram::ScratchBytes(int threads) const {

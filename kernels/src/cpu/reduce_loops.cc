@@ -4,7 +4,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "kernels/src/cpu/targets.h"
+#include "kernels/src/cpu/vectors.h"
 
 namespace graphopt::cpu {
 namespace {
@@ -14,23 +14,70 @@ using ops::BitCast;
 template <typename T>
 using Wide = std::conditional_t<ops::kIsReal<T>, ops::F64, ops::I64>;
 
-// Adds term(0) to term(count - 1) in a fixed number of lanes, so that every instruction set adds
-// in the same order.
-template <typename Total, typename Term>
-GO_INLINE Total SumInLanes(int64_t count, Term term) {
-  constexpr int kLanes = 16;
-  std::array<Total, kLanes> lanes{};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-#pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane)
-      lanes[lane] = ops::Add::Apply(lanes[lane], term(i + lane));
+// kLoopStep sums side by side, so that every instruction set adds in the same order.
+template <typename T, int Bytes>
+struct Sums {
+  using Lane = std::conditional_t<ops::kIsReal<T>, ops::F64, ops::U64>;
+  using Vector = VectorOf<Lane, Bytes>;
+  static constexpr int kLanes = Bytes / 8;
+  static constexpr int kCount = kLoopStep / kLanes;
+
+  // `term` takes a vector or a number, and the position of its first lane.
+  template <typename F>
+  GO_INLINE void Add(const T* elements, const F& term) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) vectors[i] += term(Widen<Vector>(elements + i * kLanes), i);
   }
-  Total total = 0;
-  for (int lane = 0; i > 0 && lane < kLanes; ++lane) total = ops::Add::Apply(total, lanes[lane]);
-  for (; i < count; ++i) total = ops::Add::Apply(total, term(i));
-  return total;
-}
+
+  template <typename F>
+  GO_INLINE static Lane Over(const Rows& in, const F& term) {
+    Sums sums;
+    Lane tails = 0;
+    for (int64_t row = 0; row < in.rows; ++row) {
+      const T* elements = in.Row<T>(row);
+      int64_t i = 0;
+      for (; i + kLoopStep <= in.columns; i += kLoopStep) sums.Add(elements + i, term);
+      for (; i < in.columns; ++i) tails += term(static_cast<Lane>(elements[i]), 0);
+    }
+    if (in.columns < kLoopStep) return tails;
+#pragma GCC unroll 8
+    for (int half = kCount / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+      for (int i = 0; i < half; ++i) sums.vectors[i] += sums.vectors[i + half];
+    }
+    return Fold<false>(sums.vectors[0]) + tails;
+  }
+
+  template <typename F>
+  GO_INLINE static Sums Down(const Rows& in, int64_t column, const F& term) {
+    Sums sums;
+    for (int64_t row = 0; row < in.rows; ++row) sums.Add(in.Row<T>(row) + column, term);
+    return sums;
+  }
+
+  Vector vectors[kCount] = {};
+};
+
+struct Itself {
+  template <typename V>
+  GO_INLINE V operator()(const V& value, int /*vector*/) const {
+    return value;
+  }
+};
+
+template <typename Mean>
+struct SquaredDeviation {
+  template <typename V>
+  GO_INLINE V operator()(const V& value, int vector) const {
+    if constexpr (ops::kIsReal<Mean>) {
+      return (value - mean) * (value - mean);
+    } else {
+      return (value - mean.vectors[vector]) * (value - mean.vectors[vector]);
+    }
+  }
+
+  const Mean& mean;
+};
 
 // Signed integers in the same order as the floats, with NaNs beyond the infinities. Integer
 // extremes vectorize, and float extremes that keep NaN do not. It is its own inverse.
@@ -53,54 +100,83 @@ GO_INLINE T Extreme(const T* elements, int64_t count) {
   return Op::Apply(BitCast<T>(reorder(low)), BitCast<T>(reorder(high)));
 }
 
-GO_INLINE void MaxAcross(void* out, const void* elements, int64_t rows, int64_t columns) {
-  for (int64_t first = 0; first < rows * columns; first += kBlockSide) {
-    const float top =
-        Extreme<ops::Maximum>(static_cast<const float*>(elements) + first, kBlockSide);
-    for (int i = 0; i < kBlockSide; ++i) static_cast<float*>(out)[first + i] = top;
+GO_INLINE float* FloatRow(const Operand& operand, int64_t row) {
+  return reinterpret_cast<float*>(operand.data + row * operand.row_step);
+}
+
+GO_INLINE void MaxAcross(Operand* operands, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t first = 0; first < columns; first += kBlockSide) {
+      const float top = Extreme<ops::Maximum>(FloatRow(operands[1], row) + first, kBlockSide);
+      float* out = FloatRow(operands[0], row) + first;
+      for (int i = 0; i < kBlockSide; ++i) out[i] = top;
+    }
   }
 }
 
-GO_INLINE void MaxDown(void* out, const void* elements, int64_t rows, int64_t columns) {
-  for (int64_t first = 0; first < rows * columns; first += kBlockSide * columns) {
-    const auto* __restrict in = static_cast<const float*>(elements) + first;
-    std::array<float, kLoopStep> tops;
-    for (int64_t i = 0; i < columns; ++i) tops[i] = in[i];
-    for (int row = 1; row < kBlockSide; ++row) {
-      for (int64_t i = 0; i < columns; ++i)
-        tops[i] = ops::Maximum::Apply(tops[i], in[row * columns + i]);
-    }
-    for (int row = 0; row < kBlockSide; ++row) {
-      for (int64_t i = 0; i < columns; ++i)
-        static_cast<float*>(out)[first + row * columns + i] = tops[i];
+// Gives the extremes of kLoopStep columns.
+template <typename Op, typename T>
+GO_INLINE std::array<T, kLoopStep> ExtremesDown(const Rows& in, int64_t column) {
+  std::array<T, kLoopStep> tops;
+  std::memcpy(tops.data(), in.Row<T>(0) + column, sizeof tops);
+  for (int64_t row = 1; row < in.rows; ++row) {
+    const T* elements = in.Row<T>(row) + column;
+#pragma omp simd
+    for (int i = 0; i < kLoopStep; ++i) tops[i] = Op::Apply(tops[i], elements[i]);
+  }
+  return tops;
+}
+
+GO_INLINE void MaxDown(Operand* operands, int64_t rows, int64_t columns) {
+  const int64_t step = operands[1].row_step;
+  for (int64_t first = 0; first < rows; first += kBlockSide) {
+    for (int64_t column = 0; column < columns; column += kLoopStep) {
+      const auto tops = ExtremesDown<ops::Maximum, float>(
+          {operands[1].data + first * step, step, kBlockSide, columns}, column);
+      for (int row = 0; row < kBlockSide; ++row)
+        Write(FloatRow(operands[0], first + row) + column, tops);
     }
   }
 }
 
 // For Add, Maximum and Minimum.
-template <typename Op, typename T>
+template <typename Op, typename T, int Bytes>
 struct Plain {
-  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
-    const auto* elements = static_cast<const T*>(data);
+  GO_INLINE static Partial Reduce(const Rows& in) {
     if constexpr (ops::kSame<Op, ops::Add>) {
-      return {count, BitCast<int64_t>(SumInLanes<Wide<T>>(
-                         count, [=](int64_t i) -> Wide<T> { return elements[i]; }))};
+      return {in.rows * in.columns, BitCast<int64_t>(Sums<T, Bytes>::Over(in, Itself()))};
     } else {
-      return {count, BitCast<int64_t>(Wide<T>{Extreme<Op>(elements, count)})};
+      T top = *in.Row<T>(0);
+      for (int64_t row = 0; row < in.rows; ++row)
+        top = Op::Apply(top, Extreme<Op>(in.Row<T>(row), in.columns));
+      return {in.rows * in.columns, BitCast<int64_t>(Wide<T>{top})};
     }
   }
 
-  GO_INLINE static void AddRow(void* data, double* /*squares*/, int64_t rows, const void* row,
-                               int64_t count) {
-    auto* __restrict values = static_cast<Wide<T>*>(data);
-    const auto* __restrict elements = static_cast<const T*>(row);
-    // A sum starts from +0, whatever the sign of its first term.
-    for (int64_t i = 0; rows == 0 && i < count; ++i)
-      values[i] = ops::kSame<Op, ops::Add> ? 0 : elements[i];
-    for (int64_t i = 0; i < count; ++i) values[i] = Op::Apply(values[i], Wide<T>{elements[i]});
+  GO_INLINE static void AddColumns(void* data, double* /*squares*/, int64_t seen,
+                                   const Rows& given) {
+    const Rows in = given;
+    for (int64_t column = 0; column < in.columns; column += kLoopStep) {
+      Wide<T>* values = static_cast<Wide<T>*>(data) + column;
+      if constexpr (ops::kSame<Op, ops::Add>) {
+        using S = Sums<T, Bytes>;
+        const S sums = S::Down(in, column, Itself());
+#pragma GCC unroll 8
+        for (int i = 0; i < S::kCount; ++i) {
+          Wide<T>* place = values + i * S::kLanes;
+          Write(place,
+                seen == 0 ? sums.vectors[i] : sums.vectors[i] + Read<typename S::Vector>(place));
+        }
+      } else {
+        const auto tops = ExtremesDown<Op, T>(in, column);
+        for (int i = 0; seen == 0 && i < kLoopStep; ++i) values[i] = tops[i];
+        for (int i = 0; seen > 0 && i < kLoopStep; ++i)
+          values[i] = Op::Apply(values[i], Wide<T>{tops[i]});
+      }
+    }
   }
 
-  static void Merge(Partial& into, const Partial& other) {
+  GO_INLINE static void Merge(Partial& into, const Partial& other) {
     const Wide<T> merged = Op::Apply(BitCast<Wide<T>>(into.value), BitCast<Wide<T>>(other.value));
     into = {into.count + other.count, into.count == 0 ? other.value : BitCast<int64_t>(merged)};
   }
@@ -111,66 +187,83 @@ struct Plain {
 };
 
 // Magnitudes are in the order of their bits, with NaNs last, so narrow ones need no widening.
-template <typename T>
-struct Amax : Plain<ops::Maximum, float> {
+template <typename T, int Bytes>
+struct Amax : Plain<ops::Maximum, float, Bytes> {
   using Key = std::conditional_t<sizeof(T) == 4, ops::I32, ops::I16>;
 
   GO_INLINE static Key KeyOf(Key bits) { return bits & std::numeric_limits<Key>::max(); }
   GO_INLINE static double ValueOf(Key key) { return ops::Convert<float>::Apply(BitCast<T>(key)); }
 
-  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
+  GO_INLINE static Partial Reduce(const Rows& in) {
     Key top = 0;
+    for (int64_t row = 0; row < in.rows; ++row) {
+      const Key* elements = in.Row<Key>(row);
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) {
-      const Key key = KeyOf(static_cast<const Key*>(data)[i]);
-      top = key > top ? key : top;
+      for (int64_t i = 0; i < in.columns; ++i) top = std::max(top, KeyOf(elements[i]));
     }
-    return {count, BitCast<int64_t>(ValueOf(top))};
+    return {in.rows * in.columns, BitCast<int64_t>(ValueOf(top))};
   }
 
-  GO_INLINE static void AddRow(void* data, double* /*squares*/, int64_t rows, const void* row,
-                               int64_t count) {
-    auto* __restrict tops = static_cast<int64_t*>(data);
-    const auto* __restrict elements = static_cast<const Key*>(row);
-    for (int64_t i = 0; rows == 0 && i < count; ++i) tops[i] = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const auto bits = BitCast<int64_t>(ValueOf(KeyOf(elements[i])));
-      tops[i] = bits > tops[i] ? bits : tops[i];
+  GO_INLINE static void AddColumns(void* data, double* /*squares*/, int64_t seen,
+                                   const Rows& given) {
+    const Rows in = given;
+    for (int64_t column = 0; column < in.columns; column += kLoopStep) {
+      std::array<Key, kLoopStep> keys = {};
+      for (int64_t row = 0; row < in.rows; ++row) {
+        const Key* elements = in.Row<Key>(row) + column;
+#pragma omp simd
+        for (int i = 0; i < kLoopStep; ++i) keys[i] = std::max(keys[i], KeyOf(elements[i]));
+      }
+      int64_t* tops = static_cast<int64_t*>(data) + column;
+      if (seen == 0) std::fill_n(tops, kLoopStep, 0);
+#pragma omp simd
+      for (int i = 0; i < kLoopStep; ++i)
+        tops[i] = std::max(tops[i], BitCast<int64_t>(ValueOf(keys[i])));
     }
   }
 };
 
-template <typename T>
+// The elements are in the cache, so a second look at them is cheap.
+template <typename T, int Bytes>
 struct Variance {
-  static ops::Moments<double> Unpack(const Partial& partial) {
+  using S = Sums<T, Bytes>;
+
+  GO_INLINE static ops::Moments<double> Unpack(const Partial& partial) {
     return {static_cast<double>(partial.count), BitCast<double>(partial.value), partial.squares};
   }
 
-  // The elements are in the cache, so a second look at them is cheap.
-  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
-    const auto* elements = static_cast<const T*>(data);
-    const double mean =
-        SumInLanes<double>(count, [=](int64_t i) -> double { return elements[i]; }) /
-        static_cast<double>(count);
-    return {count, BitCast<int64_t>(mean), SumInLanes<double>(count, [=](int64_t i) {
-              return (elements[i] - mean) * (elements[i] - mean);
-            })};
+  GO_INLINE static Partial Reduce(const Rows& in) {
+    const int64_t count = in.rows * in.columns;
+    const double mean = S::Over(in, Itself()) / static_cast<double>(count);
+    return {count, BitCast<int64_t>(mean), S::Over(in, SquaredDeviation<double>{mean})};
   }
 
-  GO_INLINE static void AddRow(void* data, double* __restrict squares, int64_t rows,
-                               const void* row, int64_t count) {
+  GO_INLINE static void AddColumns(void* data, double* __restrict squares, int64_t seen,
+                                   const Rows& given) {
+    const Rows in = given;
     auto* __restrict means = static_cast<double*>(data);
-    const auto* __restrict elements = static_cast<const T*>(row);
-    for (int64_t i = 0; rows == 0 && i < count; ++i) means[i] = squares[i] = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      ops::Moments<double> moments{static_cast<double>(rows), means[i], squares[i]};
-      moments.Merge({1, elements[i], 0});
-      means[i] = moments.mean;
-      squares[i] = moments.squares;
+    const auto count = static_cast<double>(in.rows);
+    if (seen == 0) {
+      for (double* totals : {means, squares})
+        std::fill_n(totals, RoundUp(in.columns, kLoopStep), 0);
+    }
+    for (int64_t column = 0; column < in.columns; column += kLoopStep) {
+      S mean = S::Down(in, column, Itself());
+      for (auto& vector : mean.vectors) vector /= count;
+      const auto new_means = BitCast<std::array<double, kLoopStep>>(mean);
+      const auto new_squares =
+          BitCast<std::array<double, kLoopStep>>(S::Down(in, column, SquaredDeviation<S>{mean}));
+      for (int i = 0; i < kLoopStep; ++i) {
+        ops::Moments<double> moments{static_cast<double>(seen), means[column + i],
+                                     squares[column + i]};
+        moments.Merge({count, new_means[i], new_squares[i]});
+        means[column + i] = moments.mean;
+        squares[column + i] = moments.squares;
+      }
     }
   }
 
-  static void Merge(Partial& into, const Partial& other) {
+  GO_INLINE static void Merge(Partial& into, const Partial& other) {
     ops::Moments<double> moments = Unpack(into);
     moments.Merge(Unpack(other));
     into = {into.count + other.count, BitCast<int64_t>(moments.mean), moments.squares};
@@ -184,47 +277,67 @@ struct Variance {
 };
 
 // A partial result holds the maximum as its value, and the sum as its squares.
-template <typename T>
+template <typename T, int Bytes>
 struct Exponentials {
-  static ops::ExpSum<double> Unpack(const Partial& partial) {
+  using Vector = VectorOf<T, Bytes>;
+  static constexpr int kLanes = Bytes / sizeof(T);
+
+  GO_INLINE static ops::ExpSum<double> Unpack(const Partial& partial) {
     return {BitCast<double>(partial.value), partial.squares};
   }
 
-  // The exponentials go in whole runs, as in a MapLoop, so that none depends on its place.
-  GO_INLINE static Partial Reduce(const void* data, int64_t count) {
-    constexpr int64_t kRun = 16;
-    constexpr int64_t kChunk = 64 * kRun;
-    const auto* elements = static_cast<const T*>(data);
-    const T top = Extreme<ops::Maximum>(elements, count);
+  // A lane adds at most a block's share of terms of up to 1, so f32 is exact enough.
+  GO_INLINE static Partial Reduce(const Rows& in) {
+    const auto top =
+        static_cast<T>(BitCast<double>(Plain<ops::Maximum, T, Bytes>::Reduce(in).value));
     const T shift = ops::ExpSum<T>::Shift(top);
-    double sum = 0;
-    alignas(kLineBytes) std::array<T, kChunk> terms;
-    for (int64_t first = 0; first < count; first += kChunk) {
-      const int64_t size = std::min(kChunk, count - first);
-      std::fill_n(&terms[(size - 1) / kRun * kRun], kRun, T{0});
-      for (int64_t i = 0; i < size; ++i) terms[i] = elements[first + i] - shift;
-      for (int64_t run = 0; run < size; run += kRun) {
-#pragma omp simd
-        for (int64_t i = 0; i < kRun; ++i) terms[run + i] = ops::Exp::Apply(terms[run + i]);
+    constexpr int kCount = 4;
+    constexpr int kRun = kCount * kLanes;
+    Vector sums[kCount] = {};
+    for (int64_t row = 0; row < in.rows; ++row) {
+      const T* elements = in.Row<T>(row);
+      int64_t at = 0;
+      for (; at + kRun <= in.columns; at += kRun) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kCount; ++i)
+          sums[i] += ExpOfSmall(Read<Vector>(elements + at + i * kLanes) - shift);
       }
-      sum += SumInLanes<double>(size, [&](int64_t i) -> double { return terms[i]; });
+      for (; at < in.columns; at += kLanes) {
+        std::array<T, kLanes> last;
+        for (int i = 0; i < kLanes; ++i)
+          last[i] = at + i < in.columns ? elements[at + i] : -std::numeric_limits<T>::infinity();
+        sums[0] += ExpOfSmall(Read<Vector>(last.data()) - shift);
+      }
     }
-    return {count, BitCast<int64_t>(double{top}), sum};
+    return {in.rows * in.columns, BitCast<int64_t>(double{top}),
+            Fold<false>(sums[0] + sums[1] + (sums[2] + sums[3]))};
   }
 
-  GO_INLINE static void AddRow(void* data, double* __restrict sums, int64_t rows, const void* row,
-                               int64_t count) {
-    auto* __restrict tops = static_cast<double*>(data);
-    const auto* __restrict elements = static_cast<const T*>(row);
-    for (int64_t i = 0; i < count; ++i) {
-      ops::ExpSum<double> total{elements[i], 1};
-      if (rows > 0) total.Merge({tops[i], sums[i]});
-      tops[i] = total.top;
-      sums[i] = total.sum;
+  GO_INLINE static void AddColumns(void* data, double* sums, int64_t seen, const Rows& in) {
+    auto* tops = static_cast<double*>(data);
+    for (int64_t column = 0; column < in.columns; column += kLoopStep) {
+      auto shifts = ExtremesDown<ops::Maximum, T>(in, column);
+      std::array<T, kLoopStep> scales;
+      std::array<T, kLoopStep> terms;
+      for (int i = 0; i < kLoopStep; ++i) {
+        const T old = seen == 0 ? shifts[i] : static_cast<T>(tops[column + i]);
+        tops[column + i] = shifts[i] = ops::Maximum::Apply(old, shifts[i]);
+        shifts[i] = ops::ExpSum<T>::Shift(shifts[i]);
+        scales[i] = old - shifts[i];
+      }
+      for (int i = 0; i < kLoopStep; i += kLanes) {
+        Vector sum = {};
+        for (int64_t row = 0; row < in.rows; ++row)
+          sum += ExpOfSmall(Read<Vector>(in.Row<T>(row) + column + i) - Read<Vector>(&shifts[i]));
+        Write(&terms[i], sum);
+        Write(&scales[i], ExpOfSmall(Read<Vector>(&scales[i])));
+      }
+      for (int i = 0; i < kLoopStep; ++i)
+        sums[column + i] = (seen == 0 ? 0 : sums[column + i] * scales[i]) + terms[i];
     }
   }
 
-  static void Merge(Partial& into, const Partial& other) {
+  GO_INLINE static void Merge(Partial& into, const Partial& other) {
     ops::ExpSum<double> total = Unpack(other);
     if (into.count > 0) total.Merge(Unpack(into));
     into = {into.count + other.count, BitCast<int64_t>(total.top), total.sum};
@@ -236,35 +349,53 @@ struct Exponentials {
 };
 
 template <typename R>
-ReduceLoops LoopsOf(Isa isa) {
-  return {ForIsa<R::Reduce>(isa), ForIsa<R::AddRow>(isa), R::Merge, R::Finish};
+GO_INLINE void AddAll(Partial& into, const Rows& in) {
+  R::Merge(into, R::Reduce(in));
 }
 
-template <typename T>
-ReduceLoops LoopsFor(Reduction::Kind kind, Isa isa) {
+template <typename R>
+GO_INLINE void AddRows(Partial* into, const Rows& given) {
+  const Rows in = given;
+  for (int64_t row = 0; row < in.rows; ++row)
+    R::Merge(into[row], R::Reduce({in.data + row * in.step, 0, 1, in.columns}));
+}
+
+template <typename R, int Bytes>
+ReduceLoops LoopsOf() {
+  return {ForWidth<AddAll<R>, Bytes>(), ForWidth<AddRows<R>, Bytes>(),
+          ForWidth<R::AddColumns, Bytes>(), ForWidth<R::Merge, 16>(), R::Finish};
+}
+
+template <typename T, int Bytes>
+ReduceLoops LoopsFor(Reduction::Kind kind) {
   if constexpr (ops::kIsReal<T>) {
-    if (kind == Reduction::Kind::kVariance) return LoopsOf<Variance<T>>(isa);
-    if (kind == Reduction::Kind::kExpSum) return LoopsOf<Exponentials<T>>(isa);
+    if (kind == Reduction::Kind::kVariance) return LoopsOf<Variance<T, Bytes>, Bytes>();
+    if (kind == Reduction::Kind::kExpSum) return LoopsOf<Exponentials<T, Bytes>, Bytes>();
   }
-  if (kind == Reduction::Kind::kSum) return LoopsOf<Plain<ops::Add, T>>(isa);
-  return kind == Reduction::Kind::kMax ? LoopsOf<Plain<ops::Maximum, T>>(isa)
-                                       : LoopsOf<Plain<ops::Minimum, T>>(isa);
+  if (kind == Reduction::Kind::kSum) return LoopsOf<Plain<ops::Add, T, Bytes>, Bytes>();
+  return kind == Reduction::Kind::kMax ? LoopsOf<Plain<ops::Maximum, T, Bytes>, Bytes>()
+                                       : LoopsOf<Plain<ops::Minimum, T, Bytes>, Bytes>();
 }
 
 }  // namespace
 
-BlockMaxLoop FindBlockMaxLoop(Primitive primitive, Isa isa) {
+MapLoop FindBlockMaxLoop(Primitive primitive, Isa isa) {
   return primitive == Primitive::kMaxDown ? ForIsa<MaxDown>(isa) : ForIsa<MaxAcross>(isa);
 }
 
 ReduceLoops FindAmaxLoops(DType dtype, Isa isa) {
-  if (dtype == DType::kF32) return LoopsOf<Amax<ops::F32>>(isa);
-  return dtype == DType::kBF16 ? LoopsOf<Amax<ops::BF16>>(isa) : LoopsOf<Amax<ops::F16>>(isa);
+  return WithWidth(isa, [&]<int Bytes>(std::integral_constant<int, Bytes>) {
+    if (dtype == DType::kF32) return LoopsOf<Amax<ops::F32, Bytes>, Bytes>();
+    return dtype == DType::kBF16 ? LoopsOf<Amax<ops::BF16, Bytes>, Bytes>()
+                                 : LoopsOf<Amax<ops::F16, Bytes>, Bytes>();
+  });
 }
 
 ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa) {
-  if (dtype == DType::kI64) return LoopsFor<ops::I64>(kind, isa);
-  return dtype == DType::kF32 ? LoopsFor<ops::F32>(kind, isa) : LoopsFor<ops::F64>(kind, isa);
+  return WithWidth(isa, [&]<int Bytes>(std::integral_constant<int, Bytes>) {
+    if (dtype == DType::kI64) return LoopsFor<ops::I64, Bytes>(kind);
+    return dtype == DType::kF32 ? LoopsFor<ops::F32, Bytes>(kind) : LoopsFor<ops::F64, Bytes>(kind);
+  });
 }
 
 }  // namespace graphopt::cpu

@@ -28,17 +28,43 @@ int64_t NumShares(const Routine& routine, int threads) {
                    CeilDiv(routine.outer * rows * routine.columns, kLeastElementsPerShare)});
 }
 
+// Whether any of some later values may come before `bound`.
+template <typename T>
+bool AnyBefore(const T* values, int64_t count, T bound, bool descending) {
+  int found = 0;
+  for (int64_t i = 0; i < count; ++i)
+    found |= (descending ? values[i] <= bound : values[i] >= bound) ? 0 : 1;
+  return found != 0;
+}
+
+// Only the first `needed` are sorted. Whenever twice as many have gathered, the rest are dropped,
+// and the last that is kept then bars most of those to come.
 template <typename T>
 void Argsort(const Routine& routine, std::span<void* const> buffers, const Share& share) {
+  constexpr int64_t kRun = 32;
   const int64_t columns = routine.columns;
+  const int64_t needed = std::min(routine.needed, columns);
   SortEntry* entries = static_cast<SortEntry*>(buffers[2]) + share.number * columns;
   for (int64_t row = share.first; row < share.end; ++row) {
     const T* values = static_cast<const T*>(buffers[0]) + row * columns;
+    int64_t count = 0;
+    SortEntry bar(INT64_MAX, columns);
+    for (int64_t first = 0; first < columns; first += kRun) {
+      const int64_t end = std::min(first + kRun, columns);
+      if (bar.second < columns &&
+          !AnyBefore(values + first, end - first, values[bar.second], routine.descending))
+        continue;
+      for (int64_t i = first; i < end; ++i) {
+        entries[count] = {ops::SortKey(values[i], routine.descending), i};
+        count += entries[count] < bar ? 1 : 0;
+      }
+      if (count <= needed || (count < 2 * needed && end < columns)) continue;
+      std::nth_element(entries, entries + needed - 1, entries + std::exchange(count, needed));
+      bar = entries[needed - 1];
+    }
+    std::sort(entries, entries + count);
     ops::I64* order = static_cast<ops::I64*>(buffers[1]) + row * columns;
-    for (int64_t i = 0; i < columns; ++i)
-      entries[i] = {ops::SortKey(values[i], routine.descending), i};
-    std::sort(entries, entries + columns);
-    for (int64_t i = 0; i < columns; ++i) order[i] = entries[i].second;
+    for (int64_t i = 0; i < needed; ++i) order[i] = entries[i].second;
   }
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/internal/cpu/tables.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <utility>
@@ -19,33 +20,38 @@ constexpr int kOthers = -2;
 
 struct Function {
   int argument = kConstants;
-  bool costly = false;
+  int cost = 0;  // in vector instructions, with what is used twice counted twice
 };
 
-// A lookup takes about as long as four additions, and each of these takes more.
-bool IsCostly(Primitive primitive) {
-  return (primitive >= Primitive::kExp && primitive <= Primitive::kLgamma) ||
-         primitive == Primitive::kPow || primitive == Primitive::kAtan2 ||
-         primitive == Primitive::kFmod;
+int CostOf(Primitive primitive) {
+  if (primitive == Primitive::kExp) return 15;
+  const bool calls = (primitive > Primitive::kExp && primitive <= Primitive::kLgamma) ||
+                     primitive == Primitive::kPow || primitive == Primitive::kAtan2 ||
+                     primitive == Primitive::kFmod;
+  return calls ? 30 : 0;
 }
+
+// Looking up a vector's elements takes as long as this many instructions.
+int LookupCost(Isa isa) { return isa == Isa::kAvx512 ? 25 : 12; }
 
 std::vector<Function> FindFunctions(const Kernel& kernel) {
   std::vector<Function> functions(kernel.instrs.size());
   for (int i = 0; i < std::ssize(functions); ++i) {
     const Instr& instr = kernel.instrs[i];
     if (instr.primitive == Primitive::kConstant) continue;
-    Function& function = functions[i] = {kConstants, IsCostly(instr.primitive)};
+    Function& function = functions[i] = {kConstants, CostOf(instr.primitive)};
     if (instr.operands[0] < 0 || instr.ReadsMemory() || instr.IsBlockMax())
       function.argument = kOthers;
     for (const int operand : instr.operands) {
       if (operand < 0 || functions[operand].argument == kConstants) continue;
       const int argument = functions[operand].argument;
       const bool agrees = function.argument == kConstants || function.argument == argument;
-      function = {agrees ? argument : kOthers, function.costly || functions[operand].costly};
+      function = {agrees ? argument : kOthers,
+                  std::min(function.cost + functions[operand].cost, 1000)};
     }
     const bool is_half = instr.dtype == DType::kBF16 || instr.dtype == DType::kF16;
     if (function.argument == kOthers && is_half && instr.scope == Scope::kElement)
-      function = {i, false};
+      function = {i, 0};
   }
   return functions;
 }
@@ -82,7 +88,8 @@ std::map<int, Table> MakeTables(const Kernel& kernel, Isa isa) {
   if (Product(kernel.dims) < kLeastElements) return tables;
   const std::vector<Function> functions = FindFunctions(kernel);
   const auto leaves_function = [&](int value) {
-    if (functions[value].argument >= 0 && functions[value].costly && !tables.contains(value))
+    if (functions[value].argument >= 0 && functions[value].cost > LookupCost(isa) &&
+        !tables.contains(value))
       tables.emplace(value, Tabulate(kernel, functions, value, isa));
   };
   for (int i = 0; i < std::ssize(functions); ++i) {

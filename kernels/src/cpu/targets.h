@@ -3,29 +3,50 @@
 
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/internal/cpu/loops.h"
 
 #ifdef GRAPHOPT_HAVE_LIBMVEC
-// glibc has vector forms of these, but announces them only under -ffast-math. exp2, log2 and pow
-// stay scalar: scales are rounded to powers of two with them, where the last bit matters.
-#define GO_VECTOR_FORM(name) \
-  extern "C" __attribute__((simd("notinbranch"))) float name(float) noexcept
-GO_VECTOR_FORM(expf);
-GO_VECTOR_FORM(expm1f);
-GO_VECTOR_FORM(logf);
-GO_VECTOR_FORM(log1pf);
-GO_VECTOR_FORM(sinf);
-GO_VECTOR_FORM(cosf);
-GO_VECTOR_FORM(tanhf);
-GO_VECTOR_FORM(erff);
+// glibc has vector forms of these, but announces them only under -ffast-math.
+#define GO_VECTOR_FORM extern "C" __attribute__((simd("notinbranch")))
+#define GO_VECTOR_FORMS(name)                   \
+  GO_VECTOR_FORM float name##f(float) noexcept; \
+  GO_VECTOR_FORM double name(double) noexcept
+GO_VECTOR_FORMS(exp);
+GO_VECTOR_FORMS(expm1);
+GO_VECTOR_FORMS(log);
+GO_VECTOR_FORMS(log1p);
+GO_VECTOR_FORMS(log10);
+GO_VECTOR_FORMS(sin);
+GO_VECTOR_FORMS(cos);
+GO_VECTOR_FORMS(tan);
+GO_VECTOR_FORMS(asin);
+GO_VECTOR_FORMS(acos);
+GO_VECTOR_FORMS(atan);
+GO_VECTOR_FORMS(sinh);
+GO_VECTOR_FORMS(cosh);
+GO_VECTOR_FORMS(tanh);
+GO_VECTOR_FORMS(asinh);
+GO_VECTOR_FORMS(acosh);
+GO_VECTOR_FORMS(atanh);
+GO_VECTOR_FORMS(erf);
+GO_VECTOR_FORMS(erfc);
+GO_VECTOR_FORM float atan2f(float, float) noexcept;
+GO_VECTOR_FORM double atan2(double, double) noexcept;
+// Scales are rounded to powers of two with these three, where the last bit matters. So f64 stays
+// scalar, and f32 is rounded from the vector form for f64.
+GO_VECTOR_FORM double WideExp2(double) noexcept asm("exp2") __attribute__((const));
+GO_VECTOR_FORM double WideLog2(double) noexcept asm("log2") __attribute__((const));
+GO_VECTOR_FORM double WidePow(double, double) noexcept asm("pow") __attribute__((const));
+#undef GO_VECTOR_FORMS
 #undef GO_VECTOR_FORM
 #endif
 
 #define GO_INLINE [[gnu::always_inline]] inline
 
 namespace graphopt::ops {
-// These hide the C library's, which make all threads write one global variable.
+// These hide the C library's. Its lgamma makes all threads write one global variable.
 // NOLINTBEGIN(readability-identifier-naming)
 GO_INLINE float lgammaf(float value) {
   int sign = 0;
@@ -35,6 +56,13 @@ GO_INLINE double lgamma(double value) {
   int sign = 0;
   return lgamma_r(value, &sign);
 }
+#ifdef GRAPHOPT_HAVE_LIBMVEC
+GO_INLINE float exp2f(float value) { return static_cast<float>(WideExp2(value)); }
+GO_INLINE float log2f(float value) { return static_cast<float>(WideLog2(value)); }
+GO_INLINE float powf(float base, float exponent) {
+  return static_cast<float>(WidePow(base, exponent));
+}
+#endif
 // NOLINTEND(readability-identifier-naming)
 }  // namespace graphopt::ops
 
@@ -51,8 +79,8 @@ template <auto Body, typename R, typename... Params>
 struct Targets<Body, R (*)(Params...)> {
   static R Baseline(Params... params) { return Body(params...); }
 #ifdef __x86_64__
-  [[gnu::target("avx2,fma")]] static R Avx2(Params... params) { return Body(params...); }
-  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static R Avx512(Params... params) {
+  [[gnu::target("avx2,fma,f16c")]] static R Avx2(Params... params) { return Body(params...); }
+  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]] static R Avx512(Params... params) {
     return Body(params...);
   }
 #endif
@@ -67,30 +95,24 @@ decltype(Body) ForIsa([[maybe_unused]] Isa isa) {
   return Targets<Body>::Baseline;
 }
 
-// The current run of each operand of a MapLoop.
-struct Runs {
-  template <typename T>
-  GO_INLINE T Get(int operand, int64_t i) const {
-    return reinterpret_cast<const T*>(data[operand])[i];
-  }
-
-  const std::byte* data[kMaxOperands];
-};
-
-// A MapLoop whose elements are Expression::At(runs, i).
-template <typename Expression>
-GO_INLINE void MapRuns(void* out, const Operands& operands, int64_t count) {
-  const auto [a, b, c, d] = operands;
-  Runs runs{{a.data, b.data, c.data, d.data}};
-  auto* results = static_cast<decltype(Expression::At(runs, 0))*>(out);
-  for (; count > 0; count -= kLoopStep, results += kLoopStep) {
-#ifndef __clang__
-#pragma GCC ivdep
+// For a body that is written for vectors of `Bytes`.
+template <auto Body, int Bytes>
+decltype(Body) ForWidth() {
+#ifdef __x86_64__
+  if constexpr (Bytes == 64) return Targets<Body>::Avx512;
+  if constexpr (Bytes == 32) return Targets<Body>::Avx2;
 #endif
-    for (int i = 0; i < kLoopStep; ++i) results[i] = Expression::At(runs, i);
-    runs = {{runs.data[0] + a.step, runs.data[1] + b.step, runs.data[2] + c.step,
-             runs.data[3] + d.step}};
-  }
+  if constexpr (Bytes == 16) return Targets<Body>::Baseline;
+}
+
+// Calls `visit` with the bytes of a vector, as a constant.
+template <typename F>
+auto WithWidth([[maybe_unused]] Isa isa, const F& visit) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx512) return visit(std::integral_constant<int, 64>());
+  if (isa == Isa::kAvx2) return visit(std::integral_constant<int, 32>());
+#endif
+  return visit(std::integral_constant<int, 16>());
 }
 
 // Calls `visit` with a value of the type that holds `dtype`.

@@ -5,7 +5,6 @@
 #include <array>
 
 #include "kernels/internal/cpu/block_program.h"
-#include "kernels/src/cpu/prefetcher.h"
 
 namespace graphopt::cpu {
 
@@ -23,17 +22,25 @@ class Worker {
         window_bytes_(program.WindowBytes()),
         windows_(ColumnValues(static_cast<int>(program.reducers_.size()))),
         panels_(windows_ + std::ssize(program.reducers_) * window_bytes_),
-        values_(reinterpret_cast<Operand*>(panels_ + program.panel_bytes_)) {}
+        values_(reinterpret_cast<Operand*>(panels_ + program.panel_bytes_)),
+        operands_(values_ + 2 * kernel_.instrs.size()) {}
 
   void RunItems(int64_t first, int64_t end) {
-    Compute(program_.per_kernel_, {0, 0, 1, 1});
+    Compute(program_.per_kernel_, {0, 0, 1, 1}, Scope::kKernel);
     for (item_ = first; item_ < end; ++item_) RunItem();
   }
 
-  // Merges the pieces of up to kLoopStep results, and stores them.
+  void RunArea(const Block& area, const Operand& given) {
+    given_ = given;
+    Compute(program_.per_kernel_, {0, 0, 1, 1}, Scope::kKernel);
+    area_ = panel_ = area;
+    RunPanel();
+  }
+
+  // Merges the pieces of up to kBatch results, and stores them.
   void MergePieces(int index, int64_t first) const {
     const BlockProgram::Reducer& reducer = program_.reducers_[index];
-    const int64_t count = std::min(kLoopStep, reducer.results - first);
+    const int64_t count = std::min(kBatch, reducer.results - first);
     Partial* totals = partials_ + reducer.first_partial + first;
     for (int64_t piece = 1; piece < reducer.pieces; ++piece) {
       for (int64_t i = 0; i < count; ++i)
@@ -46,6 +53,7 @@ class Worker {
   using Pass = BlockProgram::Pass;
   using Port = BlockProgram::Port;
   using Step = BlockProgram::Step;
+  static constexpr int64_t kBatch = BlockProgram::kBatch;
 
   void RunItem() {
     const auto [rows, columns] = program_.item_;
@@ -78,22 +86,22 @@ class Worker {
                   partials_ + reducer.first_partial + piece * reducer.results + first);
       return;
     }
-    for (int64_t done = 0; done < count; done += kLoopStep)
-      StoreResults(index, partials + done, first + done, std::min(kLoopStep, count - done));
+    for (int64_t done = 0; done < count; done += kBatch)
+      StoreResults(index, partials + done, first + done, std::min(kBatch, count - done));
   }
 
   void HandOnColumns(int index) const {
     const auto* values = reinterpret_cast<const int64_t*>(ColumnValues(index));
-    std::array<Partial, kLoopStep> partials;
-    for (int64_t first = 0; first < area_.columns; first += kLoopStep) {
-      const int64_t count = std::min(kLoopStep, area_.columns - first);
+    std::array<Partial, kBatch> partials;
+    for (int64_t first = 0; first < area_.columns; first += kBatch) {
+      const int64_t count = std::min(kBatch, area_.columns - first);
       for (int64_t i = 0; i < count; ++i)
         partials[i] = {area_.rows, values[first + i], ColumnSquares(index)[first + i]};
       HandOn(index, item_ / program_.items_.columns, partials.data(), area_.column + first, count);
     }
   }
 
-  // Up to kLoopStep of them.
+  // Up to kBatch of them.
   void StoreResults(int index, const Partial* totals, int64_t first, int64_t count) const {
     const Reduction& reduction = kernel_.reductions[index];
     const BlockProgram::Reducer& reducer = program_.reducers_[index];
@@ -103,13 +111,14 @@ class Worker {
                                                                        : Block{first, 0, count, 1};
     for (size_t number = 0; number < reduction.outputs.size(); ++number) {
       const Reduction::Output& output = reduction.outputs[number];
-      alignas(64) std::array<std::byte, kLoopStep * 8> wide{};
-      alignas(64) std::array<std::byte, kLoopStep * 8> converted;
+      alignas(64) std::array<std::byte, kBatch * 8> wide{};
+      alignas(64) std::array<std::byte, kBatch * 8> converted;
       for (int64_t i = 0; i < count; ++i)
         reducer.loops.finish(totals[i], output.result, reduction.correction, &wide[i * size]);
       const Primitive convert = output.dtype == dtype ? Primitive::kBitcast : Primitive::kConvert;
-      FindMapLoop(convert, dtype, output.dtype, program_.isa_)(converted.data(), {{{wide.data()}}},
-                                                               kLoopStep);
+      std::array<Operand, 2> operands = {{{converted.data()}, {wide.data()}}};
+      FindMapLoop(convert, dtype, output.dtype, program_.isa_)(operands.data(), 1,
+                                                               RoundUp(count, kLoopStep));
       Scatter(program_.ports_[reducer.outputs[number]], converted.data(), {block.columns, 1},
               block);
     }
@@ -129,13 +138,13 @@ class Worker {
       Gather(port, panels_ + port.panel, program_.PanelStride(port), panel_);
     }
     const int64_t end = panel_.row + panel_.rows;
-    for (int64_t row = panel_.row; row < end; row += program_.block_.rows) {
-      const int64_t rows = std::min(program_.block_.rows, end - row);
+    for (int64_t row = panel_.row, rows = 0; row < end; row += rows) {
+      rows = Shortened(row, std::min(program_.block_.rows, end - row), program_.line_.rows);
       ForEachReduction(Reduction::Extent::kRow, [&](int i) {
         std::fill_n(Window(i) + (row - window_row_), rows, Partial{});
       });
       for (const Pass& pass : program_.passes_) RunPass(pass, row, rows);
-      if (const int64_t held = row + rows - window_row_; held >= kLoopStep || row + rows == end) {
+      if (const int64_t held = row + rows - window_row_; held >= kBatch || row + rows == end) {
         ForEachReduction(Reduction::Extent::kRow, [&](int i) {
           HandOn(i, item_ % program_.items_.columns, Window(i), window_row_, held);
         });
@@ -148,50 +157,52 @@ class Worker {
     }
   }
 
+  static int64_t Shortened(int64_t first, int64_t count, int64_t line) {
+    return line > 0 ? std::min(count, line - first % line) : count;
+  }
+
   void RunPass(const Pass& pass, int64_t row, int64_t rows) {
-    Compute(pass.per_row, {row, 0, rows, 1});
+    Compute(pass.per_row, {row, 0, rows, 1}, Scope::kRow);
     if (area_.column == 0) {
       if (row == 0) Store(pass.fixed_stores, {0, 0, 1, 1});
       Store(pass.row_stores, {row, 0, rows, 1});
     }
-    Compute(pass.spreads, {row, 0, rows, program_.block_.columns});
+    Compute(pass.spreads, {row, 0, rows, kLoopStep}, Scope::kElement);
     if (pass.stores.empty() && pass.reductions.empty()) return;
     const int64_t end = area_.column + area_.columns;
-    const int64_t line = program_.line_;
     for (Block block{row, area_.column, rows, 0}; block.column < end;
          block.column += block.columns) {
-      block.columns = std::min(program_.block_.columns, end - block.column);
-      if (line > 0) block.columns = std::min(block.columns, line - block.column % line);
-      if (!program_.prefetched_.empty()) LookAhead(pass, block);
-      Compute(pass.per_element, block);
+      block.columns = Shortened(block.column, std::min(program_.block_.columns, end - block.column),
+                                program_.line_.columns);
+      Compute(pass.per_element, block, Scope::kElement);
       // A store may go over what a reduction reads.
       for (const int reduction : pass.reductions) Reduce(reduction, block);
       Store(pass.stores, block);
     }
   }
 
-  // A kernel that comes back to a row, or stays within some columns, goes on below.
-  void LookAhead(const Pass& pass, const Block& block) {
-    prefetcher_.Clear();
+  // Where the next block's loads lie. A kernel that comes back to a row, or stays within some
+  // columns, goes on below.
+  void LookAhead(const Block& block, Operand* operands) const {
     Block next = block;
     if (kernel_.num_passes > 1 || kernel_.schedule == Kernel::Schedule::kTile) {
       next.row += block.rows;
-    } else if (next.column += block.columns; next.column == program_.whole_.columns) {
-      next = {block.row + block.rows, 0, block.rows, block.columns};
+    } else if (next.column += block.columns; next.column == area_.column + area_.columns) {
+      next = {block.row + block.rows, area_.column, block.rows, block.columns};
     }
-    next = Clipped(next);
-    for (const int index : program_.prefetched_) {
-      const Port& port = program_.ports_[index];
-      port.layout.ForEachPiece(next, [&](const Piece& piece) {
-        const bool dense = piece.grid.row_stride == piece.part.columns;
-        for (int64_t row = 0; row < (dense ? 1 : piece.part.rows); ++row) {
-          prefetcher_.Add(
-              Buffer(port.buffer) + (piece.offset + row * piece.grid.row_stride) * port.size,
-              (dense ? piece.part.size() : piece.part.columns) * port.size);
-        }
-      });
+    if (next.row >= program_.whole_.rows) next = block;
+    for (const int load : program_.prefetched_) {
+      const Port& port = program_.ports_[program_.port_of_[load]];
+      *operands++ = IsGiven(port) ? given_ : InPlace(port, port.layout.PieceAt(next));
     }
-    prefetcher_.SpreadOver(std::ssize(pass.per_element) + std::ssize(pass.reductions) + 1);
+  }
+
+  bool IsGiven(const Port& port) const {
+    return given_.data != nullptr && port.buffer == kernel_.num_buffers - 1;
+  }
+
+  Operand InPlace(const Port& port, const Piece& piece) const {
+    return {Buffer(port.buffer) + piece.offset * port.size, piece.grid.row_stride * port.size};
   }
 
   // `stride` is from one row of the target to the next.
@@ -213,150 +224,154 @@ class Worker {
     });
   }
 
-  std::byte* InPanel(const Port& port, const Block& block) const {
-    const int64_t row = block.row - panel_.row;
-    return panels_ + port.panel +
-           (row * program_.PanelStride(port) + block.column - panel_.column) * port.size;
+  Operand InPanel(const Port& port, const Block& block) const {
+    const int64_t step = program_.PanelStride(port) * port.size;
+    return {panels_ + port.panel + (block.row - panel_.row) * step +
+                (block.column - panel_.column) * port.size,
+            step};
+  }
+
+  static Grid GridOf(const Operand& operand, int size) {
+    return {operand.row_step / size, operand.uniform ? 0 : 1};
   }
 
   // Where a loop can write a store's block itself, or null.
-  std::byte* DirectTarget(const Port& port, const Block& block) const {
-    if (block.size() % kLoopStep != 0) return nullptr;
-    if (port.panel >= 0) return block.rows == 1 ? InPanel(port, block) : nullptr;
-    if (port.write != port.copy) return nullptr;
+  Operand DirectTarget(const Port& port, const Block& block) const {
+    if (block.columns % kLoopStep != 0) return {};
+    if (port.panel >= 0) return InPanel(port, block);
+    if (port.write != port.copy) return {};
     const Piece piece = port.layout.PieceAt(block);
-    return IsDense(piece, block) ? Buffer(port.buffer) + piece.offset * port.size : nullptr;
+    const bool is_own = block.rows == 1 || piece.grid.row_stride >= block.columns;
+    return HasDenseRows(piece, block) && is_own ? InPlace(port, piece) : Operand{};
   }
 
-  void Store(const std::vector<int>& stores, const Block& block) {
-    prefetcher_.TakeTurn();
+  void Store(const std::vector<int>& stores, const Block& block) const {
     for (const int index : stores) {
       const Port& port = program_.ports_[index];
       const Operand value = values_[port.value];
-      if (value.step != 0 && value.data == DirectTarget(port, block)) continue;
-      const Grid grid = value.step == 0 ? Grid{0, 0} : Grid{block.columns, 1};
+      if (value.data == DirectTarget(port, block).data) continue;
       if (port.panel < 0) {
-        Scatter(port, value.data, grid, block);
+        Scatter(port, value.data, GridOf(value, port.size), block);
       } else {
-        port.copy(InPanel(port, block), {program_.PanelStride(port), 1}, value.data, grid,
-                  block.rows, block.columns);
+        port.copy(InPanel(port, block).data, {program_.PanelStride(port), 1}, value.data,
+                  GridOf(value, port.size), block.rows, block.columns);
       }
     }
   }
 
-  static Operand Uniform(const Step& step, std::byte* target, const void* element) {
-    step.copy(target, {0, 1}, element, {0, 0}, 1, kLoopStep);
-    return {target, 0};
+  // A register's rows are padded to whole steps, but the values of rows are one such row.
+  Operand InRegister(int index, int size, const Block& block, Scope scope) const {
+    if (scope == Scope::kKernel) return {Register(index), 0, true};
+    return {Register(index), (scope == Scope::kRow ? 1 : RoundUp(block.columns, kLoopStep)) * size};
   }
 
-  // Loops run on past the end of a short block. They find its first element there, and not whatever
-  // the memory held, which could take a slow path or raise a floating-point exception.
-  static Operand Padded(const Step& step, std::byte* target, const Block& block) {
-    if (const int64_t rest = -block.size() & (kLoopStep - 1); rest > 0)
-      step.copy(target + block.size() * step.size, {0, 1}, target, {0, 0}, 1, rest);
-    return {target, kLoopStep * step.size};
+  static Block Looped(const Block& block, Scope scope) {
+    return scope == Scope::kRow ? Block{0, 0, 1, block.rows} : block;
   }
 
-  // Gives the buffer's own memory when the block lies there just as it would in the register, and
-  // what loops read past its end is in the buffer too.
-  Operand Load(const Step& step, std::byte* target, const Block& block) const {
-    const Port& port = program_.ports_[step.port];
-    if (port.panel >= 0) {
-      port.copy(target, {block.columns, 1}, InPanel(port, block), {program_.PanelStride(port), 1},
-                block.rows, block.columns);
-      return Padded(step, target, block);
-    }
+  // Loops run on past the end of a row. They find its first element there, and not whatever the
+  // memory held, which could take a slow path or raise a floating-point exception.
+  static void Pad(CopyLoop copy, const Operand& value, int size, const Block& looped) {
+    const int64_t stride = value.row_step / size;
+    if (const int64_t rest = -looped.columns & (kLoopStep - 1); rest > 0)
+      copy(value.data + looped.columns * size, {stride, 1}, value.data, {stride, 0}, looped.rows,
+           rest);
+  }
+
+  // The buffer's own memory if the rows are dense there, and what loops read past their ends is in
+  // the buffer too. Or else null.
+  Operand LoadInPlace(const Port& port, const Block& block) const {
+    if (IsGiven(port))
+      return {given_.data + (block.row - area_.row) * given_.row_step +
+                  (block.column - area_.column) * port.size,
+              given_.row_step};
+    if (port.panel >= 0) return block.columns % kLoopStep == 0 ? InPanel(port, block) : Operand{};
     const Piece piece = port.layout.PieceAt(block);
-    const std::byte* source = Buffer(port.buffer) + piece.offset * port.size;
-    if (IsUniform(piece, block)) return Uniform(step, target, source);
-    if (IsDense(piece, block) &&
-        piece.offset + RoundUp(block.size(), kLoopStep) <= port.layout.end()) {
-      return {source, kLoopStep * port.size};
-    }
-    Gather(port, target, block.columns, block);
-    return Padded(step, target, block);
+    const int64_t end = piece.offset +
+                        std::max<int64_t>(piece.grid.row_stride, 0) * (block.rows - 1) +
+                        RoundUp(block.columns, kLoopStep);
+    return HasDenseRows(piece, block) && end <= port.layout.end() ? InPlace(port, piece)
+                                                                  : Operand{};
   }
 
-  void WriteIndices(const Port& port, int64_t* target, const Block& block) const {
-    port.layout.ForEachPiece(block, [&](const Piece& piece) {
-      for (int64_t row = 0; row < piece.part.rows; ++row) {
-        int64_t* line = target + (piece.part.row + row) * block.columns + piece.part.column;
-        int64_t index = piece.offset + row * piece.grid.row_stride;
-        const int64_t columns = piece.part.columns;
-        const int64_t stride = piece.grid.column_stride;
-        for (int64_t column = 0; column < columns; ++column, index += stride) line[column] = index;
+  // The steps that fill a register themselves.
+  void Fill(const Step& step, const Operand& target, const Block& block) const {
+    const auto [value, size, unused, store] = step.results[0];
+    const int64_t stride = target.row_step / size;
+    if (step.kind == Step::Kind::kConstant) {
+      step.copy(target.data, {0, 1}, &kernel_.instrs[value].bits, {0, 0}, 1, 1);
+    } else if (step.kind == Step::Kind::kSpread) {
+      step.copy(target.data, {stride, 1}, values_[step.operands[0]].data, {1, 0}, block.rows,
+                kLoopStep);
+    } else if (step.kind == Step::Kind::kReduced) {
+      const Instr& instr = kernel_.instrs[value];
+      for (int64_t row = 0; row < block.rows; ++row) {
+        program_.reducers_[instr.reduction].loops.finish(
+            Window(instr.reduction)[block.row - window_row_ + row], instr.result,
+            kernel_.reductions[instr.reduction].correction, target.data + row * size);
       }
-    });
-  }
-
-  Operand Reduced(const Step& step, std::byte* target, const Block& block) const {
-    const Instr& instr = kernel_.instrs[step.value];
-    const BlockProgram::Reducer& reducer = program_.reducers_[instr.reduction];
-    for (int64_t row = 0; row < block.rows; ++row) {
-      reducer.loops.finish(Window(instr.reduction)[block.row - window_row_ + row], instr.result,
-                           kernel_.reductions[instr.reduction].correction,
-                           target + row * step.size);
+    } else if (const Port& port = program_.ports_[step.port]; step.kind == Step::Kind::kIndex) {
+      port.layout.ForEachPiece(block, [&](const Piece& piece) {
+        const auto [row, column, rows, columns] = piece.part;
+        program_.indices_({target.data + (row * stride + column) * size, target.row_step},
+                          piece.offset, piece.grid.row_stride, piece.grid.column_stride, rows,
+                          columns);
+      });
+    } else if (port.panel >= 0) {
+      port.copy(target.data, {stride, 1}, InPanel(port, block).data,
+                {program_.PanelStride(port), 1}, block.rows, block.columns);
+    } else {
+      Gather(port, target.data, stride, block);
     }
-    return block.rows == 1 ? Uniform(step, target, target) : Padded(step, target, block);
   }
 
   // All of a value's elements, in the spare register if it is uniform.
-  const std::byte* Elements(int value, CopyLoop copy, const Block& block) const {
-    if (values_[value].step != 0) return values_[value].data;
-    copy(Register(0), {0, 1}, values_[value].data, {0, 0}, 1, block.size());
-    return Register(0);
+  Operand Elements(int value, int size, CopyLoop copy, const Block& block) const {
+    if (!values_[value].uniform) return values_[value];
+    const Operand spare = InRegister(0, size, block, Scope::kElement);
+    copy(spare.data, GridOf(spare, size), values_[value].data, GridOf(values_[value], size),
+         block.rows, RoundUp(block.columns, kLoopStep));
+    return spare;
   }
 
-  // Uniform operands give a uniform result, which takes one run.
-  Operand Map(const Step& step, std::byte* target, const Block& block) const {
-    Operands in;
-    bool uniform = true;
-    for (int i = 0; i < kMaxOperands; ++i) {
-      if (step.selection.operands[i] >= 0) in[i] = values_[step.selection.operands[i]];
-      uniform = uniform && in[i].step == 0;
+  void RunLoop(const Step& step, const Block& block, Scope scope) const {
+    Operand* next = operands_;
+    for (const auto& [value, size, target, store] : step.results) {
+      const Operand direct = store < 0 ? Operand{} : DirectTarget(program_.ports_[store], block);
+      *next++ = values_[value] =
+          direct.data != nullptr ? direct : InRegister(target, size, block, scope);
     }
-    if (step.kind == Step::Kind::kLookup) in[1].data = step.table;
+    const Instr& instr = kernel_.instrs[step.results[0].value];
+    for (const int operand : step.operands)
+      *next++ = instr.IsBlockMax() ? Elements(operand, sizeof(float), step.copy, block)
+                                   : values_[operand];
+    if (step.kind == Step::Kind::kLookup)
+      *next++ = {const_cast<std::byte*>(program_.tables_.at(step.results[0].value).results.data())};
     if (step.kind == Step::Kind::kTake) {
-      const Instr& instr = kernel_.instrs[step.value];
-      in[1].data = Buffer(instr.access.buffer);
-      in[2].data = reinterpret_cast<const std::byte*>(&instr.bits);
+      *next++ = {Buffer(instr.access.buffer)};
+      *next++ = {reinterpret_cast<std::byte*>(const_cast<uint64_t*>(&instr.bits))};
     }
-    if (step.port >= 0 && !uniform) {
-      if (std::byte* direct = DirectTarget(program_.ports_[step.port], block)) target = direct;
-    }
-    step.selection.loop(target, in, uniform ? kLoopStep : RoundUp(block.size(), kLoopStep));
-    return {target, uniform ? 0 : kLoopStep * step.size};
+    if (step.prefetches) LookAhead(block, next);
+    const Block looped = Looped(block, scope);
+    step.loop(operands_, looped.rows, RoundUp(looped.columns, kLoopStep));
   }
 
-  Operand Execute(const Step& step, const Block& block) const {
-    std::byte* target = Register(step.target);
-    const int operand = step.selection.operands[0];
-    switch (step.kind) {
-      case Step::Kind::kLoad: return Load(step, target, block);
-      case Step::Kind::kConstant: return Uniform(step, target, &kernel_.instrs[step.value].bits);
-      case Step::Kind::kReduced: return Reduced(step, target, block);
-      case Step::Kind::kIndex:
-        WriteIndices(program_.ports_[step.port], reinterpret_cast<int64_t*>(target), block);
-        if (block.size() == 1) return Uniform(step, target, target);
-        break;
-      case Step::Kind::kBlockMax:
-        FindBlockMaxLoop(kernel_.instrs[step.value].primitive, program_.isa_)(
-            target, Elements(operand, step.copy, block), block.rows, block.columns);
-        break;
-      case Step::Kind::kSpread:
-        if (values_[operand].step == 0) return values_[operand];
-        step.copy(target, {block.columns, 1}, values_[operand].data, {1, 0}, block.rows,
-                  block.columns);
-        break;
-      default: return Map(step, target, block);
-    }
-    return Padded(step, target, block);
-  }
-
-  void Compute(const std::vector<Step>& steps, const Block& block) {
+  void Compute(const std::vector<Step>& steps, const Block& block, Scope scope) const {
     for (const Step& step : steps) {
-      prefetcher_.TakeTurn();
-      values_[step.value] = Execute(step, block);
+      if (step.loop != nullptr) {
+        RunLoop(step, block, scope);
+        continue;
+      }
+      const auto [value, size, target, store] = step.results[0];
+      Operand& place = values_[value];
+      if (step.kind == Step::Kind::kLoad && scope == Scope::kElement) {
+        place = LoadInPlace(program_.ports_[step.port], block);
+        if (place.data != nullptr) continue;
+      }
+      place = InRegister(target, size, block, scope);
+      place.uniform = place.uniform || step.kind == Step::Kind::kSpread;
+      Fill(step, place, block);
+      Pad(step.copy, place, size, Looped(block, scope));
     }
   }
 
@@ -373,24 +388,17 @@ class Worker {
     return reinterpret_cast<double*>(ColumnValues(index) + column_bytes_);
   }
 
-  void Reduce(int index, const Block& block) {
-    prefetcher_.TakeTurn();
+  void Reduce(int index, const Block& block) const {
     const Reduction::Extent extent = kernel_.reductions[index].extent;
     const BlockProgram::Reducer& reducer = program_.reducers_[index];
-    const ReduceLoops& loops = reducer.loops;
-    const std::byte* elements = Elements(reducer.value, reducer.copy, block);
-    Partial* partials = Window(index);
-    if (extent == Reduction::Extent::kAll)
-      return loops.merge(*partials, loops.reduce(elements, block.size()));
-    for (int64_t row = 0; row < block.rows; ++row, elements += block.columns * reducer.size) {
-      if (extent == Reduction::Extent::kRow) {
-        loops.merge(partials[block.row - window_row_ + row], loops.reduce(elements, block.columns));
-      } else {
-        const int64_t first = block.column - area_.column;
-        loops.add_row(ColumnValues(index) + first * 8, ColumnSquares(index) + first,
-                      block.row - area_.row + row, elements, block.columns);
-      }
-    }
+    const Operand elements = Elements(reducer.value, reducer.size, reducer.copy, block);
+    const Rows rows{elements.data, elements.row_step, block.rows, block.columns};
+    if (extent == Reduction::Extent::kAll) return reducer.loops.add_all(*Window(index), rows);
+    if (extent == Reduction::Extent::kRow)
+      return reducer.loops.add_rows(Window(index) + (block.row - window_row_), rows);
+    const int64_t first = block.column - area_.column;
+    reducer.loops.add_columns(ColumnValues(index) + first * 8, ColumnSquares(index) + first,
+                              block.row - area_.row, rows);
   }
 
   const BlockProgram& program_;
@@ -404,7 +412,8 @@ class Worker {
   std::byte* windows_;
   std::byte* panels_;
   Operand* values_;  // where each value's current block is
-  Prefetcher prefetcher_;
+  Operand* operands_;
+  Operand given_;
   int64_t item_ = 0;
   Block area_ = {};  // of that item
   Block panel_ = {};
@@ -416,14 +425,28 @@ void BlockProgram::RunItems(std::span<void* const> buffers, std::byte* partials,
   if (first < end) Worker(*this, buffers, partials, own).RunItems(first, end);
 }
 
+void BlockProgram::RunArea(std::span<void* const> buffers, std::byte* own, const Block& area,
+                           const Operand& given) const {
+  Worker(*this, buffers, nullptr, own).RunArea(area, given);
+  FinishStreaming();
+}
+
+Stripes BlockProgram::Stored(std::span<void* const> buffers, const Block& area) const {
+  const Port& port = ports_[0];
+  const auto [part, offset, grid] = port.layout.PieceAt(area);
+  if (grid.column_stride != 1 || port.write != port.copy) return {};
+  return {static_cast<const std::byte*>(buffers[port.buffer]) + offset * port.size, part.rows,
+          part.columns * port.size, grid.row_stride * port.size};
+}
+
 void BlockProgram::Finish(std::span<void* const> buffers, std::byte* partials, std::byte* own,
                           int share, int shares) const {
   const Worker worker(*this, buffers, partials, own);
   for (int i = 0; i < std::ssize(reducers_); ++i) {
     if (reducers_[i].pieces == 1 || reducers_[i].outputs.empty()) continue;
-    const int64_t runs = CeilDiv(reducers_[i].results, kLoopStep);
+    const int64_t runs = CeilDiv(reducers_[i].results, kBatch);
     for (int64_t run = runs * share / shares; run < runs * (share + 1) / shares; ++run)
-      worker.MergePieces(i, run * kLoopStep);
+      worker.MergePieces(i, run * kBatch);
   }
 }
 

@@ -45,6 +45,9 @@ class Aliasing:
         if context is None:
             return
         inputs = context.fw_metadata.input_info
+        if not any(info.mutates_data for info in inputs):
+            self.written = set()
+            return
         self._merged = len(inputs) != len(self._examples)
         # Once it has merged arguments, its positions are no longer ours.
         if not self._merged:

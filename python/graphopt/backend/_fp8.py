@@ -78,13 +78,6 @@ def add_primal(graph: Graph, name: str, length: int, dtype: torch.dtype, device:
     return node
 
 
-def _argument_index(node: Node) -> int | None:
-    description: Any = node.meta.get("desc") if node.op == "placeholder" else None
-    while hasattr(description, "base"):  # a part of a tensor subclass
-        description = description.base
-    return description.idx if type(description).__name__ == "PlainAOTInput" else None
-
-
 def _uses(weight: Node) -> Iterator[Node]:
     """The calls that compute with it, behind views and copies, and the choice of an expert."""
     moves = _COPIES + (_LOOKUPS if value(weight).dim() > 2 else ())
@@ -119,6 +112,7 @@ def _multiplies(node: Node, weight: Node) -> bool:
 class _Converter:
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
         self._graph, self._arguments = graph, arguments
+        self._held = {one.target: i for i, one in enumerate(arguments) if one.target}
         self._recording = Recording(Fakes(plan_device(graph), fake_mode()))
         self._draft = self._recording.draft
         self._emitter = Emitter(graph, self._recording.fakes)
@@ -131,9 +125,17 @@ class _Converter:
             if isinstance(held := self._recording.values.get(node), int):
                 self._nodes.setdefault(held, node)
 
+    def _argument_index(self, node: Node) -> int | None:
+        description: Any = node.meta.get("desc") if node.op == "placeholder" else None
+        while hasattr(description, "base"):  # a part of a tensor subclass
+            description = description.base
+        if type(description).__name__ == "PlainAOTInput":
+            return int(description.idx)
+        return self._held.get(getattr(description, "target", ""))
+
     def _record(self, node: Node) -> None:
         if node.op in ("placeholder", "get_attr"):
-            index = _argument_index(node)
+            index = self._argument_index(node)
             is_weight = index is not None and self._arguments[index].anchor is None
             self._recording.add_input(node, is_weight)
         elif node.op == "output":
@@ -154,7 +156,9 @@ class _Converter:
         """Gives it the user's names."""
         node = self._by_name.get(entry.node)
         index = (
-            _argument_index(self._by_name[entry.layer]) if entry.layer in self._by_name else None
+            self._argument_index(self._by_name[entry.layer])
+            if entry.layer in self._by_name
+            else None
         )
         if index is not None:
             entry = dataclasses.replace(entry, layer=layer_name(self._arguments[index].names[0]))
@@ -169,7 +173,7 @@ class _Converter:
         """Of weights, beside the products that the recipes take for their layers'."""
         reasons = self._conversion.reasons
         for weight in self._graph.find_nodes(op="placeholder"):
-            index = _argument_index(weight)
+            index = self._argument_index(weight)
             if index is None or self._arguments[index].anchor or not tensors(weight):
                 continue
             if value(weight).dim() < 2 or value(weight).dtype in (torch.int64, torch.bool):
@@ -185,7 +189,7 @@ class _Converter:
                     self._conversion.other_uses.setdefault(index, reason)
 
     def run(self, options: _core.Fp8Options, host: Host) -> Conversion:
-        inputs = {node.name: _argument_index(node) for node in self._by_name.values()}
+        inputs = {node.name: self._argument_index(node) for node in self._by_name.values()}
         by_input = {
             name: host.choices[index]
             for name, index in inputs.items()

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._fx import base_of, is_view, tensors
-from ._writes import Snapshot, has_storage, is_watched, watch
+from ._writes import Snapshots, has_storage, is_watched, watch
 
 Function = Callable[[list[Any]], Any]
 
@@ -54,16 +54,17 @@ class Freezer:
         compiled = WeakIdKeyDictionary()
 
         def run(args: list[Any]) -> Any:
-            weights = [args[i] for i in positions]
+            weights = list(map(args.__getitem__, positions))
             by_identity = compiled.setdefault(weights[0], {})
-            identity, unwritten = tuple(map(id, weights)), self._call.unwritten
+            identity = tuple(map(id, weights))
             snapshots, function, _ = by_identity.get(identity, (None, None, None))
-            known = [key in unwritten for key in identity]
-            if not snapshots or not all(map(Snapshot.is_of, snapshots, weights, known)):
+            if snapshots and snapshots.are_untouched(weights):
+                return function(args)
+            unwritten = self._call.unwritten
+            if not snapshots or not snapshots.are_of(weights, set(map(id, unwritten))):
                 function = compile_with({inputs[i]: args[i].detach() for i in positions})
-                by_identity[identity] = list(map(Snapshot, weights)), function, weights[1:]
-            if not all(known):
-                unwritten.update((id(weight), weight) for weight in filter(is_watched, weights))
+                by_identity[identity] = Snapshots(weights), function, weights[1:]
+            unwritten += filter(is_watched, weights)
             return function(args)
 
         return run
@@ -73,14 +74,12 @@ class Freezer:
         read = [i for i in self._tensors if i not in written]
 
         def run(*args: Any) -> Any:
-            self._call.unwritten = unwritten = {
-                id(args[i]): args[i] for i in read if is_watched(args[i])
-            }
+            self._call.unwritten = unwritten = list(filter(is_watched, map(args.__getitem__, read)))
             try:
                 return compiled(*args)
             finally:
                 self._call.unwritten = None
-                for weight in itertools.filterfalse(is_watched, unwritten.values()):
+                for weight in itertools.filterfalse(is_watched, unwritten):
                     watch(weight)
 
         return run

@@ -14,7 +14,14 @@ from ._coverage import Fate
 from ._options import Options
 from ._surroundings import picks_later
 from ._training import DelayedLink
-from ._weights import compiled_model, describe_arguments, layer_name, weight_of, weights_of
+from ._weights import (
+    compiled_model,
+    describe_arguments,
+    held_weights,
+    layer_name,
+    weight_of,
+    weights_of,
+)
 
 
 class Layers:
@@ -29,6 +36,7 @@ class Layers:
             options.layers.check(weights)
             options.layers.apply(weights)
         described = describe_arguments(captured, weights)
+        self._held = tuple(held_weights(captured).values())
         self._arguments = [argument for argument, _ in described]
         self._choices = [
             choice_of(weight, options.layers.choice(argument.names))
@@ -59,16 +67,17 @@ class Layers:
             argument, choice = self._arguments[index], self._choices[index]
             anchors[index] = argument.anchor
             fates[index] = Fate(layer_name(argument.names[0]), "" if choice.objection else reason)
-            if argument.anchor is None:
+            if argument.source is not None:
                 guard_choice(argument, choice, options.layers, self._in_model)
         others = {i: Fate("", reason, False) for i, reason in self.conversion.other_uses.items()}
 
         def run(*args: Any) -> Any:
-            weights = {i: anchor or weight_of(args[i]) for i, anchor in anchors.items()}
+            given = (*args, *self._held)
+            weights = {i: anchor or weight_of(given[i]) for i, anchor in anchors.items()}
             call = _coverage.current_call(options)
             call.ran_graph = True
             if call.is_watched or any(map(call.is_new, weights.values())):
-                call.account_for({weight_of(args[i]): fate for i, fate in others.items()}, options)
+                call.account_for({weight_of(given[i]): fate for i, fate in others.items()}, options)
                 call.account_for({weight: fates[i] for i, weight in weights.items()}, options)
             if link is None:
                 return compiled(*args)

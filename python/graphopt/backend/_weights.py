@@ -158,6 +158,7 @@ class Argument:
     anchor: Weight | None
     source: Any = None  # Dynamo's
     may_be_weight: bool = True
+    target: str = ""  # if the graph holds it, and calls do not pass it
 
 
 _anchors: dict[object, Weight] = {}
@@ -197,6 +198,14 @@ def _passed_weights(code: CodeType) -> set[int] | None:
     return set(map(id, tree_leaves(given)))
 
 
+def held_weights(module: GraphModule) -> dict[str, torch.Tensor]:
+    """Under Inductor's `freezing` they are attributes of the graph, and not its inputs."""
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
 def describe_arguments(
     module: GraphModule, in_model: dict[Weight, list[Place]]
 ) -> list[tuple[Argument, Weight]]:
@@ -220,4 +229,7 @@ def describe_arguments(
         # It may be a new tensor in every call, so it is told by its place in the code.
         anchor = _anchors.setdefault((translator.f_code, node.name), Weight())
         arguments.append((Argument((path,), anchor, None, may_be_weight), anchor))
+    for target, held in held_weights(module).items():
+        names = tuple(place.name for place in in_model.get(_by_tensor.get(held), [])) or (target,)
+        arguments.append((Argument(names, None, target=target), weight_of(held)))
     return arguments

@@ -8,7 +8,9 @@ address to write to. While no other storage shares the memory, that moves and co
 import contextlib
 import ctypes
 import zlib
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,18 +60,18 @@ def _sample(tensor: torch.Tensor) -> bytes:
     return bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
 
 
-class Snapshot:
+class _Snapshot:
     """It leaves the tensor watched."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         # While it is held, no other storage has its address.
         self._storage = storage = tensor.untyped_storage()
-        self._memory = _memories.setdefault(storage, _Memory(True))
-        self._memory.accesses += 1
+        self.memory = _memories.setdefault(storage, _Memory(True))
+        self.memory.accesses += 1
         self._checksum = _checksum(tensor)
         self._has_version = not tensor.is_inference()
         watch(tensor)
-        self._memory.can_be_marked = is_watched(tensor)
+        self.memory.can_be_marked = is_watched(tensor)
         self._signs = self._signs_of(tensor)
 
     def _signs_of(self, tensor: torch.Tensor) -> tuple[int, int, int, int | bytes]:
@@ -78,13 +80,13 @@ class Snapshot:
             _C._data_address(tensor),
             tensor.storage_offset(),
             tensor._version if self._has_version else 0,
-            self._memory.accesses if self._memory.can_be_marked else _sample(tensor),
+            self.memory.accesses if self.memory.can_be_marked else _sample(tensor),
         )
 
     def is_of(self, tensor: torch.Tensor, known_unwritten: bool) -> bool:
         """Whether the tensor has the same memory and values."""
         if not known_unwritten and not is_watched(tensor):
-            self._memory.accesses += 1
+            self.memory.accesses += 1
         signs = self._signs_of(tensor)
         if signs == self._signs:
             return True
@@ -92,4 +94,32 @@ class Snapshot:
             return False
         self._signs = signs
         watch(tensor)
+        return True
+
+
+class Snapshots:
+    """Of the weights of a graph, which each call asks about. It leaves them watched."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._each = list(map(_Snapshot, tensors))
+        self._memories = [snapshot.memory for snapshot in self._each]
+        self._places = self._places_of(tensors)
+
+    def _places_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """With no Python code for each, since a small model takes less time than that."""
+        return [
+            *map(_C._data_address, tensors),
+            *map(torch.Tensor.storage_offset, tensors),
+            *map(attrgetter("accesses"), self._memories),
+        ]
+
+    def are_untouched(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(map(is_watched, tensors)) and self._places_of(tensors) == self._places
+
+    def are_of(self, tensors: Sequence[torch.Tensor], unwritten: Container[int]) -> bool:
+        """Whether they have the same memory and values. `unwritten` has ids."""
+        known = (id(tensor) in unwritten for tensor in tensors)
+        if not all(map(_Snapshot.is_of, self._each, tensors, known)):
+            return False
+        self._places = self._places_of(tensors)
         return True

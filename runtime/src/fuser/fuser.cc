@@ -51,7 +51,7 @@ class Fuser {
   absl::Status MakeBuildableTasks() {
     std::vector<bool> forced(graph_.value_id_limit());
     for (bool blocked = true; std::exchange(blocked, false);) {
-      list_ = MakeTasks(job_, ChooseStorage(job_, forced, target_.ReusesLongRows()), target_);
+      list_ = MakeTasks(job_, ChooseStorage(job_, forced, target_.HasLargeCaches()), target_);
       const std::vector<bool> already_forced = forced;
       reads_.assign(list_.tasks.size(), {});
       bodies_.assign(list_.tasks.size(), {});
@@ -195,9 +195,15 @@ class Fuser {
       if (first.work) {
         const bool needed = std::ranges::any_of(first.buffers, [&](int one) { return live[one]; });
         step = {*first.work, first.work_buffers, needed ? first.buffers : std::vector<int>{}, ""};
+        const auto may_pack = [&](int buffer) {
+          return !group.constant && constant_[buffer] &&
+                 (job_.options.packs_weights ||
+                  list_.buffers[buffer].kind != Buffer::Kind::kWeight);
+        };
         if (auto* convolution = std::get_if<Convolution>(&step.work))
-          convolution->constant_weight =
-              !group.constant && constant_[step.buffers[Convolution::kWeight]];
+          convolution->constant_weight = may_pack(step.buffers[Convolution::kWeight]);
+        if (auto* gemm = std::get_if<Gemm>(&step.work))
+          gemm->constant_b = may_pack(step.buffers[Gemm::kB]);
       } else {
         auto [built, obstacle, second] = BuildKernel(graph_, list_, group.tasks, &live);
         if (!built) return Internal("no kernel for ", names_[first.label.index]);

@@ -17,9 +17,9 @@ namespace {
 constexpr size_t kMaxValuesSeen = 128;
 
 // The work between the two products. Every value in it has its rows in the last dim but one.
-class Chain {
+class RowChain {
  public:
-  Chain(Graph& graph, NodeId last)
+  RowChain(Graph& graph, NodeId last)
       : graph_(graph), last_(last), scores_(graph.type(graph.operand(last, 0)).shape) {}
 
   bool Find() {
@@ -138,7 +138,7 @@ absl::Status SplitIntoRowBlocks(Graph& graph) {
   // A split erases only nodes that have been passed.
   for (const NodeId node : graph.nodes()) {
     if (OpOf(graph, node) != Op::kGemm) continue;
-    if (Chain chain(graph, node); chain.Find()) GO_RETURN_IF_ERROR(chain.Split());
+    if (RowChain chain(graph, node); chain.Find()) GO_RETURN_IF_ERROR(chain.Split());
   }
   return absl::OkStatus();
 }

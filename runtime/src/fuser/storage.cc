@@ -15,6 +15,7 @@ constexpr size_t kMaxNodes = 64;
 constexpr size_t kMaxLoads = 12;
 // A value with several users is worth storing once it takes this many nodes.
 constexpr size_t kCostlyNodes = 32;
+constexpr int kMostRepeatedTakes = 3;
 
 // What computing a value takes, as sorted sets.
 struct Recipe {
@@ -230,8 +231,12 @@ class Chooser {
     int64_t bytes_loaded = 0;
     for (const ValueId load : recipe.loads) bytes_loaded += graph_.type(load).size_bytes();
     // Storing costs a write and a read. If all users land in one kernel, it is dropped again.
-    const bool costly =
-        bytes_loaded / 5 * 2 > type.size_bytes() || recipe.nodes.size() > kCostlyNodes;
+    const auto takes = [&](ValueId part) {
+      return OpOf(graph_, graph_.producer(part)) == Op::kTake;
+    };
+    const bool costly = std::ranges::count_if(recipe.nodes, takes) > kMostRepeatedTakes ||
+                        bytes_loaded / 5 * 2 > type.size_bytes() ||
+                        recipe.nodes.size() > kCostlyNodes;
     const bool reused =
         graph_.num_uses(value) > 1 && !funnels_[value.index] && type.numel() > 1 && Computes(node);
     const bool too_big = recipe.nodes.size() > kMaxNodes || recipe.loads.size() > kMaxLoads;

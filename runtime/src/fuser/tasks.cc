@@ -463,6 +463,22 @@ class TaskMaker {
     Push(std::move(task));
   }
 
+  // Of the first columns of a matrix, as a top k reads them.
+  int64_t ColumnsRead(ValueId value, int64_t columns) const {
+    int64_t most = 1;
+    for (UseId use = graph_.first_use(value); use; use = graph_.next_use(use)) {
+      const NodeId user = graph_.user(use);
+      if (!user || columns == 0 || graph_.num_results(user) != 1) return columns;
+      const std::optional<StridedView> view = ViewOf(graph_, graph_.result(user));
+      if (!view) return columns;
+      int64_t end = view->offset % columns + 1;
+      for (int dim = 0; dim < view->rank(); ++dim)
+        end += view->strides[dim] % columns * (view->shape[dim] - 1);
+      most = std::max(most, end);
+    }
+    return std::min(most, columns);
+  }
+
   void AddRoutine(Op op, const Call& call) {
     const TensorType& type = call.type(0);
     Routine routine{.dtype = type.dtype, .columns = type.shape.empty() ? 1 : type.shape.back()};
@@ -470,6 +486,7 @@ class TaskMaker {
     const Arg& option = call[call.size() - 1];
     if (op == Op::kArgsort) {
       routine.descending = option.flag();
+      routine.needed = ColumnsRead(graph_.result(node_), routine.columns);
     } else {
       constexpr std::array kNames = {"set", "sum", "prod", "max", "min"};
       routine.kind = op == Op::kPut ? Routine::Kind::kPut : Routine::Kind::kScan;

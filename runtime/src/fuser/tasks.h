@@ -86,7 +86,7 @@ struct Storage {
   // Kernels compute it for themselves even so: a scalar is not worth waiting a launch for.
   std::vector<bool> recomputed;
   std::vector<bool> forced;  // as given to ChooseStorage()
-  bool long_rows = false;    // Target::ReusesLongRows()
+  bool long_rows = false;    // Target::HasLargeCaches()
 };
 
 TaskList MakeTasks(const Job& job, const Storage& storage, Target& target);

@@ -42,6 +42,10 @@ struct Convolution {
   bool tf32 = false;
 
   int spatial_rank() const { return static_cast<int>(stride.size()); }
+  // Whether each channel keeps to itself.
+  bool IsDepthwise() const {
+    return groups > 1 && shapes[kInput][1] == groups && shapes[kOutput][1] == groups;
+  }
   int64_t size_bytes(Role role) const { return Product(shapes[role]) * SizeBytes(dtype); }
   bool channels_last(Role role) const {
     return role == kWeight ? weight_channels_last : images_channels_last;

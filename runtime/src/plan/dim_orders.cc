@@ -62,8 +62,9 @@ bool Transposes(const StridedView& view) {
 
 class OrderChooser {
  public:
-  explicit OrderChooser(const Graph& graph)
+  OrderChooser(const Graph& graph, bool channels_last)
       : graph_(graph),
+        channels_last_(channels_last),
         chosen_{std::vector<DimOrder>(graph.value_id_limit()),
                 std::vector<Reordering>(graph.node_id_limit())} {}
 
@@ -78,9 +79,16 @@ class OrderChooser {
 
     bool any = false;
     for (const Tie& tie : ties_) {
+      if (!tie.convolves || !channels_last_) continue;
+      any = true;
+      for (const ValueId images : {tie.outer, tie.source}) {
+        if (Move(images, ChannelsLastOrder(shape(images)))) Spread(images);
+      }
+    }
+    for (const Tie& tie : ties_) {
       if (!tie.view || !Transposes(*tie.view)) continue;
-      any = (CostOf(tie) > 0 && Spread(tie, tie.outer)) || any;
-      any = (CostOf(tie) > 0 && Spread(tie, tie.source)) || any;
+      any = (CostOf(tie) > 0 && Follow(tie, tie.outer) && Spread(tie.outer)) || any;
+      any = (CostOf(tie) > 0 && Follow(tie, tie.source) && Spread(tie.source)) || any;
     }
     return any ? std::optional(std::move(chosen_)) : std::nullopt;
   }
@@ -147,8 +155,10 @@ class OrderChooser {
     bool transposes = false;
     for (NodeId node = graph_.last(); node; node = graph_.previous(node)) {
       chosen_.reorderings[node.index] = Classified(node);
-      transposes = transposes || (ReorderingOf(node) == Reordering::kView &&
-                                  std::ranges::any_of(ViewsOfNode(node), Transposes));
+      transposes = transposes ||
+                   (channels_last_ && ReorderingOf(node) == Reordering::kConvolution) ||
+                   (ReorderingOf(node) == Reordering::kView &&
+                    std::ranges::any_of(ViewsOfNode(node), Transposes));
     }
     return transposes;
   }
@@ -313,18 +323,21 @@ class OrderChooser {
     } else if (DimOrder source = SourceOrder(tie, given); Agree(tie, given, source)) {
       order = std::move(source);
     }
+    return order && Move(value, *std::move(order));
+  }
+
+  bool Move(ValueId value, DimOrder order) {
     const Reordering maker = ReorderingOf(graph_.producer(value));
-    if (!order || std::ranges::is_sorted(*order) || maker == Reordering::kNone ||
-        (maker == Reordering::kConvolution && *order != ChannelsLastOrder(shape(value)))) {
+    if (needs_[value.index].tried || std::ranges::is_sorted(order) || maker == Reordering::kNone ||
+        (maker == Reordering::kConvolution && order != ChannelsLastOrder(shape(value)))) {
       return false;
     }
-    chosen_.orders[value.index] = *std::move(order);
+    chosen_.orders[value.index] = std::move(order);
     return needs_[value.index].tried = true;
   }
 
   // No value is tried twice.
-  bool Spread(const Tie& seed, ValueId first) {
-    if (!Follow(seed, first)) return false;
+  bool Spread(ValueId first) {
     std::vector<ValueId> reached = {first};
     for (size_t i = 0; i < reached.size(); ++i) {
       for (const int number : needs_[reached[i].index].ties) {
@@ -345,6 +358,7 @@ class OrderChooser {
   }
 
   const Graph& graph_;
+  const bool channels_last_;
   DimOrders chosen_;
   std::vector<Tie> ties_;
   std::vector<Needs> needs_;  // by value
@@ -402,6 +416,8 @@ std::optional<PlaneTake> AsPlaneTake(const Graph& graph, NodeId node) {
   return std::nullopt;
 }
 
-std::optional<DimOrders> ChooseDimOrders(const Graph& graph) { return OrderChooser(graph).Run(); }
+std::optional<DimOrders> ChooseDimOrders(const Graph& graph, bool channels_last) {
+  return OrderChooser(graph, channels_last).Run();
+}
 
 }  // namespace graphopt

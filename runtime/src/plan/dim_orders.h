@@ -44,6 +44,6 @@ struct DimOrders {
 // Starts at each view that transposes, and spreads the order that makes it dense in both
 // directions, until other views undo it or it meets a value that must be row-major. That order is
 // kept if fewer elements are then transposed. Gives nothing if none is. Linear time.
-std::optional<DimOrders> ChooseDimOrders(const Graph& graph);
+std::optional<DimOrders> ChooseDimOrders(const Graph& graph, bool channels_last);
 
 }  // namespace graphopt

@@ -5,7 +5,6 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/node_writer.h"
-#include "runtime/src/fuser/tasks.h"
 #include "runtime/src/plan/block_scales.h"
 #include "runtime/src/plan/gemms.h"
 
@@ -89,34 +88,6 @@ std::vector<std::string> Remainder(const Gemm& whole, const Gemm& part) {
   if (part.activation != whole.activation) names.emplace_back("activation");
   if (names.empty() && part.result != whole.result) names.emplace_back("rounding");
   return names;
-}
-
-// Whether a kernel reads the value, or a view of it.
-bool FeedsAKernel(const Graph& graph, ValueId value) {
-  for (std::vector<ValueId> views = {value}; !views.empty();) {
-    const ValueId view = views.back();
-    views.pop_back();
-    for (UseId use = graph.first_use(view); use; use = graph.next_use(use)) {
-      const NodeId user = graph.user(use);
-      if (!user || HasOwnStep(OpOf(graph, user))) continue;
-      if (!IsView(OpOf(graph, user))) return true;
-      for (int i = 0; i < graph.num_results(user); ++i) views.push_back(graph.result(user, i));
-    }
-  }
-  return false;
-}
-
-// Whether the library takes a pass of its own for the bias and the addend, where a kernel that
-// follows in any case could add them for free.
-bool AddsInVain(const Graph& graph, NodeId node, const Gemm& whole, const Gemm& part,
-                Target& target) {
-  if ((!part.bias && !part.addend) || part.activation != Activation::kNone ||
-      part.result != ComputeDType(part.result))
-    return false;
-  const absl::StatusOr<Selection> selection = target.Select(part);
-  return selection.ok() && selection->refusal.empty() &&
-         selection->launches[0].traffic.bytes_written > LeastTraffic(part).bytes_written &&
-         (!Remainder(whole, part).empty() || FeedsAKernel(graph, graph.result(node)));
 }
 
 using WidenedValues = std::map<std::pair<ValueId, DType>, ValueId>;
@@ -285,10 +256,7 @@ absl::Status Legalize(Graph& graph, NodeId node, Target& target, Fallbacks& fall
   const Gemm whole = PreferredGemm(graph, node);
   const bool empty = whole.batch * whole.m * whole.n == 0 || whole.k == 0;
   const std::string refusal = empty ? "it is empty" : target.Ask(whole).reason;
-  if (refusal.empty() && whole.scaling <= Scaling::kTensor &&
-      !AddsInVain(graph, node, whole, whole, target)) {
-    return absl::OkStatus();
-  }
+  if (refusal.empty() && whole.scaling <= Scaling::kTensor) return absl::OkStatus();
 
   bool unforeseen = false;
   std::optional<Gemm> part = empty ? std::nullopt : LargestPart(whole, target, unforeseen);
@@ -302,8 +270,6 @@ absl::Status Legalize(Graph& graph, NodeId node, Target& target, Fallbacks& fall
                 : Cat(IsFp8(whole.a.dtype) ? "is dequantized to " : "is multiplied in ",
                       part->a.dtype);
   }
-  if (part && AddsInVain(graph, node, whole, *part, target))
-    part->bias = part->addend = std::nullopt;
   Replacer replacer(graph, node, whole, widened);
   const Gemm bare{.a = {}, .b = {}, .result = ComputeDType(whole.a.dtype)};
   const ValueId product = part ? replacer.CallLibrary(*part) : replacer.SumOfProducts(bare.result);

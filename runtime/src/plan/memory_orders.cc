@@ -16,8 +16,11 @@ namespace {
 // any choice of orders, since each operand is read through a view of whatever holds it.
 class OrderWriter {
  public:
-  OrderWriter(Graph& graph, DimOrders chosen)
-      : graph_(graph), chosen_(std::move(chosen)), held_(graph.value_id_limit()) {}
+  OrderWriter(Graph& graph, DimOrders chosen, bool channels_last)
+      : graph_(graph),
+        channels_last_(channels_last),
+        chosen_(std::move(chosen)),
+        held_(graph.value_id_limit()) {}
 
   absl::Status Run() {
     const uint32_t first_new = graph_.node_id_limit();
@@ -204,8 +207,8 @@ class OrderWriter {
       return IsMoved(value) && OrderOf(value) == ChannelsLastOrder(shape(value));
     };
     const auto [input, weight, output] = TensorsOf(graph_, node);
-    const bool images_last = lies_last(input) || lies_last(output);
-    const bool weight_last = lies_last(weight);
+    const bool images_last = channels_last_ || lies_last(input) || lies_last(output);
+    const bool weight_last = channels_last_ || lies_last(weight);
     if (!images_last && !weight_last) return;
     const Ints dims = ChannelsLastDims(graph_.type(input).rank());
     const Op op = OpOf(graph_, node);
@@ -250,6 +253,7 @@ class OrderWriter {
   }
 
   Graph& graph_;
+  const bool channels_last_;
   const DimOrders chosen_;
   std::vector<Held> held_;  // by old value
   std::optional<NodeWriter> add_;
@@ -259,9 +263,9 @@ class OrderWriter {
 
 }  // namespace
 
-absl::Status CarryMemoryOrders(Graph& graph) {
-  std::optional<DimOrders> chosen = ChooseDimOrders(graph);
-  return chosen ? OrderWriter(graph, *std::move(chosen)).Run() : absl::OkStatus();
+absl::Status CarryMemoryOrders(Graph& graph, bool channels_last) {
+  std::optional<DimOrders> chosen = ChooseDimOrders(graph, channels_last);
+  return chosen ? OrderWriter(graph, *std::move(chosen), channels_last).Run() : absl::OkStatus();
 }
 
 }  // namespace graphopt

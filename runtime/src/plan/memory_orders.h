@@ -8,6 +8,7 @@ namespace graphopt {
 
 // The fuser stores each value in row-major order. So where ChooseDimOrders() wants another, this
 // computes the value with its dims in that order, and makes the value itself a view of that.
-absl::Status CarryMemoryOrders(Graph& graph);
+// With `channels_last`, every convolution gets its tensors so.
+absl::Status CarryMemoryOrders(Graph& graph, bool channels_last);
 
 }  // namespace graphopt

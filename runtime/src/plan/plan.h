@@ -85,6 +85,8 @@ struct PlanOptions {
   std::vector<bool> keeping_calls = {};
   // False if so many plans are expected that none should hold constants that no weight goes into.
   bool keeps_patterns = true;
+  // False if a weight must be read where it lies, although no run writes it.
+  bool packs_weights = true;
 };
 
 // For each node that stands in for one that a library refused: what was done, and why.

@@ -8,6 +8,7 @@
 #include "runtime/src/fuser/row_blocks.h"
 #include "runtime/src/plan/attentions.h"
 #include "runtime/src/plan/bundles.h"
+#include "runtime/src/plan/chains.h"
 #include "runtime/src/plan/checks.h"
 #include "runtime/src/plan/convolutions.h"
 #include "runtime/src/plan/gemms.h"
@@ -22,6 +23,8 @@ namespace {
 std::string KindOf(const Work& work) {
   if (const auto* kernel = std::get_if<Kernel>(&work)) return kernel->IsCopy() ? "copy" : "kernel";
   if (const auto* bundle = std::get_if<Bundle>(&work)) return KindOf(bundle->kernel);
+  if (const auto* chain = std::get_if<Chain>(&work))
+    return std::holds_alternative<Gemm>(chain->product) ? "gemm" : "library";
   if (std::holds_alternative<Gemm>(work)) return "gemm";
   if (std::holds_alternative<Convolution>(work) || std::holds_alternative<Attention>(work))
     return "library";
@@ -35,10 +38,32 @@ int AddBuffer(Plan& plan, Buffer::Kind kind, int64_t size_bytes) {
   return static_cast<int>(plan.buffers.size()) - 1;
 }
 
+// Steps that want the same copy of a constant share it.
+void AddPreparation(Step& step, Selection& selection, Plan& plan,
+                    std::map<std::pair<int, Ints>, int>& copies) {
+  auto& [position, work, size_bytes, start] = *selection.preparation;
+  const int source = step.buffers[position];
+  const auto [copy, is_new] = copies.try_emplace({source, work.layout});
+  if (is_new) {
+    copy->second = AddBuffer(plan, Buffer::Kind::kConstant, size_bytes);
+    const int scratch = AddBuffer(plan, Buffer::Kind::kScratch, selection.scratch_bytes);
+    plan.setup.push_back({std::move(work),
+                          {source, copy->second, scratch},
+                          {copy->second},
+                          Cat("packed for ", step.description),
+                          "",
+                          "copy",
+                          {std::min(plan.buffers[source].size_bytes, size_bytes), size_bytes},
+                          std::move(start)});
+  }
+  step.buffers[position] = copy->second;
+}
+
 // Gives each launch a step of its own. Runs on several streams may overlap, so a plan that borrows
 // its memory clears its zeroed memory anew in each.
 absl::Status SelectLaunches(std::vector<Step>& steps, bool clears, Plan& plan, Target& target) {
   int zeroed = -1;
+  std::map<std::pair<int, Ints>, int> copies;
   for (Step& step : std::exchange(steps, {})) {
     step.kind = KindOf(step.work);
     if (std::holds_alternative<HostCall>(step.work)) {
@@ -48,6 +73,7 @@ absl::Status SelectLaunches(std::vector<Step>& steps, bool clears, Plan& plan, T
     GO_ASSIGN_OR_RETURN(Selection selection, target.Select(step.work));
     if (!selection.refusal.empty())
       return Internal(step.description, " is refused: ", selection.refusal.reason);
+    if (selection.preparation) AddPreparation(step, selection, plan, copies);
     if (selection.scratch_bytes > 0)
       step.buffers.push_back(AddBuffer(plan, Buffer::Kind::kScratch, selection.scratch_bytes));
     if (selection.zeroed_bytes > 0) {
@@ -89,7 +115,7 @@ std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
 absl::StatusOr<Plan> LegalizeAndFuse(Graph& graph, Target& target, const PlanOptions& options) {
   GO_RETURN_IF_ERROR(FlattenUpdates(graph));
   GO_RETURN_IF_ERROR(SplitIntoRowBlocks(graph));
-  GO_RETURN_IF_ERROR(CarryMemoryOrders(graph));
+  GO_RETURN_IF_ERROR(CarryMemoryOrders(graph, target.HasLargeCaches()));
   Fallbacks fallbacks;
   std::vector<std::string> refused;
   GO_RETURN_IF_ERROR(LegalizeAttention(graph, target, fallbacks, refused));
@@ -121,6 +147,7 @@ absl::StatusOr<Plan> MakePlan(Graph& graph, Target& target, const PlanOptions& o
     if (buffer.kind != Buffer::Kind::kUnused)
       GO_RETURN_IF_ERROR(CheckStoredBytes(buffer.size_bytes));
   }
+  if (target.HasLargeCaches()) ChainSteps(plan);
   BundleSteps(plan);
   GO_RETURN_IF_ERROR(SelectLaunches(plan.setup, false, plan, target));
   GO_RETURN_IF_ERROR(SelectLaunches(plan.steps, options.borrows, plan, target));

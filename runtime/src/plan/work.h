@@ -46,6 +46,7 @@ struct Gemm {
 
   int bias_buffer() const { return scaling == Scaling::kNone ? kScaleA : kScaleB + 1; }
   int addend_buffer() const { return bias_buffer() + (bias ? 1 : 0); }
+  int num_buffers() const { return addend_buffer() + (addend ? 1 : 0); }
 
   int64_t batch = 1;
   int64_t m = 1;
@@ -60,8 +61,27 @@ struct Gemm {
   std::optional<DType> bias = {};
   std::optional<DType> addend = {};
   Activation activation = Activation::kNone;
+  // Whether every run reads the same b.
+  bool constant_b = false;
 
   bool operator==(const Gemm&) const = default;
+};
+
+// A product whose result goes straight on through a kernel, whose columns are the result's. The
+// kernel's buffers start with the product's. It loads the result, which is stored only if it stores
+// that too.
+struct Chain {
+  std::variant<Gemm, Convolution> product;
+  Kernel kernel;
+
+  bool operator==(const Chain&) const = default;
+};
+
+// Copies a constant into a back end's own layout, which these numbers name.
+struct Packing {
+  Ints layout;
+
+  bool operator==(const Packing&) const = default;
 };
 
 // A graphopt.opaque node, which the host runs. The buffers are its operands and then its results.
@@ -87,8 +107,8 @@ struct Clearing {
 };
 
 // The reference device's steps have no description of their work.
-using Work = std::variant<std::monostate, Kernel, Bundle, Gemm, Routine, Convolution, Attention,
-                          HostCall, Verdict, Clearing>;
+using Work = std::variant<std::monostate, Kernel, Bundle, Gemm, Routine, Convolution, Chain,
+                          Packing, Attention, HostCall, Verdict, Clearing>;
 
 // Starts a step, given the work's buffers, then any scratch memory, then any zeroed memory. It is
 // valid while its back end is, and one thread may use that back end's launchers at a time.
@@ -103,15 +123,18 @@ struct Refusal {
   bool empty() const { return reason.empty(); }
 };
 
-// Of work that is one launch.
-struct Cost {
-  Traffic traffic;
-  int64_t scratch_bytes = 0;
-};
-
 struct Selection {
   struct Launch {
     Traffic traffic;
+    Launcher start;
+  };
+
+  // Done once, with that buffer, the copy and any scratch memory. The launches then get the copy in
+  // place of the buffer.
+  struct Preparation {
+    int buffer;
+    Packing work;
+    int64_t size_bytes;
     Launcher start;
   };
 
@@ -122,6 +145,7 @@ struct Selection {
   // Zero before each launch, which must leave it so.
   int64_t zeroed_bytes = 0;
   Refusal refusal = {};
+  std::optional<Preparation> preparation = {};
 };
 
 // What the planner must know of a device.
@@ -130,11 +154,12 @@ class Target {
   virtual ~Target() = default;
   // It compiles nothing. A library that fails gives an error, and never a refusal.
   virtual absl::StatusOr<Selection> Select(const Work& work) = 0;
-  // Whether few threads share a large cache, so that one of them can pass twice over a long row.
-  virtual bool ReusesLongRows() const { return false; }
+  // Whether few threads share a large cache. One of them can then pass twice over a long row, or
+  // run a Chain, and convolutions want their channels last.
+  virtual bool HasLargeCaches() const { return false; }
 
   // Select(), for a pass that tries several forms. The first error waits for TakeFailure().
-  Refusal Ask(const Work& work) {
+  virtual Refusal Ask(const Work& work) {
     if (!failure_.ok()) return {};
     absl::StatusOr<Selection> selection = Select(work);
     failure_ = selection.status();

@@ -7,7 +7,7 @@ namespace graphopt {
 namespace {
 
 constexpr size_t kMiB = 1 << 20;
-// oneDNN 2.6 takes up to 25 MiB, for its first sgemm.
+// More than oneDNN 2.6 takes for the kernels of one product.
 constexpr size_t kOneDnnBytes = 32 * kMiB;
 
 size_t StackBytes() {
@@ -38,8 +38,6 @@ absl::Status CheckRoom(size_t size_bytes, int new_threads) {
 
 absl::Status CheckRoomForThreads(int new_threads) { return CheckRoom(0, new_threads); }
 
-absl::Status CheckRoomForOneDnn(int new_threads) { return CheckRoom(kOneDnnBytes, new_threads); }
-
-absl::Status CheckRoomForOneDnnThroughout() { return CheckRoom(2 * kOneDnnBytes, 0); }
+absl::Status CheckRoomForOneDnn() { return CheckRoom(kOneDnnBytes, 0); }
 
 }  // namespace graphopt

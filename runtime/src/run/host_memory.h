@@ -28,8 +28,6 @@ inline absl::StatusOr<HostMemory> AllocateOnHost(int64_t size_bytes) {
 // for the code that it generates. These fail, before their first use, where a limit on the process
 // or on overcommitting leaves too little.
 absl::Status CheckRoomForThreads(int new_threads);
-absl::Status CheckRoomForOneDnn(int new_threads);
-// Room for what it takes, and for every later check to pass too.
-absl::Status CheckRoomForOneDnnThroughout();
+absl::Status CheckRoomForOneDnn();
 
 }  // namespace graphopt

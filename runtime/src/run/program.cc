@@ -78,23 +78,7 @@ bool WorksAheadOnWeights(const Plan& plan, const Backend& backend) {
   const auto reads_weight = [&](const Step& step) {
     return std::ranges::any_of(step.buffers, is_weight);
   };
-  const auto keeps_weight = [](const Step& step) {
-    const auto* convolution = std::get_if<Convolution>(&step.work);
-    return convolution != nullptr && convolution->constant_weight;
-  };
-  return !backend.sees_host_memory() || std::ranges::any_of(plan.setup, reads_weight) ||
-         std::ranges::any_of(plan.steps, keeps_weight);
-}
-
-// oneDNN takes memory of its own as it goes, and must not lack it once the state has changed.
-absl::Status CheckRoomAfterFirstWrite(const Plan& plan) {
-  const auto is_product = [](const Step& step) {
-    return std::holds_alternative<Gemm>(step.work) ||
-           std::holds_alternative<Convolution>(step.work);
-  };
-  const bool calls =
-      std::ranges::any_of(std::span(plan.steps).subspan(plan.first_write), is_product);
-  return calls ? CheckRoomForOneDnnThroughout() : absl::OkStatus();
+  return !backend.sees_host_memory() || std::ranges::any_of(plan.setup, reads_weight);
 }
 
 std::vector<Layout> InputLayouts(const Graph& graph, const Shapes& shapes) {
@@ -132,6 +116,7 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Make(Graph graph, const Regist
   const auto has_data = [](const Input& input) { return static_cast<bool>(input.data); };
   options.plan.keeps_patterns = !options.plan.borrows || !HasSymbolicSizes(graph) ||
                                 std::ranges::any_of(graph.inputs(), has_data);
+  options.plan.packs_weights = !options.borrows_weights;
   return std::make_unique<Program>(std::move(graph), registry, std::move(device),
                                    std::move(options));
 }
@@ -229,8 +214,6 @@ absl::Status Program::Take(const LoadedPlan& loaded, size_t first, size_t end,
     }
     if (now == plan.steps.size() || !plan.steps[now].start) continue;
     const Step& step = plan.steps[now];
-    if (now == plan.first_write && device() == Device::kCpu)
-      GO_RETURN_IF_ERROR(CheckRoomAfterFirstWrite(plan));
     const bool may_wait = stream && std::holds_alternative<Verdict>(step.work);
     GO_RETURN_IF_ERROR(
         host.BeforeStep(may_wait ? INT64_MAX : step.traffic.bytes_read + step.traffic.bytes_written,

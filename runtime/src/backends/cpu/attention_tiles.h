@@ -14,6 +14,7 @@
 
 #include "ir/internal/ops/attend.h"
 #include "kernels/internal/cpu/attention_loops.h"
+#include "kernels/internal/cpu/product_loops.h"
 #include "runtime/src/plan/attention.h"
 
 namespace graphopt::cpu {
@@ -27,10 +28,6 @@ struct Range {
   // The part that starts at `start`.
   Range Part(int64_t start, int64_t most) const { return {start, std::min(start + most, end)}; }
 };
-
-inline int64_t Padded(int64_t count) { return RoundUp(count, kTileStep); }
-// The distance between rows. An odd number of steps spreads a column over all sets of a cache.
-inline int64_t Pitch(int64_t count) { return Padded(count) | kTileStep; }
 
 // Cuts scratch memory into arrays that start on cache lines. Without memory, it only measures.
 template <typename Real>
@@ -61,16 +58,18 @@ class Tiles {
   Tiles(const Attention& attention, std::span<void* const> buffers, Isa isa, int64_t panel_rows,
         int64_t tile_keys, Carver<Real>& scratch)
       : loops(FindAttentionLoops<Real>(isa)),
+        products(FindProductLoops<Real>(kReal, isa)),
+        stored(FindProductLoops<Real>(attention.dtype, isa)),
         pitch(Pitch(tile_keys)),
         scores(scratch.Take(panel_rows * pitch)),
         attention_(attention),
         transpose_(FindCopyLoop(kReal, isa)),
         gather_(FindCopyLoop(attention.DTypeOf(Attention::kMask), isa)),
-        factors_(scratch.Take(tile_keys)) {
-    if (attention.dtype != kReal) {
-      widen_ = FindMapLoop(Primitive::kConvert, attention.dtype, kReal, isa);
+        factors_(scratch.Take(tile_keys)),
+        narrowed_(reinterpret_cast<std::byte*>(
+            scratch.Take(std::max(attention.width, attention.value_width)))) {
+    if (attention.dtype != kReal)
       narrow_ = FindMapLoop(Primitive::kConvert, kReal, attention.dtype, isa);
-    }
     for (const Role role : Attention::kRoles) {
       if (buffers.empty() || !attention.Has(role)) continue;
       sizes_[role] = SizeBytes(attention.DTypeOf(role));
@@ -98,11 +97,14 @@ class Tiles {
 
   // Widens elements of the attention's dtype, and pads them with zeros.
   void Load(Real* to, const std::byte* from, int64_t count) const {
-    Convert(widen_, reinterpret_cast<std::byte*>(to), sizeof(Real), from, size_, count);
+    stored.widen(to, from, count);
     std::fill(to + count, to + Padded(count), Real{0});
   }
-  void Store(std::byte* to, const Real* from, int64_t count) const {
-    Convert(narrow_, to, size_, reinterpret_cast<const std::byte*>(from), sizeof(Real), count);
+  // `from` is padded.
+  void Store(std::byte* to, Real* from, int64_t count) const {
+    std::array<Operand, 2> operands = {{{narrowed_}, {reinterpret_cast<std::byte*>(from)}}};
+    if (narrow_ != nullptr) narrow_(operands.data(), 1, Padded(count));
+    std::memcpy(to, narrow_ != nullptr ? narrowed_ : static_cast<void*>(from), count * size_);
   }
 
   // These two write rows that are a Pitch() apart.
@@ -168,6 +170,8 @@ class Tiles {
   }
 
   const AttentionLoops<Real> loops;
+  const ProductLoops<Real> products;
+  const ProductLoops<Real> stored;  // for the attention's dtype
   const int64_t pitch;
   Real* const scores;
 
@@ -178,23 +182,6 @@ class Tiles {
     const Attention::Dims& strides = attention_.layouts[role].strides;
     return data_[role] +
            (batch_ * strides[0] + head * strides[1] + row * strides[2]) * sizes_[role];
-  }
-
-  // Without a loop, it copies. The loops take only whole runs, so the rest goes by way of a buffer.
-  static void Convert(MapLoop loop, std::byte* to, int64_t to_size, const std::byte* from,
-                      int64_t from_size, int64_t count) {
-    if (loop == nullptr) {
-      std::memcpy(to, from, count * to_size);
-      return;
-    }
-    const int64_t whole = count / kLoopStep * kLoopStep;
-    loop(to, {{{from, kLoopStep * from_size}}}, whole);
-    if (whole == count) return;
-    alignas(kLineBytes) std::array<std::byte, kLoopStep * sizeof(float)> in = {};
-    alignas(kLineBytes) std::array<std::byte, kLoopStep * sizeof(float)> out;
-    std::memcpy(in.data(), from + whole * from_size, (count - whole) * from_size);
-    loop(out.data(), {{{in.data(), 0}}}, kLoopStep);
-    std::memcpy(to + whole * to_size, out.data(), (count - whole) * to_size);
   }
 
   void LoadMask(Real* bias, const std::byte* row, Range keys) const {
@@ -221,7 +208,7 @@ class Tiles {
   const CopyLoop transpose_;
   const CopyLoop gather_;
   Real* const factors_;
-  MapLoop widen_ = nullptr;
+  std::byte* const narrowed_;
   MapLoop narrow_ = nullptr;
   std::array<std::byte*, Attention::kRoles.size()> data_ = {};
   std::array<int64_t, Attention::kRoles.size()> sizes_ = {};

@@ -137,11 +137,6 @@ class ForwardPass {
  private:
   static constexpr Real kHidden = Tiles<Real>::kHidden;
 
-  struct Matrix {
-    const Real* data;
-    int64_t stride;
-  };
-
   static int64_t TotalsCount(const Attention& attention, const Tiling& tiling) {
     Carver<Real> measure;
     static_cast<void>(Totals(attention, tiling, measure));
@@ -161,17 +156,6 @@ class ForwardPass {
     tiles_.loops.scale(totals.output + row * output_pitch_, Padded(attention_.value_width), factor);
   }
 
-  // Few rows read keys and values once, so they read them in place where they can.
-  Matrix KeyRows(Attention::Role role, Range tile) {
-    const int64_t width = attention_.ShapeOf(role).back();
-    if (tiling_.few_rows && SizeBytes(attention_.dtype) == sizeof(Real) && width == Padded(width)) {
-      return {reinterpret_cast<const Real*>(tiles_.KeyOf(role, tile.first)),
-              attention_.layouts[role].strides[2]};
-    }
-    tiles_.LoadKeys(rows_, role, tile);
-    return {rows_, Pitch(width)};
-  }
-
   void Sweep(Range rows, Range keys, const Totals& totals) {
     std::fill_n(totals.output, rows.size() * output_pitch_, Real{0});
     std::fill_n(totals.tops, rows.size(), kHidden);
@@ -179,39 +163,55 @@ class ForwardPass {
     tiles_.LoadRows(queries_, Attention::kQuery, rows);
     for (int64_t key = keys.first; key < keys.end; key += tiling_.tile_keys) {
       const Range tile = keys.Part(key, tiling_.tile_keys);
-      Matrix values{};
+      bool loaded = false;
       for (int64_t row = rows.first; row < rows.end; row += tiling_.panel_rows) {
         const Range panel = rows.Part(row, tiling_.panel_rows);
         const Range columns = tiles_.Visible(panel, tile);
         if (columns.empty()) continue;
         const int64_t own = row - rows.first;
-        Score(panel, queries_ + own * query_pitch_, tile, columns, values.data != nullptr);
-        if (values.data == nullptr) values = KeyRows(Attention::kValue, tile);
+        if (!tiling_.few_rows && !std::exchange(loaded, true)) LoadTile(tile);
+        Score(panel, queries_ + own * query_pitch_, tile, columns);
         Weigh(panel, own, tile, columns, totals);
-        tiles_.loops.multiply({panel.size(), Padded(attention_.value_width), columns.size(),
-                               tiles_.scores + columns.first, Grid{tiles_.pitch, 1},
-                               values.data + columns.first * values.stride, values.stride,
-                               totals.output + own * output_pitch_, output_pitch_, true});
+        TileProduct<Real> product{panel.size(),          Padded(attention_.value_width),
+                                  columns.size(),        tiles_.scores + columns.first,
+                                  Grid{tiles_.pitch, 1}, rows_ + columns.first * output_pitch_,
+                                  output_pitch_,         totals.output + own * output_pitch_,
+                                  output_pitch_,         true};
+        if (tiling_.few_rows) {
+          product.n = attention_.value_width;
+          tiles_.stored.multiply_in_order(
+              InPlace(product, Attention::kValue, tile.first + columns.first));
+        } else {
+          tiles_.products.multiply(product);
+        }
       }
     }
   }
 
-  void Score(Range panel, const Real* queries, Range tile, Range columns, bool loaded) {
-    Real* const scores = tiles_.scores + columns.first;
-    const bool masked = attention_.mask.has_value();
+  void LoadTile(Range tile) {
+    tiles_.LoadKeys(rows_, Attention::kKey, tile);
+    tiles_.Transpose(key_columns_, rows_, tile.size(), attention_.width);
+    tiles_.LoadKeys(rows_, Attention::kValue, tile);
+  }
+
+  // Few rows read keys and values once, so they read them where they lie.
+  TileProduct<Real> InPlace(TileProduct<Real> product, Attention::Role role, int64_t key) const {
+    product.b = tiles_.KeyOf(role, key);
+    product.b_stride = attention_.layouts[role].strides[2];
+    return product;
+  }
+
+  void Score(Range panel, const Real* queries, Range tile, Range columns) {
+    TileProduct<Real> product{panel.size(),          Padded(columns.size()),
+                              attention_.width,      queries,
+                              Grid{query_pitch_, 1}, key_columns_ + columns.first,
+                              tiles_.pitch,          tiles_.scores + columns.first,
+                              tiles_.pitch,          attention_.mask.has_value()};
     if (tiling_.few_rows) {
-      const Matrix keys = KeyRows(Attention::kKey, tile);
-      tiles_.loops.multiply_by_rows(
-          {panel.size(), columns.size(), Padded(attention_.width), queries, Grid{query_pitch_, 1},
-           keys.data + columns.first * keys.stride, keys.stride, scores, tiles_.pitch, masked});
+      product.n = columns.size();
+      tiles_.stored.multiply_by_rows(InPlace(product, Attention::kKey, tile.first + columns.first));
     } else {
-      if (!loaded) {
-        tiles_.LoadKeys(rows_, Attention::kKey, tile);
-        tiles_.Transpose(key_columns_, rows_, tile.size(), attention_.width);
-      }
-      tiles_.loops.multiply({panel.size(), Padded(columns.size()), attention_.width, queries,
-                             Grid{query_pitch_, 1}, key_columns_ + columns.first, tiles_.pitch,
-                             scores, tiles_.pitch, masked});
+      tiles_.products.multiply(product);
     }
     tiles_.HideLateKeys(panel, tile, columns);
   }
@@ -329,8 +329,8 @@ class BackwardPass {
     for (int64_t row = 0; row < tiling_.rows; ++row) {
       tiles_.LoadRows(grads_, Attention::kOutputGrad, {row, row + 1});
       tiles_.LoadRows(output_, Attention::kOutput, {row, row + 1});
-      tiles_.loops.multiply_by_rows({1, 1, Padded(attention_.value_width), grads_, Grid{0, 1},
-                                     output_, 0, means_ + row, 0, false});
+      tiles_.products.multiply_by_rows({1, 1, Padded(attention_.value_width), grads_, Grid{0, 1},
+                                        output_, 0, means_ + row, 0, false});
     }
   }
 
@@ -362,7 +362,7 @@ class BackwardPass {
         AddToKeys(key_grads_, score_grads_, queries_, attention_.width, panel, columns);
       }
       if (wanted.queries) {
-        tiles_.loops.multiply(
+        tiles_.products.multiply(
             {panel.size(), Padded(attention_.width), columns.size(), score_grads_ + columns.first,
              Grid{tiles_.pitch, 1}, keys_ + columns.first * query_pitch_, query_pitch_,
              query_grads_ + (row - rows.first) * query_pitch_, query_pitch_, true});
@@ -389,14 +389,14 @@ class BackwardPass {
     const int64_t count = Padded(columns.size());
     const int64_t pitch = tiles_.pitch;
     tiles_.LoadRows(queries_, Attention::kQuery, panel);
-    loops.multiply({panel.size(), count, attention_.width, queries_, Grid{query_pitch_, 1},
-                    key_columns_ + columns.first, pitch, tiles_.scores + columns.first, pitch,
-                    attention_.mask.has_value()});
+    tiles_.products.multiply({panel.size(), count, attention_.width, queries_,
+                              Grid{query_pitch_, 1}, key_columns_ + columns.first, pitch,
+                              tiles_.scores + columns.first, pitch, attention_.mask.has_value()});
     tiles_.HideLateKeys(panel, tile, columns);
     tiles_.LoadRows(grads_, Attention::kOutputGrad, panel);
-    loops.multiply({panel.size(), count, attention_.value_width, grads_, Grid{output_pitch_, 1},
-                    value_columns_ + columns.first, pitch, score_grads_ + columns.first, pitch,
-                    false});
+    tiles_.products.multiply({panel.size(), count, attention_.value_width, grads_,
+                              Grid{output_pitch_, 1}, value_columns_ + columns.first, pitch,
+                              score_grads_ + columns.first, pitch, false});
     for (int64_t i = 0; i < panel.size(); ++i) {
       const int64_t row = panel.first + i;
       Real* const weights = tiles_.scores + i * pitch + columns.first;
@@ -414,9 +414,9 @@ class BackwardPass {
   // sums += transpose(by_score) @ rows, where `rows` are the panel's.
   void AddToKeys(Real* sums, const Real* by_score, const Real* rows, int64_t width, Range panel,
                  Range columns) const {
-    tiles_.loops.multiply({columns.size(), Padded(width), panel.size(), by_score + columns.first,
-                           Grid{1, tiles_.pitch}, rows, Pitch(width),
-                           sums + columns.first * Pitch(width), Pitch(width), true});
+    tiles_.products.multiply({columns.size(), Padded(width), panel.size(), by_score + columns.first,
+                              Grid{1, tiles_.pitch}, rows, Pitch(width),
+                              sums + columns.first * Pitch(width), Pitch(width), true});
   }
 
   const Attention& attention_;

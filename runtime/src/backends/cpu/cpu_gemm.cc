@@ -1,148 +1,114 @@
 #include "runtime/src/backends/cpu/cpu_gemm.h"
 
-#include <oneapi/dnnl/dnnl.h>
+#include <utility>
 
-#include <algorithm>
-#include <functional>
-#include <optional>
-
-#include "ir/internal/support/out_of_memory.h"
-#include "kernels/internal/cpu/small_product.h"
-#include "kernels/internal/cpu/wide_product.h"
-#include "runtime/src/backends/cpu/library_threads.h"
-#include "runtime/src/plan/gemms.h"
+#include "ir/internal/core/dtypes.h"
+#include "kernels/internal/cpu/product_loops.h"
+#include "runtime/src/backends/cpu/finishing.h"
 
 namespace graphopt {
 namespace {
 
-// Below this, waking threads takes longer than the work.
-constexpr int64_t kLeastParallelElements = int64_t{1} << 15;
-// An f32 sum of this many terms is still good to about 1e-6.
-constexpr int64_t kTermsOfRun = 4096;
+using enum Primitive;
 
-// Sets the result to the bias plus the addend, for the library to add the product to.
-void StartResult(const Gemm& gemm, std::span<void* const> buffers, int threads) {
-  auto* result = static_cast<float*>(buffers[Gemm::kResult]);
-  const auto* bias = static_cast<const float*>(gemm.bias ? buffers[gemm.bias_buffer()] : nullptr);
-  const auto* addend =
-      static_cast<const float*>(gemm.addend ? buffers[gemm.addend_buffer()] : nullptr);
-  if (bias == nullptr && (addend == nullptr || addend == result)) return;
-  const int64_t rows = gemm.batch * gemm.m;
-#pragma omp parallel for num_threads(threads) if (rows * gemm.n >= kLeastParallelElements)
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* first = addend != nullptr ? addend + row * gemm.n : bias;
-    if (addend != nullptr && bias != nullptr) {
-      std::transform(first, first + gemm.n, bias, result + row * gemm.n, std::plus());
-    } else {
-      std::copy_n(first, gemm.n, result + row * gemm.n);
-    }
-  }
+cpu::OperandMatrix MatrixOf(const Gemm::Operand& operand, int buffer, int64_t rows,
+                            int64_t columns) {
+  const int64_t lines = operand.column_major ? columns : rows;
+  return {.dtype = operand.dtype,
+          .buffer = buffer,
+          .offset = operand.offset,
+          .batch_stride = operand.batch_stride,
+          .axes = {{lines, operand.leading_stride}},
+          .width = operand.column_major ? rows : columns,
+          .transposed = operand.column_major};
 }
 
-cpu::MatrixProduct ProductOf(const Gemm& gemm, std::span<void* const> buffers, int64_t item) {
-  const auto matrix = [&](const Gemm::Operand& operand, Gemm::Buffer buffer) {
-    return cpu::MatrixProduct::Matrix{
-        static_cast<const float*>(buffers[buffer]) + operand.offset + item * operand.batch_stride,
-        operand.column_major ? 1 : operand.leading_stride,
-        operand.column_major ? operand.leading_stride : 1};
+Kernel FinishOf(const Gemm& gemm, const Kernel* next) {
+  const DType real = ComputeDType(gemm.a.dtype);
+  cpu::Finishing finish(next != nullptr
+                            ? *next
+                            : cpu::BareKernel({gemm.batch * gemm.m, gemm.n}, 1, gemm.num_buffers()),
+                        real);
+  Emitter& emit = finish.emit();
+  const auto apply = [&](Primitive primitive, int a, int b = -1) {
+    return emit.Apply(primitive, real, a, b);
   };
-  return {gemm.m,
-          gemm.n,
-          gemm.k,
-          static_cast<float>(gemm.alpha),
-          gemm.bias || gemm.addend,
-          matrix(gemm.a, Gemm::kA),
-          matrix(gemm.b, Gemm::kB),
-          static_cast<float*>(buffers[Gemm::kResult]) + item * gemm.m * gemm.n};
-}
-
-bool IsSmall(const Gemm& gemm) { return cpu::IsSmallProduct(gemm.batch, gemm.m, gemm.n, gemm.k); }
-
-bool IsWide(const Gemm& gemm) {
-  return !IsSmall(gemm) && cpu::IsWideProduct(gemm.m, gemm.n, gemm.k, cpu::BestIsa());
-}
-
-absl::Status RunInLibrary(const Gemm& gemm, const cpu::MatrixProduct& product) {
-  const dnnl_status_t status =
-      dnnl_sgemm(gemm.a.column_major ? 'T' : 'N', gemm.b.column_major ? 'T' : 'N', gemm.m, gemm.n,
-                 product.k, product.alpha, product.a.data, gemm.a.leading_stride, product.b.data,
-                 gemm.b.leading_stride, product.accumulates ? 1 : 0, product.result, gemm.n);
-  if (status == dnnl_success) return absl::OkStatus();
-  if (status == dnnl_out_of_memory) return OutOfMemory();
-  return Internal("oneDNN's sgemm failed with status ", static_cast<int>(status));
-}
-
-// With one row or column, oneDNN adds all the terms of a sum one after another in f32, and applies
-// alpha to an operand, which may overflow. Such a product is taken in runs, and finished in f64.
-bool IsTakenInRuns(const Gemm& gemm) {
-  return !IsSmall(gemm) && (gemm.m == 1 || gemm.n == 1) &&
-         (gemm.k > 4 * kTermsOfRun || gemm.alpha != 1);
-}
-
-absl::Status RunInRuns(const Gemm& gemm, const cpu::MatrixProduct& product, void* scratch) {
-  const std::span totals(static_cast<double*>(scratch), gemm.m * gemm.n);
-  std::ranges::fill(totals, 0);
-  cpu::MatrixProduct run = product;
-  run.alpha = 1;
-  run.accumulates = false;
-  run.result = reinterpret_cast<float*>(totals.data() + totals.size());
-  for (int64_t first = 0; first < product.k; first += kTermsOfRun) {
-    run.k = std::min(kTermsOfRun, product.k - first);
-    run.a.data = product.a.data + first * product.a.column_stride;
-    run.b.data = product.b.data + first * product.b.row_stride;
-    GO_RETURN_IF_ERROR(RunInLibrary(gemm, run));
-    std::transform(totals.begin(), totals.end(), run.result, totals.begin(), std::plus());
+  const auto times = [&](int a, double number) {
+    return apply(kMul, a, emit.Constant(number, real));
+  };
+  int value = finish.sums();
+  if (gemm.scaling != Gemm::Scaling::kNone) {
+    const int64_t step = gemm.scaling == Gemm::Scaling::kRow ? 1 : 0;
+    const int of_a = finish.Load(DType::kF32, finish.Strided(Gemm::kScaleA, step, 0));
+    const int of_b = finish.Load(DType::kF32, finish.Strided(Gemm::kScaleB, 0, step));
+    // With the smaller scale first, nothing overflows unless the result does.
+    for (const Primitive pick : {kClampMax, kClampMin})
+      value = apply(kMul, value, apply(pick, of_a, of_b));
   }
-  for (size_t i = 0; i < totals.size(); ++i) {
-    const double term = gemm.alpha * totals[i];
-    product.result[i] = static_cast<float>(product.accumulates ? product.result[i] + term : term);
+  if (gemm.alpha != 1) value = times(value, gemm.alpha);
+  if (gemm.bias)
+    value = apply(kAdd, value, finish.Load(*gemm.bias, finish.Strided(gemm.bias_buffer(), 0, 1)));
+  if (gemm.addend)
+    value = apply(kAdd, value, finish.Load(*gemm.addend, finish.Dense(gemm.addend_buffer())));
+  if (gemm.activation == Gemm::Activation::kRelu)
+    value = apply(kClampMin, value, emit.Constant(0, real));
+  if (gemm.activation == Gemm::Activation::kGeluTanh) {
+    const int cubic =
+        apply(kAdd, value, times(apply(kMul, apply(kMul, value, value), value), 0.044715));
+    const int weight =
+        apply(kAdd, apply(kTanh, times(cubic, 0.7978845608028654)), emit.Constant(1, real));
+    value = apply(kMul, times(value, 0.5), weight);
   }
-  return absl::OkStatus();
+  return finish.Done(emit.Convert(value, gemm.result), finish.Dense(Gemm::kResult));
 }
 
-int64_t ScratchBytes(const Gemm& gemm, int threads) {
-  if (IsWide(gemm)) return cpu::WideScratchBytes(gemm.m, gemm.k, threads);
-  return IsTakenInRuns(gemm) ? gemm.m * gemm.n * int64_t{sizeof(double) + sizeof(float)} : 0;
+// Of a kernel with one column.
+Kernel AsOneRow(Kernel kernel) {
+  const auto shift = [&](Ints& by_dim, int64_t first) {
+    if (by_dim.empty()) return;
+    by_dim.resize(kernel.num_row_dims);
+    by_dim.insert(by_dim.begin(), first);
+  };
+  shift(kernel.dims, 1);
+  for (Instr& instr : kernel.instrs) shift(instr.access.strides, 0);
+  for (Store& store : kernel.stores) shift(store.access.strides, 0);
+  kernel.num_row_dims = 1;
+  kernel.Analyze();
+  return kernel;
 }
 
 }  // namespace
 
 std::string CpuRefusal(const Gemm& gemm) {
-  constexpr DType kF32 = DType::kF32;
-  if (gemm.a.dtype != kF32 || gemm.result != kF32) return "the CPU's library multiplies only f32";
-  if (gemm.bias.value_or(kF32) != kF32 || gemm.addend.value_or(kF32) != kF32)
-    return "the CPU's library adds only f32";
-  if (!IsUsableAlpha(gemm.alpha)) return "an alpha of zero would hide the operands' NaNs";
-  return gemm.activation != Gemm::Activation::kNone ? "the CPU's sgemm has no activation" : "";
+  for (const DType dtype : {gemm.a.dtype, gemm.b.dtype}) {
+    if (!cpu::HasProductLoops(dtype)) return Cat("the CPU has no product of ", dtype);
+  }
+  if (gemm.scaling == Gemm::Scaling::kBlock) return "the CPU's product takes no block scales";
+  return gemm.scaling == Gemm::Scaling::kRow && gemm.batch > 1 ? "a batch takes no scales by rows"
+                                                               : "";
 }
 
-// The result's start is written and read again. That is an upper bound for a sum in place.
-Cost CpuCost(const Gemm& gemm, int threads) {
-  Traffic traffic = LeastTraffic(gemm);
-  if (gemm.bias || gemm.addend) {
-    traffic.bytes_read += traffic.bytes_written;
-    traffic.bytes_written *= 2;
+cpu::Multiplication MultiplicationOf(const Gemm& gemm, const Kernel* next) {
+  if (gemm.n == 1 && gemm.batch == 1) {
+    // One column lies as one row would, which reads the large operand where it is.
+    cpu::Multiplication flipped{.n = gemm.m,
+                                .k = gemm.k,
+                                .a = MatrixOf(gemm.b, Gemm::kB, gemm.k, 1),
+                                .b = MatrixOf(gemm.a, Gemm::kA, gemm.m, gemm.k),
+                                .finish = FinishOf(gemm, next)};
+    for (cpu::OperandMatrix* matrix : {&flipped.a, &flipped.b})
+      matrix->transposed = !matrix->transposed;
+    flipped.finish = AsOneRow(std::move(flipped.finish));
+    return flipped;
   }
-  return {traffic, ScratchBytes(gemm, threads)};
-}
-
-absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads) {
-  StartResult(gemm, buffers, threads);
-  std::optional<LibraryRun> scope;
-  if (!IsSmall(gemm) && !IsWide(gemm)) scope.emplace(threads);
-  for (int64_t item = 0; item < gemm.batch; ++item) {
-    const cpu::MatrixProduct product = ProductOf(gemm, buffers, item);
-    if (IsSmall(gemm)) {
-      cpu::Multiply(product, cpu::BestIsa());
-    } else if (IsWide(gemm)) {
-      cpu::MultiplyWide(product, cpu::BestIsa(), buffers.back(), threads);
-    } else if (IsTakenInRuns(gemm)) {
-      GO_RETURN_IF_ERROR(RunInRuns(gemm, product, buffers.back()));
-    } else {
-      GO_RETURN_IF_ERROR(RunInLibrary(gemm, product));
-    }
-  }
-  return absl::OkStatus();
+  return {.batch = gemm.batch,
+          .m = gemm.m,
+          .n = gemm.n,
+          .k = gemm.k,
+          .a = MatrixOf(gemm.a, Gemm::kA, gemm.m, gemm.k),
+          .b = MatrixOf(gemm.b, Gemm::kB, gemm.k, gemm.n),
+          .constant_b = gemm.constant_b,
+          .finish = FinishOf(gemm, next)};
 }
 
 }  // namespace graphopt

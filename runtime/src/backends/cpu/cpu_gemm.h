@@ -1,16 +1,16 @@
-// Products on the CPU: on oneDNN, unless they are tiny or have few rows.
+// A gemm as the CPU multiplies it.
 #pragma once
 
-#include <span>
 #include <string>
 
-#include "runtime/src/plan/plan.h"
+#include "runtime/src/backends/cpu/multiplication.h"
+#include "runtime/src/plan/work.h"
 
 namespace graphopt {
 
 // Why the CPU cannot do this product, or an empty string.
 std::string CpuRefusal(const Gemm& gemm);
-Cost CpuCost(const Gemm& gemm, int threads);
-absl::Status RunOnCpu(const Gemm& gemm, std::span<void* const> buffers, int threads);
+// `next` is a Chain's kernel, or null.
+cpu::Multiplication MultiplicationOf(const Gemm& gemm, const Kernel* next);
 
 }  // namespace graphopt
