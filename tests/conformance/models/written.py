@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from opinfo.write_back import writes_parameters
 from safetensors.torch import load_file
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -33,8 +34,9 @@ def differences(case: Path, written: Path, bare: Path, bounds: dict[str, float])
         yield "the nodes differ, although no rule was enabled"
     if parameters(improved) != parameters(original):
         yield "the parameters differ"
-    if not any(name.startswith("gradient.") for name in bounds):
-        return  # Its outputs are the gradients.
+    is_joint = not any(name.startswith("gradient.") for name in bounds)
+    if is_joint or writes_parameters(original):
+        return
     inputs = load_file(case / "inputs.safetensors")
     given = [inputs[name] for name in original.graph_signature.user_inputs]
     _, keywords = original.call_spec.in_spec.unflatten(given)

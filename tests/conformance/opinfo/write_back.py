@@ -26,6 +26,13 @@ def restored(tensor: Tensor, recorded: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def writes_parameters(program: torch.export.ExportedProgram) -> bool:
+    """PyTorch runs a functional program that does so only with gradients off."""
+    return any(
+        spec.kind.name == "PARAMETER_MUTATION" for spec in program.graph_signature.output_specs
+    )
+
+
 def run_in_pytorch(path: Path, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Gives the outputs, and the inputs and buffers afterwards, named as by `graphopt run`."""
     try:
@@ -36,7 +43,8 @@ def run_in_pytorch(path: Path, given: dict[str, Tensor]) -> dict[str, Tensor]:
         inputs = {name: restored(given[name], layouts[name]) for name in names}
         args, kwargs = program.call_spec.in_spec.unflatten(list(inputs.values()))
         module = program.module()
-        outputs = tree_leaves(module(*args, **kwargs))
+        with torch.set_grad_enabled(not writes_parameters(program)):
+            outputs = tree_leaves(module(*args, **kwargs))
     except Exception as error:
         cause = error.__cause__ or error
         detail = " ".join(str(cause).split())

@@ -31,7 +31,7 @@ BlockEdit::BlockEdit(Original& original, const Original::Block& block, Edits& ed
       pinned_(std::move(pinned)) {
   const Json json(block.json);
   for (std::string& name : NamesIn(json["outputs"])) pinned_.insert(std::move(name));
-  used_ = pinned_;
+  used_ = computed_with_ = pinned_;
   const auto& names = original.names[block.json];
   const auto note_names = [&](const Json& arguments, bool defined) {
     for (const std::string& name : NamesIn(arguments)) {
@@ -44,7 +44,10 @@ BlockEdit::BlockEdit(Original& original, const Original::Block& block, Edits& ed
   };
   note_names(json["inputs"], true);
   for (const Original::Call* one : block.calls) {
-    for (std::string& name : NamesIn(Json(one->json)["inputs"])) used_.insert(std::move(name));
+    for (std::string& name : NamesIn(Json(one->json)["inputs"])) {
+      if (!ChecksMetadata(*one)) computed_with_.insert(name);
+      used_.insert(std::move(name));
+    }
     note_names(Json(one->json)["outputs"], false);
   }
 }
@@ -150,8 +153,12 @@ std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
       continue;
     }
     kept.push_back(&entry);
-    if (call != nullptr && ChecksMetadata(*call)) continue;
-    for (std::string& name : NamesIn(node["inputs"])) live.insert(std::move(name));
+    // A check of a tensor's type goes when the tensor's other users have gone.
+    const std::vector<std::string> operands = NamesIn(node["inputs"]);
+    if (call != nullptr && ChecksMetadata(*call) &&
+        (any_in(operands, computed_with_) || any_in(operands, doomed)))
+      continue;
+    live.insert(operands.begin(), operands.end());
   }
   JsonValue nodes(rapidjson::kArrayType);
   for (Entry* entry : std::views::reverse(kept)) {

@@ -56,7 +56,8 @@ class BlockEdit {
   BlockEdit* outer_;
   const Original::Call* call_;
   std::set<std::string> pinned_;
-  std::set<std::string> used_;  // in the original, and the operands that were added
+  std::set<std::string> used_;           // in the original, and the operands that were added
+  std::set<std::string> computed_with_;  // those that more than a check of their type uses
   std::map<uint32_t, std::string> own_names_;
   std::set<uint32_t> defined_;
   std::map<std::string, std::string> renames_;
