@@ -45,7 +45,7 @@ std::vector<std::string> Save(const Graph& graph, const Registry& registry,
 // Gives the program's JSON, the sizes of the symbols, by qualified name each weight's elements and
 // the first weight that is the same tensor, and the notes.
 auto Describe(const Graph& original, const Registry& registry) {
-  const Graph graph = InAten(original, registry);
+  const Graph graph = OrThrow(WithWeightsToHandBack(InAten(original, registry)));
   std::vector<std::string> notes;
   std::string json = OrThrow(DescribeForPyTorch(graph, &notes));
   std::map<std::string, int64_t> symbols;

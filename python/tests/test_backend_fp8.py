@@ -58,7 +58,7 @@ def test_inductors_freezing_leaves_the_layers_their_names():
     x = torch.randn(1, 32)
     with torch._inductor.config.patch(freezing=True), torch.no_grad():
         y = compiled(model, fp8="rowwise", fp8_skip="2", fp8_strict=True)(x)
-    assert [product.layer for product in converted()] == ["0"]
+    assert converted() == [("0", "forward")]
     assert 1e-3 < (y - model(x)).norm() / y.norm() < 0.1
 
 

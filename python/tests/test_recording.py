@@ -72,11 +72,13 @@ def test_a_number_promotes_as_pythons_do():
 
 def test_every_size_is_taken():
     recording = record(
-        lambda x: x.new_ones(torch.sym_int(x.shape[0] * 0.7)), torch.ones(3), mode="symbolic"
+        lambda x: x.new_ones(torch.sym_int(torch.sym_sqrt(x.shape[0]))),
+        torch.ones(3),
+        mode="symbolic",
     )
     ((name, meaning),) = (s for s in recording.fakes.symbols().items() if not s[1].is_Symbol)
     assert name in recording.draft.symbols()
-    assert meaning.subs(dict.fromkeys(meaning.free_symbols, 12)) == 8
+    assert meaning.subs(dict.fromkeys(meaning.free_symbols, 12)) == 3
 
     recording = record(lambda x, n: torch.arange(n, 8), torch.ones(3), 2, mode="symbolic")
     parts = [meaning for meaning in recording.fakes.symbols().values() if not meaning.is_Symbol]

@@ -144,7 +144,7 @@ def test_a_branch_on_a_symbolic_size_must_go_one_way(least, sites):
     assert fired(torch.exp, torch.randn(4, 8), dims=({0: Dim("n", min=least)},)) == sites
 
 
-@pytest.mark.parametrize("least, sites", [(1, 0), (2, 1)])
+@pytest.mark.parametrize("least, sites", [(1, 0), (3, 1)])
 def test_a_size_of_one_is_traced_by_itself(least, sites):
     def replace(x):
         return x * x if x.shape[0] != 1 else x

@@ -96,6 +96,12 @@ def writes_what_it_copied(_, x):
     return copied + x
 
 
+def copies_without_gradients(_, x):
+    with torch.no_grad():
+        copied = x.clone()
+    return copied * 2
+
+
 TIES = torch.tensor([[1.0, 3.0, 3.0], [0.0, -2.0, 0.0]])
 UNCHANGED = {
     "straight_through": lambda _, x: x + (x.round() - x).detach(),
@@ -106,6 +112,10 @@ UNCHANGED = {
     "attention": lambda _, x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
     "returned_copy": lambda _, x: x.clone(),
     "copy_in_another_order": lambda _, x: x.t().contiguous().view(-1),
+    "copy_for_any_strides": lambda _, x: (
+        x.clone(memory_format=torch.contiguous_format).view(-1) * 2
+    ),
+    "copies_without_gradients": copies_without_gradients,
     "writes_its_copy": writes_its_copy,
     "writes_what_it_copied": writes_what_it_copied,
 }
@@ -144,6 +154,39 @@ def test_copies_casts_and_transposes_go(rewritten, function, gone):
     assert_same(written, model, TIES)
 
 
+def test_a_folded_literal_leaves_the_rest_as_it_was(rewritten):
+    model = Function(lambda _, x: x + (x.round() - x).detach() * torch.tensor(4.0).sqrt())
+    written = rewritten(torch.export.export(model, (TIES,)))
+    assert "sqrt" not in ops(written)
+    assert_same(written, model, TIES)
+
+
+def test_a_folded_weight_stays_if_a_call_still_reads_it(rewritten):
+    def function(self, x):
+        return x + (x.round() - x).detach() * (self.weight * 2).add_(1).sum().item()
+
+    model = Function(function, weight=nn.Parameter(torch.randn(3), requires_grad=False))
+    assert_same(rewritten(torch.export.export(model, (TIES,))), model, TIES)
+
+
+def test_a_copy_of_a_buffer_outlasts_the_next_call(rewritten):
+    model = Function(lambda self, x: x * self.scale.mul_(2).clone(), scale=nn.Buffer(torch.ones(3)))
+    module, x = (
+        rewritten(torch.export.export(model, (TIES,))).module(),
+        torch.ones(2, 3, requires_grad=True),
+    )
+    start = module.scale[0].item()
+    (module(x) + module(x)).sum().backward()
+    assert x.grad.unique().tolist() == [6 * start]
+
+
+def test_statistics_that_are_results_get_no_gradient(rewritten):
+    program = torch.export.export(nn.BatchNorm1d(3, affine=False), (TIES,)).run_decompositions()
+    module = rewritten(program).module()
+    module(TIES.clone().requires_grad_())
+    assert not module.running_mean.requires_grad and module.running_mean.tolist() != [0, 0, 0]
+
+
 def network():
     model = nn.Sequential(
         nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Linear(3, 2)
@@ -174,6 +217,20 @@ def test_parameters_are_folded_only_if_they_are_frozen(rewritten):
         assert list(ops(written)) == ["convolution", "relu_", "linear"]
         assert set(dict(written.named_parameters())) == {"3.weight", "3.bias"}
         torch.testing.assert_close(torch.export.unflatten(written)(x), model(x))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_preserved_signatures_stay(tmp_path, freeze):
+    model, x = (
+        network().append(Function(lambda _, x: x.clone())).append(nn.Tanh()).eval(),
+        torch.randn(2, 3, 5, 5),
+    )
+    program = torch.export.export(model, (x,), preserve_module_call_signature=("0", "1", "4"))
+    torch.export.save(program, tmp_path / "in.pt2")
+    written = graphopt.to_torch(
+        graphopt.optimize(graphopt.load(tmp_path / "in.pt2"), freeze=freeze)
+    )
+    torch.testing.assert_close(torch.export.unflatten(written)(x), model(x))
 
 
 def test_a_block_takes_the_constants_that_were_folded_in_it(rewritten):

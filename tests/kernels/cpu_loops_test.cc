@@ -146,7 +146,7 @@ TEST(CpuLoops, GiveThePlainLoopsBitsInEveryGeneratedOne) {
   TensorMap inputs = RandomInputs(graph, 5);
   inputs["p"] = EveryCode(DType::kBF16, {9, 83}, 128);
   for (int64_t at = 0; at < 100; ++at) {
-    constexpr std::array kSpecial = {0.0, -0.0, 1.0 * NAN, 1.0 * INFINITY, -2.5, 1e-40, 3e9};
+    constexpr std::array kSpecial = {0.0, -0.0, double{NAN}, double{INFINITY}, -2.5, 1e-40, 3e9};
     inputs["a"].SetFloat(at, kSpecial[at % 7]);
     inputs["b"].SetFloat(at, kSpecial[at / 7 % 7]);
     inputs["k"].SetInt(at, -at);

@@ -47,6 +47,8 @@ class Lineage {
   // The JSON of the exported program. Empty if it is not known, or the graph no longer follows it.
   Bytes program;
   bool lost = false;
+  // Weights that folding has removed, but that a call which is handed back may still read.
+  std::vector<Input> folded;
   // The other members of its archive, by their paths below the root.
   std::map<std::string, Bytes> files;
 

@@ -44,7 +44,10 @@ bool IsPt2Path(const std::filesystem::path& path);
 // Shares the weights' bytes. Fused ops must have been lowered. `notes` get what a user should know
 // of how the program differs from the graph, or from the one that was read.
 absl::StatusOr<Pieces> EncodePt2(const Graph& graph, std::vector<std::string>* notes = nullptr);
-// The calls, layouts and signature that the file would have, as the JSON of its program.
+// Gives back those of its folded weights that its program, when handed back, still reads.
+absl::StatusOr<Graph> WithWeightsToHandBack(Graph graph);
+// The calls, layouts and signature that the file of such a graph would have, as the JSON of its
+// program.
 absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph,
                                                std::vector<std::string>* notes = nullptr);
 absl::StatusOr<Graph> DecodePt2(const Bytes& bytes, std::shared_ptr<const OpTable> ops);

@@ -123,7 +123,8 @@ absl::StatusOr<std::vector<FileContents>> EncodeGraph(const Graph& graph,
                                                       const std::filesystem::path& path,
                                                       int64_t max_inline_bytes) {
   if (Extension(path) == ".graph" || Extension(path) == ".pb") {
-    GO_ASSIGN_OR_RETURN(const Graph whole, At(WithStoredLineage(graph), path.string()));
+    GO_ASSIGN_OR_RETURN(Graph whole, At(WithWeightsToHandBack(graph), path.string()));
+    GO_ASSIGN_OR_RETURN(whole, At(WithStoredLineage(std::move(whole)), path.string()));
     return At(EncodeOwnFormat(whole, path, max_inline_bytes), path.string());
   }
   if (!IsPt2Path(path))

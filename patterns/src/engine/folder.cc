@@ -6,7 +6,6 @@
 
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/pt2_convention.h"
-#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 
@@ -159,14 +158,12 @@ absl::StatusOr<Arg> Folder::Fold(ValueId value) {
     GO_ASSIGN_OR_RETURN(inputs.emplace_back(), input);
     touched_.insert(inputs.back());
   }
+  made_.insert(inputs.begin(), inputs.end());
   return Arg(std::move(inputs));
 }
 
 void Folder::RemoveOrphans() {
   if (touched_.empty()) return;
-  // A cond is handed back whole, and its branches may still read what was folded here.
-  const auto is_cond = [&](NodeId node) { return graph_.op(node) == CondOp(); };
-  if (LineageOf(graph_) != nullptr && std::ranges::any_of(graph_.nodes(), is_cond)) return;
   std::vector<int> orphans;
   for (int i = 0; i < std::ssize(graph_.inputs()); ++i) {
     const Input& input = graph_.inputs()[i];
@@ -174,6 +171,11 @@ void Folder::RemoveOrphans() {
     if (touched_.contains(input.value) && input.kind != Input::Kind::kBuffer &&
         graph_.num_uses(input.value) == 0)
       orphans.push_back(i);
+  }
+  Lineage* const lineage = EditLineage(graph_);
+  for (const int orphan : lineage == nullptr ? std::vector<int>{} : orphans) {
+    if (!made_.contains(graph_.inputs()[orphan].value))
+      lineage->folded.push_back(graph_.inputs()[orphan]);
   }
   graph_.RemoveInputs(orphans);
   touched_.clear();

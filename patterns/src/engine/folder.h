@@ -55,6 +55,7 @@ class Folder {
   int64_t bytes_spent_ = 0;
   int next_name_ = 0;
   std::set<ValueId> touched_;
+  std::set<ValueId> made_;
 };
 
 // The engine's own matches, as the built-in functions see them.

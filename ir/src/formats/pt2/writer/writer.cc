@@ -179,7 +179,8 @@ absl::StatusOr<std::string> DescribeForPyTorch(const Graph& graph,
 }
 
 absl::StatusOr<Pieces> EncodePt2(const Graph& graph, std::vector<std::string>* notes) {
-  return pt2::Encode(graph, notes);
+  GO_ASSIGN_OR_RETURN(const Graph whole, WithWeightsToHandBack(graph));
+  return pt2::Encode(whole, notes);
 }
 
 }  // namespace graphopt

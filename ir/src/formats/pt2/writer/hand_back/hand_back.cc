@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/internal/formats/formats.h"
 #include "ir/src/formats/pt2/writer/hand_back/replacer.h"
 #include "ir/src/formats/pt2/writer/signature.h"
 
@@ -34,6 +35,8 @@ class Hander {
     Program program(convention_.device, names_);
     std::set<std::string> pinned;
     for (const Json& module : ItemsIn(Json(&module_)["module_call_graph"])) {
+      handing_.preserves_signatures |=
+          !TextOf(module["fqn"]).empty() && module["signature"]["in_spec"];
       for (const char* side : {"inputs", "outputs"}) {
         for (std::string& name : NamesIn(module["signature"][side])) pinned.insert(std::move(name));
       }
@@ -44,15 +47,17 @@ class Hander {
       return "it has no place for a change that was made";
     const std::set<std::string> live = edit.Finish(gone_);
     for (const uint32_t id : gone_) {
-      if (live.contains(original.tensors[id].recorded.name))
-        return "it needs a weight that was folded";
+      if (const std::string& name = original.tensors[id].recorded.name; live.contains(name))
+        missed_.insert(name);
     }
+    if (!missed_.empty()) return "it needs a weight that was removed";
     WriteInputs();
     if (!convention_.custom.empty()) AddCustomMetadata();
     if (!is_functional_) edits_.Set(document_, "verifiers", edits_.Parse(R"(["TRAINING"])"));
     return "";
   }
 
+  const std::set<std::string>& missed() const { return missed_; }
   int64_t for_gradients() const { return handing_.for_gradients; }
   std::string Print() const { return edits_.Print(); }
 
@@ -178,18 +183,21 @@ class Hander {
   Names names_;
   std::vector<NewInput> added_;
   std::set<uint32_t> gone_;
+  std::set<std::string> missed_;  // the names of those that are still read
   std::map<uint32_t, ValueId> writes_;
   bool is_functional_ = true;
 };
 
 absl::StatusOr<std::string> Edited(const Graph& graph, const Convention& convention,
-                                   std::vector<std::string>& notes) {
+                                   std::vector<std::string>& notes, std::set<std::string>& missed) {
   if (LineageOf(graph)->lost) return Invalid("the graph was edited");
   JsonDocument document;
   GO_RETURN_IF_ERROR(ParseJson(LineageOf(graph)->program.view(), document).status());
   GO_ASSIGN_OR_RETURN(const std::unique_ptr<Original> original, Study(document, graph, convention));
   Hander hander(graph, convention, document, *original);
-  if (const std::string obstacle = hander.Run(); !obstacle.empty()) return Invalid(obstacle);
+  const std::string obstacle = hander.Run();
+  missed = hander.missed();
+  if (!obstacle.empty()) return Invalid(obstacle);
   if (hander.for_gradients() > 0) {
     notes.push_back(
         Cat(hander.for_gradients(),
@@ -204,7 +212,8 @@ std::optional<std::string> HandBack(const Graph& graph, const Convention& conven
                                     std::vector<std::string>& notes) {
   const Lineage* lineage = LineageOf(graph);
   if (lineage == nullptr || (lineage->program.size() == 0 && !lineage->lost)) return std::nullopt;
-  absl::StatusOr<std::string> program = Edited(graph, convention, notes);
+  std::set<std::string> missed;
+  absl::StatusOr<std::string> program = Edited(graph, convention, notes, missed);
   if (program.ok()) return *std::move(program);
   notes.push_back(Cat("the original program cannot be handed back: ", program.status().message(),
                       ". This one has the graph's own ops, without detach, no_grad or modules"));
@@ -212,3 +221,18 @@ std::optional<std::string> HandBack(const Graph& graph, const Convention& conven
 }
 
 }  // namespace graphopt::pt2
+
+absl::StatusOr<graphopt::Graph> graphopt::WithWeightsToHandBack(Graph graph) {
+  const Lineage* lineage = LineageOf(graph);
+  if (lineage == nullptr || lineage->folded.empty() || lineage->program.size() == 0) return graph;
+  GO_ASSIGN_OR_RETURN(const Convention convention, ConventionOf(graph));
+  std::vector<std::string> notes;
+  std::set<std::string> missed;
+  // Any other obstacle is told when the program is written.
+  pt2::Edited(graph, convention, notes, missed).IgnoreError();
+  for (const Input& weight : std::exchange(EditLineage(graph)->folded, {})) {
+    if (missed.contains(weight.name))
+      GO_RETURN_IF_ERROR(graph.AddInput(weight, weight.data.type()).status());
+  }
+  return graph;
+}

@@ -13,6 +13,9 @@
 namespace graphopt::pt2 {
 namespace {
 
+// In the schema's MemoryFormat.
+constexpr int64_t kPreserveFormat = 4;
+
 // Its weights have no elements, and are tied as the graph's are.
 class BareArchive final : public Pt2Archive {
  public:
@@ -111,6 +114,11 @@ class Student {
       call.results = TensorsIn(block, node["outputs"]);
       if (OpName(call.target).starts_with("wrap_with_") && EnterBody(block, call)) continue;
       NoteEffects(call);
+      call.sets_layout = OpName(call.target) == "contiguous" ||
+                         std::ranges::any_of(ItemsIn(node["inputs"]), [](const Json& input) {
+                           return input["arg"]["as_memory_format"].Int().value_or(
+                                      kPreserveFormat) != kPreserveFormat;
+                         });
       NoteResults(block, call);
     }
   }
@@ -138,7 +146,12 @@ class Student {
         call.nodes, [&](NodeId node) { return OpOf(graph, node) == Op::kOpaque; });
     const std::string_view name = OpName(call.target);
     // An in-place view, such as t_, writes nothing, but changes what its operand's name means.
-    const size_t changed = is_unknown ? call.operands.size() : name.ends_with('_') ? 1 : 0;
+    // torch.tensor(...) ends in a detach_, which has nothing to do.
+    const bool is_idle = name == "detach_" && !call.operands.empty() &&
+                         !original_.tensors[call.operands[0]].differentiable;
+    const size_t changed = is_unknown                        ? call.operands.size()
+                           : name.ends_with('_') && !is_idle ? 1
+                                                             : 0;
     call.is_plain =
         !call.results.empty() && changed == 0 && call.written.size() == call.updated.size() &&
         call.target.find(".higher_order.") == std::string::npos &&
@@ -176,8 +189,11 @@ class Student {
                        std::ranges::any_of(call.operands, [&](uint32_t operand) {
                          return original_.tensors[operand].storage == result.storage;
                        });
-      result.differentiable = passes && IsFloat(result.recorded.dtype);
-      result.stopped = !passes && (tracked || stopped) && IsFloat(result.recorded.dtype);
+      const bool is_statistic =
+          id != call.results[0] && name.find("batch_norm") != std::string::npos;
+      result.differentiable = passes && !is_statistic && IsFloat(result.recorded.dtype);
+      result.stopped =
+          !result.differentiable && (tracked || stopped) && IsFloat(result.recorded.dtype);
       original_.storages.try_emplace(result.storage);
     }
     for (const uint32_t storage : call.updated.empty() ? call.written : std::vector<uint32_t>{})
@@ -222,7 +238,9 @@ bool Original::IsIntact(const Tensor& tensor, int64_t time) const {
 
 bool Original::MayChangeAfter(uint32_t storage, int64_t time) const {
   const Storage& found = storages.at(storage);
-  return found.addressed || (!found.writes.empty() && found.writes.back() >= time);
+  // The next call may write a weight before this one's backward pass reads it.
+  return found.addressed ||
+         (!found.writes.empty() && (found.is_weight || found.writes.back() >= time));
 }
 
 absl::StatusOr<std::unique_ptr<Original>> Study(JsonValue& program, const Graph& graph,

@@ -25,6 +25,8 @@ struct Original {
     bool is_plain = false;
     // It counts on where a weight lay in its storage.
     bool is_outdated = false;
+    // It may copy nothing now, and still be needed for inputs with other strides.
+    bool sets_layout = false;
   };
   struct Block {
     JsonValue* json = nullptr;

@@ -214,7 +214,13 @@ TensorId Replacer::StandIn(const Original::Tensor& tensor, const Recipe& recipe,
       tensor.recorded.layout.IsDense() ? Ints{} : tensor.recorded.general_layout().strides;
   const bool optional = change == Change::kImproved;
   const bool is_folded = recipe.nodes.empty() && recipe.leaves.begin()->second >= kFirstNewTensor;
-  if (optional && !computes && !is_folded && !HasStrides(program_[result].layout, strides))
+  // What shares a tracked tensor's memory is tracked too, even under no_grad.
+  const bool would_track = !tensor.is_view && !block_.has_gradients &&
+                           std::ranges::any_of(recipe.leaves, [&](const auto& leaf) {
+                             return original.tensors.at(leaf.second).differentiable;
+                           });
+  if (optional && !computes && !is_folded &&
+      (would_track || !HasStrides(program_[result].layout, strides)))
     return {};
   if (computes && block_.has_autocast) {
     ProgramTensor same = Viewing(program_[result], program_[result].layout);
@@ -241,6 +247,18 @@ TensorId Replacer::StandIn(const Original::Tensor& tensor, const Recipe& recipe,
   return result;
 }
 
+// A module whose signature is preserved must keep a call for its result, and take only its inputs.
+bool Replacer::KeepsStructure(const Original::Call& call, uint32_t result,
+                              const Recipe& recipe) const {
+  if (call.sets_layout && OnlyCopies(handing_.original, call)) return false;
+  if (!handing_.preserves_signatures) return true;
+  const auto is_own = [&](const auto& leaf) {
+    return leaf.second >= kFirstNewTensor || std::ranges::count(call.operands, leaf.second) > 0;
+  };
+  return std::ranges::all_of(recipe.leaves, is_own) &&
+         (!recipe.nodes.empty() || !edit_.IsPinned(result));
+}
+
 bool Replacer::TryToReplace(const Original::Call& call, Change change) {
   const bool required = change == Change::kRequired;
   std::vector<std::pair<uint32_t, Recipe>> results;
@@ -251,7 +269,7 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
     const auto value = handing_.value_of.find(id);
     std::optional<Recipe> recipe;
     if (value != handing_.value_of.end()) recipe = RecipeFor(value->second, &call, required);
-    if (!recipe) return false;
+    if (!recipe || (!required && !KeepsStructure(call, id, *recipe))) return false;
     if (!required && tensor.differentiable && !KeepsGradientOf(tensor, *recipe)) {
       handing_.for_gradients += recipe->nodes.empty() ? 0 : 1;
       return false;

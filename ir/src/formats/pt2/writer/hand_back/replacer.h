@@ -22,6 +22,7 @@ struct Handing {
   // The tensors that were given each value. For a new input, that is a tensor made up for it.
   std::map<ValueId, std::vector<uint32_t>> tensors_of = {};
   std::map<uint32_t, ValueId> value_of = {};
+  bool preserves_signatures = false;
   int64_t for_gradients = 0;  // changes that were left out for their sake
 };
 
@@ -46,6 +47,7 @@ class Replacer {
     std::vector<NodeId> nodes = {};  // in the graph's order
   };
 
+  bool KeepsStructure(const Original::Call& call, uint32_t result, const Recipe& recipe) const;
   bool TryToReplace(const Original::Call& call, Change change);
   std::map<ValueId, uint32_t> Ancestors(const Original::Call* call) const;
   std::optional<Recipe> RecipeFor(ValueId value, const Original::Call* call, bool any_leaf) const;
