@@ -13,6 +13,7 @@
 #include "graphopt/runtime/executable.h"
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/scalar_ranges.h"
 #include "ir/internal/ops/signature.h"
 #include "patterns/internal/driver.h"
 #include "runtime/internal/interface.h"
@@ -217,6 +218,8 @@ class Checker {
     const std::optional<Graph> made = MakeInstance(registry_, rule_, theme, random_);
     if (!made) return false;
     const Graph graph = Tidied(*made);
+    // PyTorch would refuse it, so no rule ever meets it.
+    if (!CheckScalarRanges(graph).ok()) return false;
     if (theme.strict &&
         (graph.inputs().size() != 1 || graph.type(graph.inputs()[0].value) != theme.type))
       return false;
