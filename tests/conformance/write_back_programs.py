@@ -160,6 +160,11 @@ def detached_statistics(m: Holder, x: Tensor, y: Tensor) -> Any:
 
 
 @program()
+def copies_detached_in_place(m: Holder, x: Tensor, y: Tensor) -> Any:
+    return x * torch.tensor([2.0]), y[1:].double().float().detach_() + 1
+
+
+@program()
 def unknown_op_writes_copies(m: Holder, x: Tensor, y: Tensor) -> Any:
     z = x + y
     view = z.t()

@@ -58,6 +58,10 @@ bool Replacer::Visit(const Original::Call& call) {
   }
   const bool replaced =
       change != Change::kNone && call.is_plain && !IsDetach(call) && TryToReplace(call, change);
+  if (replaced) replaced_.insert(call.results.begin(), call.results.end());
+  // What stands for its operand now may be a view, which PyTorch does not detach in place.
+  if (call.is_plain && IsDetach(call) && replaced_.contains(call.operands.at(0)))
+    (*call.json)["target"].SetString("torch.ops.aten.detach.default");
   edit_.TakeNodes(&call);
   edit_.Pass(call, !replaced);
   if (!call.written.empty()) {

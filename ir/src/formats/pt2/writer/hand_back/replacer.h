@@ -66,6 +66,7 @@ class Replacer {
   std::map<std::pair<NodeId, TensorIds>, TensorIds> written_;
   // Those that have a name of the original's.
   std::set<TensorId> named_;
+  std::set<uint32_t> replaced_;
 };
 
 }  // namespace graphopt::pt2
