@@ -404,6 +404,7 @@ absl::StatusOr<EmuStreams::Work> BindDnnGraph(Gpu& gpu, const DnnRecord::Pointer
   if (operations.size() == 1) {
     GO_ASSIGN_OR_RETURN(const ReadConvolution read, ConvolutionIn(operations[0], tensor_cores));
     std::vector<void*> buffers;
+    buffers.reserve(read.tensors.size());
     for (const Described& tensor : read.tensors) buffers.push_back(addresses.at(tensor.id));
     return EmuStreams::Work(
         [&gpu, read, buffers] { return gpu.device.Convolve(read.problem, buffers); });
