@@ -28,7 +28,10 @@ def case_problems(graphopt: Path, case: Path) -> Iterator[str]:
         call(graphopt, "opt", model, "--inputs", inputs, "-o", once, "--report", report)
         first = json.loads(report.read_text())
         call(graphopt, "opt", once, "-o", twice, "--report", report)
-        if fired_again := json.loads(report.read_text())["rules"]:
+        fired_again = json.loads(report.read_text())["rules"]
+        # A report also counts the folds that only a run makes. The bytes show any other.
+        fired_again.pop("fold.constants", None)
+        if fired_again:
             yield f"a second opt fired {fired_again}"
         if once.read_bytes() != twice.read_bytes():
             yield "a second opt wrote other bytes"

@@ -128,15 +128,15 @@ GO_INLINE bool TakeInOrder(T* out, const T* source, int64_t last, const ops::U64
   using Longs = VectorOf<ops::U64, 64>;
   const auto first = static_cast<int64_t>(std::min(indices[0], indices[kLoopStep - 1]));
   if (first < 0 || first > last - (2 * kLoopStep - 1)) return false;
-  const Longs low = Read<Longs>(indices) - first;
-  const Longs high = Read<Longs>(indices + kLoopStep / 2) - first;
+  const Longs low = (Longs)_mm512_loadu_si512(indices) - first;
+  const Longs high = (Longs)_mm512_loadu_si512(indices + kLoopStep / 2) - first;
   if (_mm512_test_epi64_mask((__m512i)(low | high), _mm512_set1_epi64(-2 * kLoopStep)) != 0)
     return false;
   const __m512i evens =
       _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
   const __m512i places = _mm512_permutex2var_epi32((__m512i)low, evens, (__m512i)high);
-  Write(out, _mm512_permutex2var_epi32(Read<__m512i>(source + first), places,
-                                       Read<__m512i>(source + first + kLoopStep)));
+  Write(out, _mm512_permutex2var_epi32(_mm512_loadu_si512(source + first), places,
+                                       _mm512_loadu_si512(source + first + kLoopStep)));
   return true;
 }
 #endif

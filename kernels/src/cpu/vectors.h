@@ -60,10 +60,9 @@ GO_INLINE void WidenEach(const T* from, V& to) {
 // The bits of an FP8 value, moved to the places that they have in an f16. An e4m3fn's NaN carries
 // into the exponent's spare bit.
 template <typename T, typename Halves>
-GO_INLINE Halves AsHalves(const Halves& signed_codes) {
-  if constexpr (ops::kSame<T, ops::E5M2>) return signed_codes << 8;
-  const Halves moved = signed_codes << 7;
-  return moved ^ ((moved + 0x80) & 0x4000);
+GO_INLINE void MakeHalves(Halves& signed_codes) {
+  signed_codes <<= ops::kSame<T, ops::E5M2> ? 8 : 7;
+  if constexpr (!ops::kSame<T, ops::E5M2>) signed_codes ^= (signed_codes + 0x80) & 0x4000;
 }
 
 // The compiler does not derive these instructions. It inlines the two once their callers have been.
@@ -75,7 +74,9 @@ template <typename T>
   } else if constexpr (ops::kSame<T, ops::F16>) {
     to = _mm256_cvtph_ps(Read<__m128i>(from));
   } else {
-    to = _mm256_cvtph_ps((__m128i)AsHalves<T>((Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from))));
+    auto halves = (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+    MakeHalves<T>(halves);
+    to = _mm256_cvtph_ps((__m128i)halves);
   }
 }
 
@@ -83,13 +84,15 @@ template <typename T>
 [[gnu::target("avx512f")]] inline void WidenAtOnce(const T* from, VectorOf<float, 64>& to) {
   using Halves = VectorOf<ops::U16, 32>;
   if constexpr (ops::kSame<T, ops::BF16>) {
-    to = (__m512)((VectorOf<ops::U32, 64>)_mm512_maskz_cvtepu16_epi32(0xFFFF, Read<__m256i>(from))
+    to = (__m512)((VectorOf<ops::U32, 64>)_mm512_maskz_cvtepu16_epi32(
+                      0xFFFF, _mm256_loadu_si256((const __m256i*)from))
                   << 16);
   } else if constexpr (ops::kSame<T, ops::F16>) {
-    to = _mm512_maskz_cvtph_ps(0xFFFF, Read<__m256i>(from));
+    to = _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_si256((const __m256i*)from));
   } else {
-    to = _mm512_maskz_cvtph_ps(
-        0xFFFF, (__m256i)AsHalves<T>((Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from))));
+    auto halves = (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from));
+    MakeHalves<T>(halves);
+    to = _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)halves);
   }
 }
 
@@ -97,7 +100,7 @@ template <typename T>
   to = _mm256_cvtps_pd(Read<__m128>(from));
 }
 [[gnu::target("avx512f")]] inline void WidenAtOnce(const float* from, VectorOf<double, 64>& to) {
-  to = _mm512_maskz_cvtps_pd(0xFF, Read<__m256>(from));
+  to = _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(from));
 }
 
 template <typename B, typename C>
