@@ -51,7 +51,8 @@ with() {
 
 dynamic_shapes=(
   test_backend.py::test_{one_graph_serves_every_shape,inference_follows_a_change_of_shape}
-  test_backend_fp8.py::test_{sizes_that_need_padding_may_change,state_moves_once_a_backward_pass_whatever_graphs_run}
+  test_backend_fp8.py::test_sizes_that_need_padding_may_change
+  test_backend_delayed.py::test_state_moves_once_a_backward_pass_whatever_graphs_run
 )
 with oldest test_libraries.py "${dynamic_shapes[@]}"
 with newest test_libraries.py "${dynamic_shapes[@]}"
