@@ -350,14 +350,17 @@ class Assembler : public Xbyak::CodeGenerator {
 // The pages are never writable and executable at once.
 std::shared_ptr<const void> Generate(const LaneProgram& program, Isa isa) {
   std::vector<uint8_t> memory((program.size() + 2) * Assembler::kMostBytes);
-  const size_t size_bytes = Assembler(program, isa, memory).getSize();
+  // A sanitized call reads what lies before the function. This much keeps the constants aligned.
+  constexpr size_t kLeadBytes = 64;
+  const size_t size_bytes = kLeadBytes + Assembler(program, isa, memory).getSize();
   void* pages =
       mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
-  std::shared_ptr<const void> code(pages, [size_bytes](void* own) { munmap(own, size_bytes); });
-  std::memcpy(pages, memory.data(), size_bytes);
+  const std::shared_ptr<void> owner(pages, [size_bytes](void* own) { munmap(own, size_bytes); });
+  void* code = static_cast<std::byte*>(pages) + kLeadBytes;
+  std::memcpy(code, memory.data(), size_bytes - kLeadBytes);
   if (mprotect(pages, size_bytes, PROT_READ | PROT_EXEC) != 0) throw std::bad_alloc();
-  return code;
+  return {owner, code};
 }
 
 }  // namespace

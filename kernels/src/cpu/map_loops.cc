@@ -6,6 +6,11 @@
 
 #include "kernels/src/cpu/vectors.h"
 
+#ifdef __clang__
+// Under a sanitizer it vectorizes none of them, and would say so for each.
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
+
 namespace graphopt::cpu {
 namespace {
 
