@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,6 +31,12 @@ absl::Status AddTracedRule(Registry& registry, const TracedRule& rule);
 
 // Applies the built-in canonicalizing rules.
 absl::Status Canonicalize(Graph& graph);
+// Applies only those of them that never join two nodes, so that a pattern may begin or end anywhere.
+absl::Status Respell(Graph& graph);
+
+// Every way in which a shared pattern matches, with what it binds to each name.
+using Found = std::map<std::string, Arg>;
+absl::StatusOr<std::vector<Found>> FindMatches(const Graph& graph, const std::string& pattern);
 
 // For each output that both functions have, whether they compute it by the same nodes.
 std::vector<bool> SameOutputs(const Graph& function, const Graph& other);
@@ -41,7 +48,7 @@ absl::StatusOr<bool> Computes(const Graph& function, const Graph& graph,
                               std::span<const ValueId> arguments, std::span<const ValueId> values);
 
 // Adds the nodes that compute `values` of `function`, with `arguments` as its inputs, and gives
-// their copies. The caller vouches that the function's unknown ops have no effects.
+// their copies. The target must know the function's declared ops.
 absl::StatusOr<std::vector<ValueId>> Inline(const Graph& function, std::span<const ValueId> values,
                                             std::span<const ValueId> arguments, Graph& target);
 // The same for the match that `TracedRule::build` is given.

@@ -1,6 +1,8 @@
 // Rules that call back into Python, for graphopt.pattern_matcher.
 #include <memory>
 
+#include "ir/internal/ops/declared.h"
+#include "patterns/internal/rule.h"
 #include "patterns/internal/traced_rule.h"
 #include "python/src/views.h"
 
@@ -99,11 +101,15 @@ void BindMatch(nb::module_& module) {
 void BindTracedRules(nb::module_& module) {
   BindViews(module);
   BindMatch(module);
-  module.def("empty_registry", [] { return Registry(); });
+  BindMirrors(module);
   module.def("builtin_rules", [](const std::string& phase) {
     return RulesFirstIn(Choose("phase", phase, Phase::kLower));
   });
   module.def("with_traced_rule", &WithTracedRule);
+  module.def("with_op", [](Registry registry, const std::string& schema) {
+    OrThrow(Declare(RegistryContents::Of(registry).ops, OrThrow(SpecOfSchema(schema))));
+    return registry;
+  });
 }
 
 }  // namespace graphopt::python

@@ -4,10 +4,10 @@
 
 #include <array>
 #include <bit>
+#include <numeric>
 
-#include "graphopt/patterns/fused_ops.h"
-#include "graphopt/patterns/optimize.h"
 #include "ir/internal/formats/python_sizes.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
@@ -65,13 +65,19 @@ nb::tuple UnknownCallOf(const View& view, uint32_t node) {
                         strides);
 }
 
-// Gives the rewrites and the refusals, by rule.
-auto Rewrite(Draft& draft, const Registry& registry, const OptimizeOptions& options) {
-  const Report report = OrThrow(Optimize(draft.edit(), registry, options));
-  OrThrow(LowerFusedOps(draft.edit(), registry));
-  std::map<std::string, std::string> refused;
-  for (const auto& [rule, refusals] : report.refusals) refused[rule] = refusals.first_reason;
-  return std::pair(report.rules, refused);
+// Gives the results. The last argument is the strides.
+Ids AddDeclared(Draft& draft, const std::string& schema, const std::vector<Argument>& given,
+                const std::vector<Type>& results) {
+  Graph& graph = draft.edit();
+  const OpId op = OrThrow(Declare(graph, OrThrow(SpecOfSchema(schema))));
+  Args args;
+  for (const Argument& arg : given) args.push_back(Decode(arg, graph.value_id_limit()));
+  ResultTypes types;
+  for (const Type& type : results) types.push_back(TypeFrom(type));
+  const NodeId node = OrThrow(graph.AddNodeAs(op, std::move(args), types));
+  Ids ids(types.size());
+  std::iota(ids.begin(), ids.end(), graph.result(node).index);
+  return ids;
 }
 
 void BindView(nb::module_& module) {
@@ -105,6 +111,11 @@ void BindView(nb::module_& module) {
              return names;
            })
       .def("unknown_call", &UnknownCallOf)
+      .def("declared_target",
+           [](const View& self, uint32_t node) {
+             const Declaration* declaration = DeclarationOf(self.graph(), self.Node(node));
+             return declaration != nullptr ? declaration->target : "";
+           })
       .def("type",
            [](const View& self, uint32_t value) {
              const TensorType& type = self.graph().type(self.Value(value));
@@ -191,15 +202,16 @@ void BindDraft(nb::module_& module) {
               self.edit().SetName(self.graph().result({node}, i), name);
           },
           nb::arg("node"), nb::arg("name"), nb::arg("source") = nb::none())
+      .def("add_declared", &AddDeclared)
       .def("canonicalize", [](Draft& self) { OrThrow(Canonicalize(self.edit())); })
+      .def("respell", [](Draft& self) { OrThrow(Respell(self.edit())); })
       .def("computes",
            [](const Draft& self, const View& other, const Ids& arguments, const Ids& values) {
              return OrThrow(Computes(self.graph(), other.graph(), other.Values(arguments),
                                      other.Values(values)));
            })
       .def("agrees", [](const Draft& self,
-                        const Draft& other) { return SameOutputs(self.graph(), other.graph()); })
-      .def("rewrite", &Rewrite, WithoutGil());
+                        const Draft& other) { return SameOutputs(self.graph(), other.graph()); });
 }
 
 // An operation is its number in SizeOp.
@@ -276,6 +288,7 @@ void BindViews(nb::module_& module) {
   BindDraft(module);
   BindSizes(module);
   BindImporter(module);
+  module.attr("empty_schema") = std::string(kEmptySchema);
   module.def("is_dtype", [](const std::string& name) { return ParseDType(name).has_value(); });
 }
 

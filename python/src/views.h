@@ -71,6 +71,7 @@ class Draft : public View {
 };
 
 void BindViews(nb::module_& module);
+void BindMirrors(nb::module_& module);
 void BindImporter(nb::module_& module);
 
 }  // namespace graphopt::python

@@ -12,6 +12,13 @@ struct GraphInternals {
   }
   static auto& LineageOf(Graph& graph) { return graph.lineage_; }
   static const auto& LineageOf(const Graph& graph) { return graph.lineage_; }
+  static auto& OpsOf(Graph& graph) { return graph.ops_; }
+  // The op with the id `first + i` becomes `ids[i]`.
+  static void RenumberOps(Graph& graph, uint32_t first, const std::vector<OpId>& ids) {
+    for (Graph::Node& node : graph.nodes_) {
+      if (node.op.index >= first) node.op = ids[node.op.index - first];
+    }
+  }
   // Equal for constants that are the SameValue().
   static size_t Hash(const Arg& constant) { return Graph::ContentHash()(constant); }
 };

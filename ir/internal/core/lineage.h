@@ -59,6 +59,9 @@ class Lineage {
   std::unordered_map<uint32_t, Change> changes_;  // by node
 };
 
+// The strongest change to the value that a label has, or to the unlabelled values beneath it.
+Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label& label);
+
 // Null for a graph that came from no program.
 const Lineage* LineageOf(const Graph& graph);
 Lineage* EditLineage(Graph& graph);

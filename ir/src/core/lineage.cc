@@ -1,6 +1,7 @@
 #include "ir/internal/core/lineage.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "ir/internal/core/graph_internals.h"
@@ -53,6 +54,24 @@ void Lineage::NoteReplacement(const Graph& graph, ValueId from, ValueId to) {
     label.value = to;
     held.push_back(index);
   }
+}
+
+Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label& label) {
+  // This keeps the work linear. It is several times what the largest built-in rewrite takes.
+  constexpr size_t kMostNodes = 1024;
+  Change change = label.change;
+  std::set<NodeId> seen;
+  for (std::vector pending = {label.value}; !pending.empty() && !label.follows;) {
+    const ValueId value = pending.back();
+    pending.pop_back();
+    const NodeId node = value.index < graph.value_id_limit() ? graph.producer(value) : NodeId{};
+    if (!node || graph.erased(node) || seen.size() > kMostNodes || !seen.insert(node).second) continue;
+    change = std::max(change, lineage.ChangeOf(node));
+    for (int i = 0; i < graph.num_operands(node); ++i) {
+      if (!lineage.IsLabelled(graph.operand(node, i))) pending.push_back(graph.operand(node, i));
+    }
+  }
+  return change;
 }
 
 const Lineage* LineageOf(const Graph& graph) { return GraphInternals::LineageOf(graph).get(); }

@@ -7,6 +7,7 @@
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/graph_internals.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/support/lexer.h"
@@ -89,9 +90,11 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
     }
   }
   const bool opaque = !def.pure && &def == &graph.ops()[IdOf(Op::kOpaque)];
+  const Declaration* schema = declared == nullptr ? nullptr : DeclarationOf(def);
   const bool symbolic = HasSymbolicSizes(graph) ? !SymbolicSizesIn(graph, args).empty()
                                                 : std::ranges::any_of(args, IsSymbolicArg);
-  GO_ASSIGN_OR_RETURN(ResultTypes types, opaque     ? CheckOpaque(Call(graph, args), declared)
+  GO_ASSIGN_OR_RETURN(ResultTypes types, opaque ? CheckOpaque(Call(graph, args), declared)
+                                         : schema != nullptr ? schema->Check(Call(graph, args), *declared)
                                          : symbolic ? InferSymbolic(graph, def, args, declared)
                                                     : def.infer(Call(graph, args)));
   for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/scalar_ranges.h"
@@ -228,8 +229,7 @@ class Driver final : private Rewriter::Listener {
 
 absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase first, Phase last,
                                  const OptimizeOptions& options) {
-  if (graph.shared_ops() != registry.ops())
-    return Invalid("the graph and the registry use different op tables");
+  GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
   GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
   Driver driver(graph, options);
   std::vector<const Rule*> traced;

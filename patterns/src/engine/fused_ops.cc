@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/internal/ops/attend.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/support/status.h"
 #include "patterns/internal/attention_blocks.h"
 #include "patterns/internal/driver.h"
@@ -11,13 +12,13 @@
 namespace graphopt {
 
 absl::StatusOr<Report> LowerFusedOps(Graph& graph, const Registry& registry) {
-  if (graph.shared_ops() != registry.ops())
-    return Invalid("the graph and the registry use different op tables");
+  GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
   std::vector<const Rule*> rules;
   for (const auto& rule : RegistryContents::Of(registry).rules) {
     bool fused = false;
     ForEachTopCall(rule->roots[0].pattern, [&](const Pattern& call) {
-      fused = fused || (call.op && !graph.ops()[call.op].name.starts_with("aten."));
+      fused = fused || (call.op && !graph.ops()[call.op].name.starts_with("aten.") &&
+                        DeclarationOf(graph.ops()[call.op]) == nullptr);
     });
     if (fused && rule->InPhase(Phase::kLower)) rules.push_back(rule.get());
   }

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/limits.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 
@@ -315,7 +316,8 @@ void Rewriter::EraseIfDead(NodeId node) {
 }
 
 void Rewriter::MergeTwin(NodeId node) {
-  NodeId twin = graph_.op_def(node).pure ? users_.FindTwin(node) : NodeId{};
+  const bool may_merge = graph_.op_def(node).pure && DeclarationOf(graph_, node) == nullptr;
+  NodeId twin = may_merge ? users_.FindTwin(node) : NodeId{};
   if (!twin) return;
   if (graph_.ComesBefore(twin, node)) std::swap(twin, node);
   for (int i = 0; i < graph_.num_results(node); ++i)

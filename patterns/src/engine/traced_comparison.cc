@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "patterns/internal/traced_rule.h"
@@ -36,7 +37,7 @@ class Comparison {
     const NodeId ours = function_.producer(own);
     const NodeId node = graph_.producer(value);
     if (!ours) return arguments_[own] == value;
-    if (!node || function_.op(ours) != graph_.op(node) ||
+    if (!node || !SameOp(ours, node) ||
         own.index - function_.result(ours).index != value.index - graph_.result(node).index)
       return false;
     if (const auto known = known_.find({ours, node}); known != known_.end()) return known->second;
@@ -48,6 +49,16 @@ class Comparison {
   }
 
  private:
+  // Two calls of a declared op may give different values, so each stands for only one other.
+  bool SameOp(NodeId ours, NodeId node) {
+    if (DeclarationOf(function_, ours) == nullptr) return function_.op(ours) == graph_.op(node);
+    const auto is_rival = [&](const auto& pair) {
+      return pair.second && (pair.first.first == ours) != (pair.first.second == node);
+    };
+    return function_.op_def(ours).name == graph_.op_def(node).name &&
+           std::ranges::none_of(known_, is_rival);
+  }
+
   bool SameArgs(NodeId ours, NodeId node, bool swap) {
     for (int i = 0; i < std::ssize(graph_.op_def(node).params); ++i) {
       const Arg own = NormalArg(function_, ours, i);

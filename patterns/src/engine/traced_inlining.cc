@@ -2,25 +2,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "patterns/internal/traced_rule.h"
 #include "patterns/src/engine/rewriter.h"
 
 namespace graphopt {
 namespace {
-
-// For the new version of an unknown op's operand, that operand. Otherwise the value.
-ValueId Unversioned(const Graph& graph, ValueId value) {
-  for (NodeId node = graph.producer(value); node && OpOf(graph, node) == Op::kOpaque;
-       node = graph.producer(value)) {
-    const int operand = static_cast<int>(value.index - graph.result(node).index) -
-                        (graph.num_results(node) - graph.num_operands(node));
-    if (operand < 0) break;
-    value = graph.operand(node, operand);
-  }
-  return value;
-}
 
 template <typename Add>
 absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
@@ -31,7 +19,7 @@ absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
     return Invalid("expected ", function.inputs().size(), " arguments, found ", arguments.size());
   std::vector<bool> needed(function.node_id_limit());
   const auto need = [&](ValueId value) {
-    if (const NodeId node = function.producer(Unversioned(function, value)))
+    if (const NodeId node = function.producer(value))
       needed[node.index] = true;
   };
   std::ranges::for_each(values, need);
@@ -45,7 +33,7 @@ absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
     if (const ValueId input = function.inputs()[i].value) copies[input.index] = arguments[i];
   }
   const auto copy_of = [&](ValueId value) -> absl::StatusOr<ValueId> {
-    return copies[Unversioned(function, value).index];
+    return copies[value.index];
   };
   for (NodeId node = function.first(); node; node = function.next(node)) {
     if (!needed[node.index]) continue;
@@ -54,7 +42,10 @@ absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
     ResultTypes types;
     for (int i = 0; i < function.num_results(node); ++i)
       types.push_back(function.type(function.result(node, i)));
-    GO_ASSIGN_OR_RETURN(const NodeId copy, add(function.op(node), std::move(args), types));
+    OpId op = function.op(node);
+    if (DeclarationOf(function, node) != nullptr) op = target.ops().Find(function.op_def(node).name);
+    if (!op) return Invalid("the graph does not know ", function.op_def(node).name);
+    GO_ASSIGN_OR_RETURN(const NodeId copy, add(op, std::move(args), types));
     for (int i = 0; i < function.num_results(node); ++i)
       copies[function.result(node, i).index] = target.result(copy, i);
   }

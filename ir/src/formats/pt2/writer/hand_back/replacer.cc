@@ -35,21 +35,6 @@ bool OnlyCopies(const Original& original, const Original::Call& call) {
 
 }  // namespace
 
-Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label& label) {
-  Change change = label.change;
-  std::set<NodeId> seen;
-  for (std::vector pending = {label.value}; !pending.empty() && !label.follows;) {
-    const NodeId node = LiveProducer(graph, pending.back());
-    pending.pop_back();
-    if (!node || seen.size() > kMostNodes || !seen.insert(node).second) continue;
-    change = std::max(change, lineage.ChangeOf(node));
-    for (int i = 0; i < graph.num_operands(node); ++i) {
-      if (!lineage.IsLabelled(graph.operand(node, i))) pending.push_back(graph.operand(node, i));
-    }
-  }
-  return change;
-}
-
 bool Replacer::Visit(const Original::Call& call) {
   Change change = call.is_outdated ? Change::kRequired : Change::kNone;
   for (const uint32_t id : call.body == nullptr ? call.results : std::vector<uint32_t>{}) {

@@ -26,9 +26,6 @@ struct Handing {
   int64_t for_gradients = 0;  // changes that were left out for their sake
 };
 
-// The strongest change to the value that a label has, or to the unlabelled values beneath it.
-Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label& label);
-
 class Replacer {
  public:
   Replacer(Handing& handing, const Original::Block& block, BlockEdit& edit, Program& program)
