@@ -19,12 +19,13 @@ from graphopt._reports import Explanation, Fp8Product, Plan, Report, Site, Step
 if TYPE_CHECKING:
     from graphopt.pattern_matcher import Match as Match
     from graphopt.pattern_matcher import PatternMatcherPass as PatternMatcherPass
+    from graphopt.pattern_matcher import check_rule as check_rule
     from graphopt.pattern_matcher import fwd_only as fwd_only
     from graphopt.pattern_matcher import register_replacement as register_replacement
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("Match", "PatternMatcherPass", "fwd_only", "register_replacement"):
+        if name not in ("Match", "PatternMatcherPass", "check_rule", "fwd_only", "register_replacement"):
             raise AttributeError(f"module 'graphopt' has no attribute '{name}'")
         return getattr(importlib.import_module("graphopt.pattern_matcher"), name)
 

@@ -76,9 +76,11 @@ def fp8_options(given: Mapping[str, Any]) -> _core.Fp8Options:
 class _Work:
     """The options in the extension's terms, and the graph as the rules are to find it."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: Options, replacements: bool = True) -> None:
         given = _given(options)
-        self.rules = with_replacements(registry(given.pop("rules", ())))
+        self.rules = registry(given.pop("rules", ()))
+        if replacements:
+            self.rules = with_replacements(self.rules)
         store_weights = given.pop("fp8_store_weights", False)
         if store_weights:
             given["freeze"] = True
@@ -102,7 +104,15 @@ class _Work:
 
 def optimize(graph: Graph, **options: Unpack[Options]) -> Graph:
     """A rewritten copy of the graph, which shares its weights. Its `report` says what was done."""
-    work = _Work(graph, options)
+    return _optimized(graph, _Work(graph, options))
+
+
+def optimize_by_engine(graph: Graph, **options: Unpack[Options]) -> Graph:
+    """The same without the rules of register_replacement, which have seen the FX graph."""
+    return _optimized(graph, _Work(graph, options, replacements=False))
+
+
+def _optimized(graph: Graph, work: _Work) -> Graph:
     core, rules, ops, refused = work.rules.optimize(work.graph, work.options)
     report = Report(
         nodes_before=work.graph.num_nodes(),

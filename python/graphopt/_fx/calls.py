@@ -72,16 +72,21 @@ def named_arguments(node: Node) -> tuple[dict[str, Any], int]:
     return dict(zip(names, node.args, strict=False)) | node.kwargs, len(node.args)
 
 
-def given_arguments(node: Node, numbers: Container[Node] = ()) -> tuple[dict[str, Any], int]:
-    """The same, with sizes and constants for their nodes, but for whole arguments in `numbers`."""
-    given, positional = named_arguments(node)
+def with_sizes(arg: Any) -> Any:
+    """With sizes and constants for their nodes."""
 
     def plain(item: Node) -> Any:
         value = item.meta.get("val")
         return value if isinstance(value, torch.SymInt | int | float) else item
 
+    return torch.fx.map_arg(arg, plain)
+
+
+def given_arguments(node: Node, numbers: Container[Node] = ()) -> tuple[dict[str, Any], int]:
+    """`named_arguments` with sizes, but for whole arguments in `numbers`."""
+    given, positional = named_arguments(node)
     named = {
-        name: arg if isinstance(arg, Node) and arg in numbers else torch.fx.map_arg(arg, plain)
+        name: arg if isinstance(arg, Node) and arg in numbers else with_sizes(arg)
         for name, arg in given.items()
     }
     return named, positional
@@ -132,10 +137,9 @@ def renumbered(args: Sequence[Argument], number: Callable[[int], int]) -> list[A
     return [(name, kind, changes[kind](x) if kind in changes else x) for name, kind, x in args]
 
 
-def decode(
-    op: Any, args: Sequence[Argument], fakes: Fakes, node_of: Callable[[int], Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments that PyTorch's `op` takes for graphopt's."""
+def read_all(
+    args: Sequence[Argument], fakes: Fakes, node_of: Callable[[int], Any]
+) -> dict[str, Any]:
     readers: dict[str, Callable[[Any], Any]] = {
         "value": node_of,
         "values": lambda values: [node_of(value) for value in values],
@@ -143,7 +147,14 @@ def decode(
         "ints": lambda sizes: [fakes.integer(size) for size in sizes],
         "dtype": lambda name: getattr(torch, name),
     }
-    named = {name: readers[kind](held) if kind in readers else held for name, kind, held in args}
+    return {name: readers[kind](held) if kind in readers else held for name, kind, held in args}
+
+
+def decode(
+    op: Any, args: Sequence[Argument], fakes: Fakes, node_of: Callable[[int], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments that PyTorch's `op` takes for graphopt's."""
+    named = read_all(args, fakes, node_of)
     if positions := named.pop("positions", None):
         at = dict(zip(positions, named["indices"], strict=True))
         named["indices"] = [at.get(i) for i in range(positions[-1] + 1)]

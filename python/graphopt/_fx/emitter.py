@@ -1,22 +1,26 @@
 """Adds nodes to an FX graph, each with its fake value."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
-from graphopt._fx import calls, unknown
+from graphopt._fx import calls, functionalized, memory
 from graphopt._fx.fakes import Fakes, size_operation, size_scaling
+from graphopt._fx.tracer import Tracer
 
-# What says where a node came from, and how Inductor is to treat that region.
+aten = torch.ops.aten
+# What says where a node came from, and how the partitioner and Inductor are to treat that region.
 _INHERITED = (
     "stack_trace",
     "nn_module_stack",
@@ -25,19 +29,53 @@ _INHERITED = (
     "seq_nr",
     "custom",
     "low_precision_pointwise_barrier",
+    "partitioner_tag",
+    "recompute",
+    "ac_graph_id",
 )
 
 
 class Emitter:
-    """`emit` and `call` trace what they add, and take it apart by `decompositions`."""
+    """`call` takes apart by `decompositions` what it adds. `made` has all nodes but sizes.
+
+    Inductor chooses layouts itself, so that its graphs need `reshapes` in place of views.
+    """
 
     def __init__(
-        self, graph: torch.fx.Graph, fakes: Fakes, decompositions: Mapping[Any, Any] | None = None
+        self,
+        graph: torch.fx.Graph,
+        fakes: Fakes,
+        decompositions: Mapping[Any, Any] | None = None,
+        reshapes: bool = False,
     ) -> None:
-        self._decompositions = decompositions
+        self.fakes = fakes
+        self.made: list[Node] = []
+        self._decompositions, self._reshapes = decompositions or {}, reshapes
         self._graph = graph
-        self._fakes = fakes
+        self._inherited: dict[str, Any] = {}
         self._sizes: dict[int, Node] = {}
+
+    @contextlib.contextmanager
+    def at(self, place: Node, source: Node) -> Iterator[None]:
+        """New nodes go before `place`, and stand for `source`."""
+        outer = self._inherited
+        self._inherited = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+        try:
+            with self._graph.inserting_before(place):
+                yield
+        finally:
+            self._inherited = outer
+
+    @contextlib.contextmanager
+    def _faking(self) -> Iterator[None]:
+        with self.fakes.mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+            yield
+
+    def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The value that such a node would have."""
+        args, kwargs = torch.fx.map_arg((args, kwargs), calls.value_of)
+        with self._faking():
+            return target(*args, **kwargs)
 
     def add(
         self,
@@ -51,100 +89,79 @@ class Emitter:
         node.meta["val"] = value
         return node
 
-    def emit(
-        self, view: _core.View, node: int, node_of: Callable[[int], Node], source: Node | None
-    ) -> list[Node]:
-        """Gives the node's own results."""
-        name, given = view.op(node), view.args(node)
-        op = calls.find_op(name)
-        if name == "graphopt.opaque":
-            _, operands, _, sizes, _ = view.unknown_call(node)
-            op, args, kwargs = unknown.read(
-                view, node, lambda i: node_of(operands[i]), lambda i: self._fakes.integer(sizes[i])
-            )
-        elif isinstance(op, str):
-            raise UnsupportedError(f"PyTorch has no {name}")
-        else:
-            args, kwargs = calls.decode(op, given, self._fakes, node_of)
-            if not any(kind.startswith("value") for _, kind, _ in given):
-                kwargs["device"] = self._fakes.device
-            # One of graphopt's ops stands for the overloads that take numbers, too.
-            op = op.overloadpacket
-        results = self.call(lambda a, k: op(*a, **k), (args, kwargs), source)
-        for result, value in zip(results, view.results(node), strict=False):
-            if self._fakes.type_of(result.meta["val"]) != view.type(value):
-                raise UnsupportedError(f"in PyTorch, {name} does not give {view.type_text(value)}")
-        return results
+    def _add_made(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        def sized(arg: Any) -> Any:
+            return self.size(self.fakes.size(arg)) if isinstance(arg, torch.SymInt) else arg
+
+        if self._reshapes and target in (aten.view.default, aten._unsafe_view.default):
+            target = aten.reshape.default
+        args, kwargs = map_aggregate((args, kwargs), sized)
+        node = self.add(target, args, dict(kwargs), value)
+        node.meta |= self._inherited
+        if isinstance(value, torch.Tensor) and not value._has_symbolic_sizes_strides:
+            node.meta["tensor_meta"] = _extract_tensor_metadata(value)
+        op = functionalized.op_of(node)
+        if memory.is_op(op) and op.namespace not in ("aten", "prims"):
+            # By this, Inductor gives a kernel's operands the strides that they have here.
+            node.meta["eager_input_vals"] = torch.fx.map_arg((args, kwargs), calls.value_of)
+        self.made.append(node)
+        return node
+
+    def node(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        """Adds one call as it is."""
+        return self._add_made(target, args, kwargs, self.evaluate(target, args, kwargs))
 
     def item(self, whole: Node, index: int, name: str | None = None) -> Node:
         items = whole.meta["val"]
         if not isinstance(items, list | tuple) or items[index] is None:
             raise UnsupportedError(f"{whole.name} has no result {index} in PyTorch")
-        return self.add(operator.getitem, (whole, index), {}, items[index], name)
+        node = self.add(operator.getitem, (whole, index), {}, items[index], name)
+        node.meta |= self._inherited
+        self.made.append(node)
+        return node
 
     def number(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> Node:
-        with self._fakes.mode:
+        with self.fakes.mode:
             value = function(*torch.fx.map_arg(args, calls.value_of))
         return self.add(function, args, {}, value, name)
 
-    def call(
-        self, function: Callable[..., Any], args: tuple[Any, ...], source: Node | None
-    ) -> list[Node]:
-        """Adds the nodes of `function(*args)`, in which nodes stand for tensors."""
-        leaves, structure = pytree.tree_flatten(args)
-        inputs = [leaf for leaf in leaves if isinstance(leaf, Node | torch.SymInt)]
-        nodes = list(dict.fromkeys(leaf for leaf in inputs if isinstance(leaf, Node)))
-        sizes = [leaf for leaf in inputs if isinstance(leaf, torch.SymInt)]
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> list[Node]:
+        """Adds the nodes of `function(*args)`, in which nodes stand for their values."""
+        tracer = Tracer(self._add_made, self._decompositions)
 
-        def flat(*values: Any) -> list[Any]:
-            tensors, integers = dict(zip(nodes, values, strict=False)), iter(values[len(nodes) :])
-            filled = [
-                tensors[leaf]
-                if isinstance(leaf, Node)
-                else next(integers)
-                if isinstance(leaf, torch.SymInt)
-                else leaf
-                for leaf in leaves
-            ]
-            results = pytree.tree_leaves(function(*pytree.tree_unflatten(filled, structure)))
-            return [result for result in results if result is not None]
+        def value_of(node: Node) -> Any:
+            value = node.meta["val"]
+            if isinstance(value, torch.Tensor):
+                # Two nodes may hold one fake tensor.
+                value = value.detach()
+                tracer.bind(node, value)
+            return value
 
-        with self._fakes.mode, enable_python_dispatcher(), torch.no_grad():
-            # Two nodes may hold one fake tensor, which the tracer would take for one input.
-            values = [node.meta["val"].detach() for node in nodes]
-            traced = make_fx(flat, self._decompositions)(*values, *sizes).graph
-        traced.eliminate_dead_code()
-        given = [*nodes, *(self.size(self._fakes.size(size)) for size in sizes)]
-        copies: dict[Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), given, strict=True))
-        for node in traced.nodes:
-            if node.op == "get_attr":
-                raise UnsupportedError("a new node needs a constant tensor")
-            if node.op == "call_function":
-                copies[node] = copy = self._graph.node_copy(node, copies.__getitem__)
-                # Inductor has made every view a reshape, which is right for any strides.
-                if copy.target in (
-                    torch.ops.aten.view.default,
-                    torch.ops.aten._unsafe_view.default,
-                ):
-                    copy.target = torch.ops.aten.reshape.default
-                if source is not None:
-                    copy.meta |= {key: source.meta[key] for key in _INHERITED if key in source.meta}
-        return [copies[result] for result in pytree.tree_leaves(traced.output_node().args)]
+        with self._faking():
+            values = pytree.tree_map_only(Node, value_of, args)
+            with tracer:
+                results = pytree.tree_leaves(function(*values))
+            return [tracer.node_of(result) for result in results if result is not None]
 
     def size(self, size: int) -> Node | int:
-        """What computes one of graphopt's sizes from the graph's inputs."""
+        """What computes one of graphopt's sizes, at the top of the graph, from its inputs."""
         if not _core.is_symbolic(size):
             return size
-        if size not in self._sizes:
+        if size not in self._sizes or self._sizes[size]._erased:
             kind, *operands = _core.size_parts(size)
             if isinstance(kind, str):
-                self._sizes[size] = self._symbol(self._fakes.integer(size))
+                self._sizes[size] = self._symbol(self.fakes.integer(size))
             elif isinstance(operands[1], float):
-                scaled = self.number(size_scaling(kind), self.size(operands[0]), operands[1])
-                self._sizes[size] = self.number(math.floor, scaled)
+                scaled = self._early(size_scaling(kind), self.size(operands[0]), operands[1])
+                self._sizes[size] = self._early(math.floor, scaled)
             else:
-                self._sizes[size] = self.number(size_operation(kind), *map(self.size, operands))
+                self._sizes[size] = self._early(size_operation(kind), *map(self.size, operands))
         return self._sizes[size]
+
+    def _early(self, function: Callable[..., Any], *args: Any) -> Node:
+        inputs = self._graph.find_nodes(op="placeholder", sort=False)
+        with self._graph.inserting_after(max(*inputs, *(a for a in args if isinstance(a, Node)))):
+            return self.number(function, *args)
 
     def _symbol(self, symbol: torch.SymInt) -> Node:
         """An input is the symbol itself, or has it or a multiple of it for a size."""
@@ -155,8 +172,6 @@ class Emitter:
             for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 factor = isinstance(size, torch.SymInt) and size.node.expr / symbol.node.expr
                 if factor and factor.is_Integer:
-                    whole = self.number(torch.ops.aten.sym_size.int, node, dim)
-                    return (
-                        whole if factor == 1 else self.number(operator.floordiv, whole, int(factor))
-                    )
+                    whole = self._early(aten.sym_size.int, node, dim)
+                    return whole if factor == 1 else self._early(operator.floordiv, whole, int(factor))
         raise UnsupportedError(f"no input has the size {symbol}")

@@ -3,6 +3,7 @@
 graphopt passes a symbolic size as an integer far above any real size.
 """
 
+import contextlib
 import copy
 import functools
 import math
@@ -128,10 +129,24 @@ class Fakes:
         """A condition on its own symbols that code has relied on, or an empty string."""
         return str(self._env.guards[0].expr) if self._own and self._env.guards else ""
 
-    def tensor(self, dtype: str, shape: Iterable[int]) -> torch.Tensor:
-        sizes = [self.integer(size) for size in shape]
-        with self.mode, (self._env or ShapeEnv()).suppress_guards():
-            return torch.empty(sizes, dtype=getattr(torch, dtype), device=self.device)
+    def tensor(
+        self,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+        device: str = "",
+    ) -> torch.Tensor:
+        sizes = [*map(self.integer, shape)]
+        steps = [*map(self.integer, row_major(shape) if strides is None else strides)]
+        options = {"dtype": getattr(torch, dtype), "device": device or self.device}
+        guardless = self._env.suppress_guards() if self._env else contextlib.nullcontext()
+        with self.mode, guardless:
+            if not offset:
+                return torch.empty_strided(sizes, steps, **options)
+            start = self.integer(offset)
+            end = start + 1 + sum(size * step for size, step in zip(sizes, steps, strict=True))
+            return torch.empty(end, **options).as_strided(sizes, steps, start).detach()
 
     def integer(self, size: int) -> Any:
         """An int or a SymInt."""
@@ -155,6 +170,7 @@ class Fakes:
         self._ints[size] = integer
 
     def _new_symbol(self, size: int, symbol: Symbol) -> Any:
+        self.held.size(*symbol)
         least = max(symbol.least, self._least)
         if least >= symbol.most:
             return symbol.most

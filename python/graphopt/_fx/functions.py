@@ -65,11 +65,3 @@ def _import(call: Call, default: str) -> _core.Draft:
         if result is not None:
             importer.add_output("user_output", ("", "value", result))
     return importer.finish()
-
-
-def is_one_node(function: _core.View, call: Call) -> bool:
-    """Whether the call's results are those of the only node, at the same positions."""
-    nodes = function.nodes()
-    own = function.results(nodes[0]) if len(nodes) == 1 else []
-    wanted = [own[i] if i < len(own) else None for i, layout in enumerate(call.results) if layout]
-    return wanted == function.outputs()

@@ -2,15 +2,16 @@
 
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, UnsupportedError
-from graphopt._fx import calls, functions
+from graphopt._fx import calls, declared, functions
 from graphopt._fx.fakes import Fakes, Layout, Type, row_major
 from graphopt._registry import registry
 
@@ -29,15 +30,6 @@ def values_in(arg: calls.Argument) -> list[int]:
 
 def operands_of(view: _core.View, node: int) -> list[int]:
     return [value for arg in view.args(node) for value in values_in(arg)]
-
-
-def mutates(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
-    name = str(getattr(node.target, "__name__", node.target))
-    writing = name.endswith(("_mutation", "setitem")) or "out" in node.kwargs
-    in_place = name.endswith("_") and getattr(node.target, "__module__", "") != "_operator"
-    return node.op == "call_module" or (node.op.startswith("call_") and (writing or in_place))
 
 
 def _draws(op: Any, named: dict[str, Any]) -> bool:
@@ -65,10 +57,14 @@ class Recording:
     `numbers` has the 0-D tensors that stand for Python's numbers.
     """
 
-    def __init__(self, fakes: Fakes, to_run: bool = False) -> None:
+    def __init__(
+        self, fakes: Fakes, to_run: bool = False, source_of: Callable[[Node], str] = calls.source_of
+    ) -> None:
         self.fakes = fakes
+        self.schemas: set[str] = set()  # of the declared ops
+        self._source_of = source_of
         self.draft = _core.Draft()
-        self.values: dict[Node, int | list[int | None]] = {}
+        self.values: dict[Node, int | list[Any]] = {}
         self.numbers: dict[Node, int] = {}
         self._to_run = to_run
         self._tokens: set[int] = set()
@@ -86,7 +82,7 @@ class Recording:
 
     def all_values(self, node: Node) -> list[int]:
         held = self.values.get(node, [])
-        return [held] if isinstance(held, int) else [item for item in held if item is not None]
+        return [item for item in pytree.tree_leaves(held) if item is not None]
 
     def add_input(self, node: Node, is_weight: bool = False) -> None:
         type_ = self._type_or_none(node.meta.get("val"))
@@ -106,35 +102,51 @@ class Recording:
             self.values[node] = item
         return item is not None or self._to_run
 
-    def add_known(self, node: Node, one_node: bool = False) -> None:
-        """Raises an Error, and adds nothing, unless graphopt has a pure op for the call.
-
-        With `one_node`, its results must be those of one node, at the same positions.
-        """
+    def add_known(self, node: Node) -> None:
+        """Raises an Error, and adds nothing, unless graphopt has a pure op for the call."""
         if not isinstance(node.target, torch._ops.OpOverload):
             raise UnsupportedError("it is not an operator")
         numbers = [n for n in node.all_input_nodes if n in self.numbers]
         sizes = [n for n in numbers if isinstance(n.meta.get("val"), torch.SymInt)]
         try:
-            call, operands = self._describe(node, numbers, one_node)
+            call, operands = self._describe(node, numbers)
             function = functions.function_of(call, registry() if self._to_run else None)
         except Error:
             if not sizes:
                 raise
             # Where an op takes only a constant, a size will do.
-            call, operands = self._describe(node, set(numbers) - set(sizes), one_node)
+            call, operands = self._describe(node, set(numbers) - set(sizes))
             function = functions.function_of(call, registry() if self._to_run else None)
-        if one_node and not functions.is_one_node(function, call):
-            raise UnsupportedError("it is not one op of graphopt's")
-        made = iter(self.draft.add_inlined(function, operands, node.name, calls.source_of(node)))
+        made = iter(self.draft.add_inlined(function, operands, node.name, self._source_of(node)))
         values = [next(made) if layout else None for layout in call.results]
         if _NORM.search(call.target) and "backward" not in call.target:
             values[1:] = map(self._statistic, values[1:], call.results[1:])
         self._define(node, values)
 
-    def _describe(
-        self, node: Node, numbers: Collection[Node], one_node: bool
-    ) -> tuple[functions.Call, list[int]]:
+    def add_pure(self, node: Node) -> None:
+        """The same for an item, a known op or else a declared one."""
+        if self.add_item(node):
+            return
+        try:
+            self.add_known(node)
+        except Error:
+            self.add_declared(node)
+
+    def add_declared(self, node: Node) -> None:
+        """The same for a call of an op that is known only by its schema."""
+        call = declared.describe(node, self.fakes, self.value_of)
+        types = [*map(self.fakes.type_of, call.results)]
+        values = self.draft.add_declared(call.schema, call.args, types)
+        self.draft.label(self.draft.producer(values[0]) or 0, node.name, self._source_of(node))
+        self.schemas.add(call.schema)
+        by_id = dict(zip(map(id, call.results), values, strict=True))
+
+        def placed(value: Any) -> Any:
+            return [*map(placed, value)] if isinstance(value, list | tuple) else by_id.get(id(value))
+
+        self.values[node] = placed(node.meta["val"])
+
+    def _describe(self, node: Node, numbers: Collection[Node]) -> tuple[functions.Call, list[int]]:
         """The call, and the values of its operands."""
         op, value = node.target, node.meta.get("val")
         named, positional = calls.given_arguments(node, numbers)
@@ -150,8 +162,8 @@ class Recording:
             named |= {"self": _base_of(named["self"]), "storage_offset": value.storage_offset()}
         # Any device can take a scalar from the CPU, and a traced function may make one.
         operands = [n.meta.get("val") for n in node.all_input_nodes]
-        placed = [t for t in operands if isinstance(t, torch.Tensor) and (one_node or t.dim())]
-        placed += [t for t in results if t is not None and (one_node or self._to_run or t.dim())]
+        placed = [t for t in operands if isinstance(t, torch.Tensor) and t.dim()]
+        placed += [t for t in results if t is not None and (self._to_run or t.dim())]
         if not any(layouts) or any(tensor.device != self.fakes.device for tensor in placed):
             raise UnsupportedError(f"it does not compute a tensor on {self.fakes.device} alone")
 

@@ -65,7 +65,7 @@ def _tagged(arg: Any) -> tuple[str, Any]:
     if isinstance(arg, complex):
         return "complex", {"real": arg.real, "imag": arg.imag}
     if isinstance(arg, dict) and all(isinstance(key, str) for key in arg):
-        return "string_to_argument", {key: _argument(item) for key, item in arg.items()}
+        return "string_to_argument", {key: argument(item) for key, item in arg.items()}
     if arg is None:
         return "none", True
     if type(arg) in _PLAIN:
@@ -86,7 +86,7 @@ def _tagged(arg: Any) -> tuple[str, Any]:
     raise UnsupportedError(f"the argument {arg!r} is not supported")
 
 
-def _argument(arg: Any) -> Json:
+def argument(arg: Any) -> Json:
     tag, held = _tagged(arg)
     return {f"as_{tag}": held}
 
@@ -123,9 +123,9 @@ def write_call(
     single = len(schema.returns) == 1 if schema else not isinstance(results, list)
     call: Json = {
         "inputs": [
-            {"name": name, "arg": _argument(arg), "kind": kind} for name, arg, kind in inputs
+            {"name": name, "arg": argument(arg), "kind": kind} for name, arg, kind in inputs
         ],
-        "outputs": [_argument(result) for result in ([results] if single else results or [])],
+        "outputs": [argument(result) for result in ([results] if single else results or [])],
     }
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         call["is_hop_single_tensor_return"] = isinstance(value, torch.Tensor)
@@ -134,10 +134,10 @@ def write_call(
 
 def _write_number(number: Any) -> Json:
     if type(number) in _PLAIN:
-        return _argument(number)
+        return argument(number)
     if number.node.expr.is_Integer:
-        return _argument(int(number.node.expr))
-    hint = None if number.node.hint is None else _argument(number.node.hint)
+        return argument(int(number.node.expr))
+    hint = None if number.node.hint is None else argument(number.node.hint)
     return {"as_expr": {"expr_str": sympy.srepr(number.node.expr), "hint": hint}}
 
 
@@ -171,11 +171,11 @@ def _write_graph(module: GraphModule) -> Json:
 
     for node in module.graph.nodes:
         if node.op == "placeholder":
-            graph["inputs"].append(_argument(_results(calls.value_of(node), node.name, declare)))
+            graph["inputs"].append(argument(_results(calls.value_of(node), node.name, declare)))
         elif node.op == "output":
             returned = _operands(node.args[0], name_of)
             single = graph["is_single_tensor_return"] = not isinstance(returned, list | tuple)
-            graph["outputs"] = [*map(_argument, [returned] if single else returned)]
+            graph["outputs"] = [*map(argument, [returned] if single else returned)]
         elif node.op != "get_attr" and node.target is not operator.getitem:
             call = {"target": calls.name_of(node.target), "name": node.name, "metadata": {}}
             graph["nodes"].append(call | write_call(node, name_of, declare))

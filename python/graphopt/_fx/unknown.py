@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphopt import _core
 from graphopt._errors import UnsupportedError
 from graphopt._fx import calls, stored
 from graphopt._fx.fakes import Fakes
@@ -34,19 +33,3 @@ def write(node: Node, position_of: Callable[[Node], int], fakes: Fakes) -> tuple
 
     call = stored.write_call(node, operand_name, result_name)
     return json.dumps(call, separators=(",", ":")), list(sizes)
-
-
-def read(
-    view: _core.View, node: int, operand: Callable[[int], Any], size: Callable[[int], Any]
-) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The op and the arguments of a call that a traced rule added.
-
-    The callbacks take a position in the operands and in the sizes of `view.unknown_call(node)`.
-    """
-    target, _, text, _, _ = view.unknown_call(node)
-    op = calls.function_named(f"torch.ops.{target}")
-
-    def named(name: str) -> Any:
-        return (operand if name[0] == "%" else size)(int(name[1:]))
-
-    return op, *stored.read_arguments(op, json.loads(text), named)

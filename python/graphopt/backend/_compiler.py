@@ -1,6 +1,7 @@
 """From the graph that Dynamo captured, through AOTAutograd, to plans."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class _Compilation:
         freezes = options.freeze and not torch.is_grad_enabled()
         self.freezer = Freezer(examples) if freezes else None
         self._cuda_graphs = CudaGraphs(options)
-        self._moved = 0
+        self._joint_rules: Counter[str] = Counter()
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
 
@@ -48,12 +49,14 @@ class _Compilation:
         module.graph.eliminate_dead_code()
         if self._options.moves_quantize:
             hints = {cast.hint for cast in self._conversion.casts}
-            self._moved, notes = _gathers.move_quantizes(module.graph, hints)
+            moved, notes = _gathers.move_quantizes(module.graph, hints)
+            self._joint_rules += Counter({_gathers.RULE: moved})
             self._notes += notes
 
     def partition(
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwargs: Any
     ) -> tuple[GraphModule, GraphModule]:
+        self._joint_rules += self._options.rules.apply(joint, joint=True)
         if link := self._convert(joint, True):
             link.expose(joint, self._conversion, num_fwd_outputs)
         self._move_quantizes(joint)
@@ -78,11 +81,13 @@ class _Compilation:
             self.aliasing.note_writes()
             self._cuda_graphs.note_static_inputs()
         mode = mode_of(module)
+        fired = self._options.rules.apply(module)
 
         def compile_with(frozen: Mapping[Node, torch.Tensor]) -> Function:
             with outside_tracing():
                 function, work = compile_module(module, mode, self._options, frozen)
             function = self._cuda_graphs.around(function, module, kind, work)
+            work.rules += fired
             self._report(kind, work)
             return function
 
@@ -100,8 +105,8 @@ class _Compilation:
     def _report(self, kind: str, work: Work) -> None:
         # What was done before the graph was cut in two is told with its first half.
         first = kind != "backward"
-        if first and self._moved:
-            work.rules[_gathers.RULE] = self._moved
+        if first:
+            work.rules += self._joint_rules
         notes = [f"{count} x {note}" for note, count in work.notes.items()]
         report = GraphReport(
             name=self._name,

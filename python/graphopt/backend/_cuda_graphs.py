@@ -15,7 +15,7 @@ from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from graphopt._fx.recording import mutates
+from graphopt._fx.memory import mutates
 
 from ._freezing import Function
 from ._fx import aten, base_of, tensors, value

@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from graphopt import Error
 from graphopt._fx.fakes import Fakes, Type
-from graphopt._fx.recording import Recording, mutates
+from graphopt._fx.memory import is_dense, mutates, same_sizes
+from graphopt._fx.recording import Recording
 from graphopt._torch.arrays import TorchArrays
 
-from ._fx import aten, base_of, is_dense, is_view, same_sizes, tensors, value
+from ._fx import aten, base_of, is_view, tensors, value
 from ._options import Options
 from ._placement import obstacle, only_reads
 

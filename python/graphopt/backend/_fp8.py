@@ -14,6 +14,7 @@ from graphopt import Error, Fp8Product, _core
 from graphopt._fx import calls
 from graphopt._fx.emitter import Emitter
 from graphopt._fx.fakes import Fakes
+from graphopt._fx.memory import is_collective, same_sizes
 from graphopt._fx.recording import Recording, operands_of
 
 from ._choices import Choice
@@ -23,9 +24,7 @@ from ._fx import (
     aten,
     base_of,
     fake_mode,
-    is_collective,
     is_view,
-    same_sizes,
     source_line,
     tensors,
     value,

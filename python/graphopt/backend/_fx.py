@@ -9,7 +9,6 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -42,28 +41,6 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = node.args[0]
     return node
-
-
-def is_collective(node: Node) -> bool:
-    return "c10d" in getattr(node.target, "namespace", "")
-
-
-def same_sizes(a: Any, b: Any) -> bool:
-    """Whether two sizes, or lists of them, are always equal. It adds no guard."""
-    return statically_known_true(sym_eq(a, b))
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill their memory once, in some order of the dims."""
-    dims = zip(tensor.shape, tensor.stride(), strict=True)
-    left = [(size, stride) for size, stride in dims if not same_sizes(size, 1)]
-    step = 1
-    while left:
-        index = next((i for i, dim in enumerate(left) if same_sizes(dim[1], step)), None)
-        if index is None:
-            return same_sizes(tensor.numel(), 0)
-        step = step * left.pop(index)[0]
-    return True
 
 
 def source_line(node: Node) -> str:

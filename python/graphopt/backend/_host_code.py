@@ -13,11 +13,12 @@ from torch.fx.graph import CodeGen
 
 from graphopt import _core
 from graphopt._arrays import library_at
-from graphopt._fx import unknown
+from graphopt._fx.memory import is_dense
 from graphopt._plans import Plans
 
+from . import _kernels
 from ._division import NUMBERS, Division, HostStep, is_size
-from ._fx import is_dense, is_view, tensors, value
+from ._fx import is_view, tensors, value
 from ._sizes import Sizes
 
 _GENERATOR = "random.generator"
@@ -25,12 +26,6 @@ _GENERATOR = "random.generator"
 
 def _advance(call: _core.Call, results: list[Any]) -> list[Any]:
     return call.advance(results)
-
-
-def _tensors_in(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, tuple | list):
-        return [tensor for item in result for tensor in _tensors_in(item)]
-    return [] if result is None else [result]
 
 
 def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -50,7 +45,7 @@ class _Unpacking(CodeGen):
 
 
 class HostCode:
-    """`view` shows the plan's graph, in which rules may have made host steps of their own."""
+    """`view` shows the plan's graph."""
 
     def __init__(
         self, module: GraphModule, division: Division, view: _core.View, plans: Plans | None
@@ -63,14 +58,18 @@ class HostCode:
         self._lent: dict[Node, Node] = {}
         self.repeated: dict[Node, None] = {}  # views
         self._sizes = Sizes(self._graph, self._has)
+        self._alone: set[Node] = set()  # computed for one host step alone
 
         calls = [node for node in view.nodes() if view.op(node) == "graphopt.opaque"]
         handed = call = self._start(stepwise=bool(calls))
         results: list[Node] = []
         for node in calls:
             operands = self._advance(call, results)
-            step = division.steps.get(view.unknown_call(node)[0])
-            results = self._take(step, operands) if step else self._take_new(view, node, operands)
+            target, values, *_ = view.unknown_call(node)
+            step = division.steps[target]
+            pairs = zip(step.operands, values, strict=True)
+            self._alone.update(n for n, held in pairs if _kernels.is_handed_alone(view, held))
+            results = self._take(step, operands)
         self._take(division.epilogue, self._advance(call, results) if calls else handed)
         self._graph.node_copy(module.graph.output_node(), self._get)
 
@@ -156,21 +155,12 @@ class HostCode:
                 tensor = self._call(_restrided, tensor, strides)
             (self._has if step.keeps else self._lent)[node] = tensor
         for node in step.nodes:
-            self._has[node] = self._graph.node_copy(node, self._get)
+            self._has[node] = copy = self._graph.node_copy(node, self._get)
+            copy.kwargs = {**copy.kwargs, **_kernels.without_copies(node, self._is_shared)}
         return [self._for_plan(node) for node in step.results]
 
-    def _take_new(self, view: _core.View, node: int, operands: Node | None) -> list[Node]:
-        _, values, _, sizes, _ = view.unknown_call(node)
-        integer = self._division.recording.fakes.integer
-        op, args, kwargs = unknown.read(
-            view,
-            node,
-            lambda i: self._call(operator.getitem, operands, i),
-            lambda i: self._size(integer(sizes[i])),
-        )
-        made = self._call(_tensors_in, self._call(op, *args, **kwargs))
-        count = len(view.results(node)) - len(values)
-        return [self._call(operator.getitem, made, i) for i in range(count)]
+    def _is_shared(self, node: Node) -> bool:
+        return node in self._division.computed and node not in self._alone
 
     def _size(self, size: Any) -> Node:
         return self._call(operator.getitem, self._sizes.of([_expr(size)]), 0)

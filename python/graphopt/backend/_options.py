@@ -11,10 +11,12 @@ from torch._inductor import config, list_mode_options
 
 import graphopt
 from graphopt import InvalidError
+from graphopt._optimize import optimize_by_engine
 
 from ._choices import Filter, globs
 from ._delayed import Recipe
 from ._gathers import RULE
+from ._user_rules import UserRules
 
 _REWRITING = ("rules", "numerics", "only", "disable")
 # With the one recipe that each is for.
@@ -37,8 +39,8 @@ DEFAULT_HISTORY = 1024
 
 @dataclass(frozen=True)
 class Options:
-    rewriting: Mapping[str, Any]  # for graphopt.optimize
-    fp8: Mapping[str, Any]  # likewise, and empty without a recipe
+    rules: UserRules
+    fp8: Mapping[str, Any]  # for graphopt.optimize, and empty without a recipe
     layers: Filter
     fp8_strict: bool
     delayed: Recipe | None
@@ -107,8 +109,9 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
 
     settings = ("fp8", "fp8_format", "fp8_margin", "fp8_history", "fp8_amax", "fp8_mx_rounding")
     fp8 = {name: given[name] for name in settings if given.get(name) is not None}
+    rules = UserRules(rewriting)
     # This checks the values, even if no graph turns out to need them.
-    graphopt.optimize(graphopt.parse("graph(x: f32[]) { return x }"), **rewriting, **fp8)
+    optimize_by_engine(graphopt.parse("graph(x: f32[]) { return x }"), **rules.for_plan, **fp8)
     delayed = None
     if fp8.get("fp8") == "delayed":
         delayed = Recipe(
@@ -119,7 +122,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
         )
     replays = modes[mode or "default"].get("triton.cudagraphs")
     return Options(
-        rewriting=rewriting,
+        rules=rules,
         fp8=fp8,
         layers=Filter(_globs(given, "fp8_only"), _globs(given, "fp8_skip")),
         fp8_strict=given.get("fp8_strict", False),

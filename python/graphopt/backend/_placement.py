@@ -7,9 +7,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from graphopt._fx.recording import mutates
+from graphopt._fx.memory import is_collective, mutates
 
-from ._fx import is_collective, is_view, tensors, value
+from ._fx import is_view, tensors, value
+from ._kernels import is_buffer
 from ._options import Options
 
 COLLECTIVE = "torch.distributed runs collectives"
@@ -38,6 +39,8 @@ def obstacle(node: Node, device: torch.device, options: Options) -> str | None:
         return COLLECTIVE
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return "it is a higher-order op"
+    if is_buffer(node):
+        return "it allocates what a kernel writes, which moves no data"
     if mutates(node):
         return "it writes an operand"
     if any(value(near) is None for near in node.all_input_nodes) or (

@@ -13,8 +13,10 @@ from torch.fx import GraphModule, Node
 import graphopt
 from graphopt import _core
 from graphopt._fx.fakes import Fakes
+from graphopt._optimize import optimize_by_engine
 from graphopt._plans import Hooks, Plans, Settings
 
+from . import _kernels
 from ._division import Division
 from ._fx import source_line
 from ._host_code import HostCode
@@ -75,17 +77,16 @@ def compile_module(
 ) -> tuple[Callable[[list[Any]], Any], Work]:
     """`mode` is the fake mode of its values. The function empties the list of its arguments."""
     device = plan_device(module.graph)
+    _kernels.prepare(module.graph, Fakes(device, mode))
     division = Division(module.graph, Fakes(device, mode), options, frozen)
     work = Work(nodes=sum(map(_is_counted, module.graph.nodes)))
     view, plans = division.recording.draft, None
     if division.computed:
-        graph = graphopt.optimize(graphopt.Graph(view.graph()), **options.rewriting, freeze=True)
+        graph = optimize_by_engine(graphopt.Graph(view.graph()), **options.rules.for_plan, freeze=True)
         assert graph.report is not None
         view, work.rules = _core.Draft(graph._core), Counter(graph.report.rules)
         targets = [view.unknown_call(n)[0] for n in view.nodes() if view.op(n) == "graphopt.opaque"]
-        keeping = [
-            target not in division.steps or division.steps[target].keeps for target in targets
-        ]
+        keeping = [division.steps[target].keeps for target in targets]
         settings = Settings(options.device or device.type)
         hooks = Hooks(planned=_warner(), recognizer=_recognizer)
         plans = Plans(graph, settings, str(device), hooks, keeping)
@@ -95,8 +96,6 @@ def compile_module(
         work.notes.update(warnings)
         stretches = itertools.groupby(kind != "host" for kind, *_ in steps)
         work.segments = max(sum(is_own for is_own, _ in stretches), 1)
-        added = (target for target in targets if target not in division.steps)
-        work.fallbacks += [Fallback("", target, "a rule put it in", "") for target in added]
 
     code = HostCode(module, division, view, plans)
     reasons = division.reasons | dict.fromkeys(code.repeated, f"it is a view, {_NO_DATA}")

@@ -13,9 +13,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from graphopt import _core, _registry
 from graphopt._registry import FilePath
+from graphopt.pattern_matcher._engine_rules import apply_engine_rules
 from graphopt.pattern_matcher._fingerprint import fingerprint
 from graphopt.pattern_matcher._registration import registered
-from graphopt.pattern_matcher._rewriting import Rewriting
+from graphopt.pattern_matcher._rewriting import Host, apply_rules
+from graphopt.pattern_matcher._selection import select
+from graphopt.pattern_matcher._tracing import INDUCTOR
 
 
 @functools.cache
@@ -49,21 +52,19 @@ class PostGradPass(CustomGraphPass):
         self._numerics, self._only, self._disable = numerics, listed(only), listed(disable)
         self.rewrites: collections.Counter[str] = collections.Counter()
         # A mistake shows here, and not in the midst of a compilation.
-        self._options()
+        _core.OptimizeOptions().numerics = numerics
         _registry.registry(self._files)
 
-    def _options(self) -> _core.OptimizeOptions:
-        options = _core.OptimizeOptions()
-        options.numerics, options.only = self._numerics, self._only
-        # Those rules choose what suits graphopt's runtime, and would undo Inductor's choices.
-        options.disable = self._disable + _core.builtin_rules("decompose")
-        return options
-
     def __call__(self, graph: torch.fx.Graph) -> None:
-        rewriting = Rewriting(graph)
-        fired = rewriting.run(_registry.registry(self._files), registered(), self._options())
-        if fired and rewriting.commit():
-            self.rewrites.update(fired)
+        registry, options = _registry.registry(self._files), _core.OptimizeOptions()
+        rules, options.only, disable = select(registry, self._numerics, self._only, self._disable)
+        # Those rules choose what suits graphopt's runtime, and would undo Inductor's choices.
+        options.disable = disable + _core.builtin_rules("decompose")
+        options.numerics = self._numerics
+        self.rewrites += apply_rules(graph, rules, Host(INDUCTOR))
+        self.rewrites += apply_engine_rules(graph, registry, options, Host(INDUCTOR))
+        if isinstance(graph.owning_module, torch.fx.GraphModule):
+            graph.owning_module.recompile()
 
     def uuid(self) -> str | None:
         """None, which turns Inductor's cache off, if a rule reaches data that cannot be read."""

@@ -7,24 +7,26 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch._inductor import pattern_matcher as inductor
 from torch.utils import _pytree as pytree
 
 from graphopt import _core, _registry
 from graphopt._errors import InvalidError, UnsupportedError
 from graphopt.pattern_matcher._fingerprint import fingerprint
-from graphopt.pattern_matcher._host import Host
+from graphopt.pattern_matcher._graph_rules import with_rules
 from graphopt.pattern_matcher._match import Match
-from graphopt.pattern_matcher._rewriting import rewrite_by_rules
-from graphopt.pattern_matcher._rule import Definition, Rule, bind_examples, with_rules
-from graphopt.pattern_matcher._tracing import Dialect, inductor_decompositions
+from graphopt.pattern_matcher._rewriting import Host, apply_rules
+from graphopt.pattern_matcher._rule import Definition, Rule, bind_examples
+from graphopt.pattern_matcher._tracing import INDUCTOR, Dialect
 
 logger = logging.getLogger("graphopt")
+NUMERICS = ("exact", "rounding", "lossy")
 _lock = threading.RLock()
-_rules: list[Rule] = []
+# Those of the process, each with the fingerprint that it had when it was registered.
+_rules: dict[Rule, str | None] = {}
 
 
 def registered() -> tuple[Rule, ...]:
@@ -33,69 +35,73 @@ def registered() -> tuple[Rule, ...]:
 
 
 def with_registered(registry: _core.Registry) -> _core.Registry:
-    return with_rules(registry, registered(), Host())
+    return with_rules(registry, registered())
 
 
 def clear_replacements() -> None:
-    """Forgets every rule of register_replacement, as before an edited one is registered again."""
+    """Forgets the rules of the process, as before an edited one is registered again."""
     with _lock:
         _rules.clear()
 
 
 class PatternMatcherPass:
-    """A group of the registered rules, which can be applied to an FX graph by itself."""
+    """A group of rules that fire only where it is applied."""
 
     def __init__(self, pass_name: str | None = None, subsystem: str | None = None) -> None:
         self.pass_name = pass_name
         self.subsystem = subsystem
-        self._rules: list[Rule] = []
+        self._rules: dict[Rule, str | None] = {}
+        # Those of register_graph_pattern, which name FX nodes as they are, and edit them.
+        self._handlers = inductor.PatternMatcherPass(pass_name, subsystem)
 
     def apply(self, gm: torch.fx.GraphModule | torch.fx.Graph) -> int:
-        """Rewrites a functional graph with `meta["val"]` in place, and gives how often.
-
-        Of the built-in rules, only those that canonicalize run. If none of this pass fires, the
-        graph is left as it was.
-        """
+        """Rewrites a graph with `meta["val"]` in place, and gives how often."""
         graph = gm.graph if isinstance(gm, torch.fx.GraphModule) else gm
-        return rewrite_by_rules(graph, self._rules) if self._rules else 0
+        host = Host(INDUCTOR, is_compiler=torch._guards.TracingContext.try_get() is not None)
+        count = apply_rules(graph, list(self._rules), host).total() + self._handlers.apply(gm)
+        if count and isinstance(graph.owning_module, torch.fx.GraphModule):
+            graph.owning_module.recompile()
+        return count
 
     def clear(self) -> None:
-        """Forgets the rules of this pass, here and everywhere."""
         with _lock:
-            _rules[:] = [rule for rule in _rules if rule not in self._rules]
             self._rules.clear()
+            self._handlers.clear()
 
 
 def fwd_only(fn: Callable[..., Any], args: Sequence[Any], **options: Any) -> torch.fx.GraphModule:
     """The `trace_fn` of a rule for forward and backward graphs alike. Called, it traces `fn`."""
-    decompositions = options.get("get_decomp_fn", inductor_decompositions)
-    return make_fx(fn, decompositions())(*args)
+    return inductor.fwd_only(fn, args, **options)
 
 
-def joint_fwd_bwd(fn: Callable[..., Any], args: Sequence[Any], **options: Any) -> NoReturn:
-    """Is here so that a file which imports it loads. graphopt derives no backward patterns."""
-    raise UnsupportedError(
-        "joint_fwd_bwd is not supported: use fwd_only, and give the backward pass its own rule"
-    )
+def joint_fwd_bwd(fn: Callable[..., Any], args: Sequence[Any], **options: Any) -> torch.fx.GraphModule:
+    """The `trace_fn` of a rule for a function together with its backward pass."""
+    return inductor.joint_fwd_bwd(fn, args, **options)
 
 
-def _check_trace_fn(trace_fn: Any) -> None:
-    name = getattr(trace_fn, "__name__", "")
-    theirs = getattr(trace_fn, "__module__", "") == "torch._inductor.pattern_matcher"
-    if trace_fn is joint_fwd_bwd or (theirs and name == "joint_fwd_bwd"):
-        joint_fwd_bwd(trace_fn, ())
-    if trace_fn is not fwd_only and not (theirs and name == "fwd_only"):
-        raise UnsupportedError(f"trace_fn: expected fwd_only, found {trace_fn!r}")
+def _is_joint(trace_fn: Any) -> bool:
+    """A function of the user's own may only call one of the two, and respell the graph."""
+    if _bare(trace_fn) in (fwd_only, inductor.fwd_only, joint_fwd_bwd, inductor.joint_fwd_bwd):
+        return bool(_bare(trace_fn).__name__ == "joint_fwd_bwd")
+    with torch._subclasses.FakeTensorMode():
+        probe = torch.empty(2, requires_grad=True)
+        try:
+            inputs = trace_fn(lambda x: x.sin(), [probe]).graph.find_nodes(op="placeholder")
+        except Exception as error:
+            expected = "expected fwd_only, joint_fwd_bwd or a function that calls one"
+            raise UnsupportedError(f"trace_fn: {expected}, found {trace_fn!r}") from error
+    return len(inputs) > 1
 
 
-def _own_passes(pass_dicts: Any) -> list[PatternMatcherPass]:
+def _groups(pass_dicts: Any) -> list[dict[Rule, str | None]]:
+    """Those that a rule joins."""
     passes = list(pass_dicts) if isinstance(pass_dicts, Sequence) else [pass_dicts]
     for group in passes:
         if not isinstance(group, PatternMatcherPass | dict) and not hasattr(group, "patterns"):
             raise InvalidError(f"pass_dicts: expected a PatternMatcherPass, found {group!r}")
         if not isinstance(group, PatternMatcherPass):
             _warn_of_inductor_pass()
-    return [group for group in passes if isinstance(group, PatternMatcherPass)]
+    return [g._rules if isinstance(g, PatternMatcherPass) else _rules for g in passes] or [_rules]
 
 
 @functools.cache
@@ -112,26 +118,60 @@ def _bare(function: Any) -> Any:
     return function
 
 
-def _default_name(search_fn: Callable[..., Any]) -> str:
+def _default_name(search_fn: Callable[..., Any], others: Sequence[Rule]) -> str:
     """Rules made from one function share a name, and others of that name are numbered."""
 
     def code(function: Any) -> object:
         return getattr(_bare(function), "__code__", type(_bare(function)))
 
     word = getattr(_bare(search_fn), "__name__", type(_bare(search_fn)).__name__)
-    stem = "python." + re.sub(r"\W", "", word)
-    taken = {rule.name for rule in _rules if code(rule.definition.search_fn) != code(search_fn)}
+    stem, own = "python." + re.sub(r"\W", "", word), code(search_fn)
+    taken = {rule.name for rule in others if code(rule.definition.search_fn) is not own}
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken)
 
 
-def _find_same(definition: Definition, name: str | None) -> Rule | None:
-    text = fingerprint(vars(definition))
-    for rule in _rules:
-        alike = text is not None and text == fingerprint(vars(rule.definition))
-        if name in (None, rule.name) and (alike or rule.definition == definition):
-            return rule
-    return None
+def define(
+    search_fn: Callable[..., Any],
+    replace_fn: Callable[..., Any],
+    example_inputs: Sequence[Any],
+    trace_fn: Callable[..., Any] = fwd_only,
+    extra_check: Callable[[Match], object] | None = None,
+    scalar_workaround: Mapping[str, float] | None = None,
+    exclusive_arg_names: Sequence[str] = (),
+    get_decomp_fn: Callable[[], Mapping[Any, Any]] | None = None,
+    numerics: str = "rounding",
+    shared: bool = False,
+) -> Definition:
+    joint = _is_joint(trace_fn)
+    if not isinstance(example_inputs, list | tuple):
+        raise TypeError(f"example_inputs: expected a list, found {type(example_inputs).__name__}")
+    if extra_check is not None and not callable(extra_check):
+        raise TypeError(f"extra_check: expected a function, found {extra_check!r}")
+    if numerics not in NUMERICS:
+        raise InvalidError(f"numerics: expected one of exact, rounding, lossy, found {numerics!r}")
+    examples = bind_examples(search_fn, example_inputs, scalar_workaround or {}, joint)
+    for name in set(exclusive_arg_names) - examples.keys():
+        raise InvalidError(f"exclusive_arg_names: search_fn has no parameter '{name}'")
+    try:
+        inspect.signature(replace_fn).bind(*examples)
+    except TypeError as error:
+        raise InvalidError(f"replace_fn must take {list(examples)}: {error}") from None
+
+    tensors = [x for x in pytree.tree_leaves(example_inputs) if isinstance(x, torch.Tensor)]
+    return Definition(
+        search_fn,
+        replace_fn,
+        extra_check,
+        examples,
+        tensors[0].device if tensors else torch.device("cpu"),
+        joint,
+        tuple(scalar_workaround or ()),
+        tuple(exclusive_arg_names),
+        (Dialect(get_decomp_fn),) if get_decomp_fn else (),
+        numerics,
+        shared,
+    )
 
 
 def register_replacement(
@@ -151,49 +191,38 @@ def register_replacement(
     numerics: Literal["exact", "rounding", "lossy"] = "rounding",
     shared: bool = False,
 ) -> bool:
-    """Replaces what `search_fn` computes by what `replace_fn` does, wherever graphopt rewrites.
+    """Replaces what `search_fn` computes by what `replace_fn` does.
 
-    The parameters before `numerics` are Inductor's; docs/python-rules.md has each. Gives False, and
+    It fires in the passes of `pass_dicts`, or without any wherever graphopt rewrites. The parameters before `numerics` are Inductor's; docs/python-rules.md has each. Gives False, and
     changes nothing, if the rule is already registered.
     """
-    _check_trace_fn(trace_fn)
-    passes = _own_passes(pass_dicts)
+    groups = _groups(pass_dicts)
     if search_fn_pattern is not None:
         raise UnsupportedError("search_fn_pattern is not supported: leave it out")
-    if not isinstance(example_inputs, list | tuple):
-        raise TypeError(f"example_inputs: expected a list, found {type(example_inputs).__name__}")
-    if extra_check is not None and not callable(extra_check):
-        raise TypeError(f"extra_check: expected a function, found {extra_check!r}")
-    if numerics not in ("exact", "rounding", "lossy"):
-        raise InvalidError(f"numerics: expected one of exact, rounding, lossy, found {numerics!r}")
-    examples = bind_examples(search_fn, example_inputs, scalar_workaround or {})
-    for name in set(exclusive_arg_names) - examples.keys():
-        raise InvalidError(f"exclusive_arg_names: search_fn has no parameter '{name}'")
-    try:
-        inspect.signature(replace_fn).bind(*examples)
-    except TypeError as error:
-        raise InvalidError(f"replace_fn must take {list(examples)}: {error}") from None
-
-    tensors = [x for x in pytree.tree_leaves(example_inputs) if isinstance(x, torch.Tensor)]
-    definition = Definition(
+    definition = define(
         search_fn,
         replace_fn,
+        example_inputs,
+        trace_fn,
         extra_check,
-        examples,
-        tensors[0].device if tensors else torch.device("cpu"),
-        tuple(scalar_workaround or ()),
-        tuple(exclusive_arg_names),
-        (Dialect(get_decomp_fn),) if get_decomp_fn else (),
+        scalar_workaround,
+        exclusive_arg_names,
+        get_decomp_fn,
         numerics,
         shared,
     )
+    text = fingerprint(vars(definition))
+
+    def is_same(rule: Rule, its_text: str | None) -> bool:
+        alike = its_text == text if text is not None else rule.definition == definition
+        return alike and pattern_name in (None, rule.name)
+
     with _lock:
-        same = _find_same(definition, pattern_name)
-        rule = same or Rule(pattern_name or _default_name(search_fn), definition)
-        if same is None:
+        lacking = [group for group in groups if not any(map(is_same, group, group.values()))]
+        if lacking:
+            others = [rule for group in lacking for rule in group]
+            rule = Rule(pattern_name or _default_name(search_fn, others), definition)
             rule.validate(_registry.registry())
-            _rules.append(rule)
-        for group in passes:
-            if rule not in group._rules:
-                group._rules.append(rule)
-    return same is None
+            for group in lacking:
+                group[rule] = text
+    return bool(lacking)

@@ -1,213 +1,193 @@
-"""Rewrites an FX graph in place, by way of a copy that graphopt edits.
-
-Each FX node is one node of the copy, which is opaque unless it is a plain call of a pure op. So a
-node that no rule touches stays the FX node that it was, with all its meta.
-"""
+"""Applies registered rules to an FX graph, in place. A node that none touches stays as it was."""
 
 import collections
-import glob
 import logging
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from graphopt import _core, _registry
 from graphopt._errors import Error, UnsupportedError
+from graphopt._fx import functionalized, in_place
 from graphopt._fx.emitter import Emitter
-from graphopt._fx.fakes import Fakes
-from graphopt._fx.recording import Recording, mutates, operands_of
-from graphopt.pattern_matcher._host import Host
-from graphopt.pattern_matcher._layouts import Layouts
-from graphopt.pattern_matcher._rule import Rule, with_rules
-from graphopt.pattern_matcher._tracing import ATEN, EXPORT, INDUCTOR, inductor_decompositions
+from graphopt.pattern_matcher import _sieve
+from graphopt.pattern_matcher._match import Match
+from graphopt.pattern_matcher._mirror import Mirror, fakes_of, stretches
+from graphopt.pattern_matcher._rule import Rule
+from graphopt.pattern_matcher._sites import MADE_BY, Candidate, Reflection, Site, Stale, candidates
+from graphopt.pattern_matcher._splice import Splice
+from graphopt.pattern_matcher._tracing import ATEN, EXPORT, INDUCTOR, Dialect
 
 logger = logging.getLogger("graphopt")
+Counts = collections.Counter[str]
+Search = tuple[Rule, Dialect, _sieve.Sieve]
 
 
-def _fakes_of(graph: torch.fx.Graph) -> Fakes | None:
-    """On the device that most tensors are on. None for a graph without tensors."""
-    tensors = [v for node in graph.nodes if isinstance(v := node.meta.get("val"), torch.Tensor)]
-    modes = {tensor.fake_mode for tensor in tensors if isinstance(tensor, FakeTensor)}
-    if not any("val" in node.meta for node in graph.nodes):
-        raise UnsupportedError("its nodes have no meta['val']")
-    if not tensors:
-        return None
-    if not modes:
-        raise UnsupportedError("its nodes' meta['val'] are not fake tensors")
-    device = collections.Counter(tensor.device for tensor in tensors).most_common(1)[0][0]
-    return Fakes(device, next(t.fake_mode for t in tensors if isinstance(t, FakeTensor)))
+class Host(NamedTuple):
+    """Whose graph it is."""
+
+    dialect: Dialect  # of new nodes
+    # A compiler has differentiated it, and itself finds the calls that may write in place.
+    is_compiler: bool = True
 
 
-def _is_on_side_stream(node: Node) -> bool:
-    custom = node.meta.get("custom", {})
-    return bool(custom.get("stream") or custom.get("mempool"))
+def edit(
+    graph: Graph, host: Host, opens: Callable[[Any], bool], work: Callable[[Emitter], Counts]
+) -> Counts:
+    """Runs `work` while the calls of some mutating ops are pure."""
+    try:
+        fakes = fakes_of(graph)
+    except UnsupportedError as error:
+        logger.warning("graphopt left a graph as it was: %s", error)
+        return Counts()
+    if fakes is None:
+        return Counts()
+    emitter = Emitter(graph, fakes, host.dialect.decompositions(), reshapes=host.dialect is INDUCTOR)
+    opening = in_place.Opening(graph, emitter, opens)
+    try:
+        return work(emitter)
+    finally:
+        opening.close(in_place=opening.had_direct_calls or not host.is_compiler)
 
 
-class Rewriting(Host):
-    dialects = (INDUCTOR, ATEN, EXPORT)
-    written = (INDUCTOR,)
+def _searches(graph: Graph, rules: Sequence[Rule]) -> list[Search]:
+    """The rules whose ops the graph has, each in the dialects that the graph may be in."""
+    targets = {node.target for node in graph.nodes}
+    if functionalized.V1 in targets or functionalized.V2 in targets:
+        targets.update(map(functionalized.op_of, in_place.wrappers(graph)))
+    kinds, is_exported = _sieve.kinds_of(targets), any(map(_sieve.is_composite, targets))
+    found = []
+    for rule in rules:
+        dialects = [rule.dialect, INDUCTOR]
+        searched = rule.searched(INDUCTOR)
+        if searched is None or not targets.isdisjoint(searched.decomposed):
+            dialects.append(ATEN)
+        if is_exported and not rule.definition.joint:
+            dialects.append(EXPORT)
+        for dialect in dict.fromkeys(dialects):
+            if (sieve := rule.sieve(dialect)) and sieve.kinds <= kinds:
+                found.append((rule, dialect, sieve))
+    return found
 
-    def __init__(self, graph: torch.fx.Graph) -> None:
-        self._graph = graph
-        # The FX node of each value, and of each node of the copy with its operands as they were.
-        self._of_value: dict[int, Node] = {}
-        self._of_node: dict[int, tuple[Node, list[int]]] = {}
-        self._removable: set[Node] = set()
 
-    def device(self, view: _core.View) -> torch.device:
-        return self._recording.fakes.device
+def _made_by(nodes: Iterable[Node | None]) -> frozenset[str]:
+    return frozenset().union(*(node.meta.get(MADE_BY, ()) for node in nodes if node))
 
-    def fakes(self, view: _core.View) -> Fakes:
-        return self._recording.fakes
 
-    def fx_node(self, value: int) -> Node | None:
-        return self._of_value.get(value)
+class _Round:
+    """One sweep from the end of the graph, so that the longer of two patterns comes first."""
 
-    def run(
-        self, registry: _core.Registry, rules: Sequence[Rule], options: _core.OptimizeOptions
-    ) -> dict[str, int]:
-        """Rewrites the copy, and gives the count by rule. A check's exception passes."""
-        try:
-            fakes = _fakes_of(self._graph)
-            if fakes is None:
-                return {}
-            self._record(fakes)
-        except Exception as error:
-            _leave_alone(error)
-            return {}
-        fired, refused = self._recording.draft.rewrite(with_rules(registry, rules, self), options)
-        for rule, reason in refused.items():
-            logger.warning("a rewrite by %s was refused: %s", rule, reason)
-        return fired
+    def __init__(self, emitter: Emitter, host: Host, warned: set[str]) -> None:
+        self._emitter, self._host, self._warned = emitter, host, warned
+        self._asked: set[object] = set()
+        self.fired = Counts()
+        self.new_kinds: set[str] = set()
+        # Those that another rewrite stood in the way of, or may help.
+        self.unsettled: set[Rule] = set()
 
-    def _record(self, fakes: Fakes) -> None:
-        self._recording = recording = Recording(fakes)
-        draft = recording.draft
-        # The copy's values never change, so rules stop where something is first written.
-        self._barrier: Node = next(n for n in self._graph.nodes if n.op == "output" or mutates(n))
-        pure = True
-        for node in self._graph.nodes:
-            pure = pure and node is not self._barrier
-            if node.op in ("placeholder", "get_attr"):
-                recording.add_input(node)
-            elif recording.add_item(node):
-                self._removable.add(node)
-            else:
-                made = self._add_known(node) if pure and not _is_on_side_stream(node) else None
-                if made is None:
-                    made = recording.add_unknown(node)
-                draft.label(made, node.name)
-                self._of_node[made] = node, operands_of(draft, made)
-            if isinstance(value := recording.values.get(node), int):
-                self._of_value.setdefault(value, node)
+    def sweep(self, nodes: Sequence[Node], searches: Collection[Search]) -> None:
+        kinds = {"", *(kind for *_, sieve in searches for kind in sieve.kinds)}
+        kinds |= {"add"} if "product" in kinds else set()
+        mirror = Mirror([n for n in nodes if _sieve.kind_of(n) in kinds], self._emitter.fakes)
+        reflections = [Reflection(mirror, "literal"), Reflection(mirror, "canonical")]
+        found = [
+            candidate
+            for rule, dialect, _ in searches
+            for reflection in reflections
+            for candidate in candidates(rule, dialect, reflection)
+        ]
+        for candidate in sorted(found, key=Candidate.position, reverse=True):
+            rule, roots = candidate.rule, [root for root in candidate.roots if root]
+            if any(root._erased for root in roots) or rule.name in _made_by(roots):
+                continue
+            try:
+                any(self._try(rule, site) for site in candidate.sites(self._emitter.fakes))
+            except Stale:
+                self.unsettled.add(rule)
 
-    def _add_known(self, node: Node) -> int | None:
-        try:
-            self._recording.add_known(node, one_node=True)
-        except Error:
-            return None
-        self._removable.add(node)
-        return self._recording.draft.producer(self._recording.all_values(node)[0])
-
-    def commit(self) -> bool:
-        """Makes the FX graph what the copy has become, or else leaves it as it was."""
-        graph = self._graph
-        before = {node: (node.args, node.kwargs) for node in graph.nodes}
-        try:
-            with graph.inserting_before(self._barrier):
-                order = _in_order(self._transfer(before.keys()), self._head())
-        except Exception as error:
-            for node, (args, kwargs) in before.items():
-                node.args, node.kwargs = args, kwargs
-            for node in reversed(graph.nodes):
-                if node not in before:
-                    graph.erase_node(node)
-            _leave_alone(error)
+    def _try(self, rule: Rule, site: Site) -> bool:
+        definition = rule.definition
+        key = rule, *site.roots, *(arg if isinstance(arg, Node) else repr(arg) for arg in site.arguments)
+        if key in self._asked or (not self._host.is_compiler and _drops_detach(rule, site)):
             return False
-        for node in order:
-            self._barrier.prepend(node)
-        for node in reversed(graph.nodes):
-            if not node.users and (node in self._removable or node not in before):
-                graph.erase_node(node)
-        if graph.owning_module is not None:
-            graph.owning_module.recompile()
+        self._asked.add(key)
+        for position, label in rule.labels.items():
+            arg = site.arguments[position]
+            if label in definition.exclusive and isinstance(arg, Node) and len(arg.users) > 1:
+                return _miss(rule, site, f"{label} is in exclusive_arg_names, and has several users")
+        match = Match(rule.arguments(site.arguments), site.nodes, site.roots)
+        if definition.extra_check is not None and not definition.extra_check(match):
+            return _miss(rule, site, "extra_check is false")
+        made_by = _made_by(site.nodes) | {rule.name}
+        try:
+            new = rule.replacement(site.leaves, (*definition.dialects, self._host.dialect)[0], site.searched)
+        except Exception as error:
+            return not site.skips_copy and self._refuse(rule, f"replace_fn fails: {error}")
+        if site.skips_copy and new.reads_layouts:
+            return False
+        splice = Splice(site, new, self._emitter)
+        if not definition.shared and (wasted := splice.wasted()):
+            self.unsettled.add(rule)
+            return _miss(rule, site, f"{wasted[-1].name} has another user, and the rule is not shared")
+        try:
+            made = splice.apply()
+        except (Error, RuntimeError) as error:
+            return self._refuse(rule, str(error))
+        for node in made:
+            node.meta[MADE_BY] = made_by
+        self.new_kinds.update(map(_sieve.kind_of, made))
+        self.fired[rule.name] += 1
         return True
 
-    def _head(self) -> list[Node]:
-        nodes = list(self._graph.nodes)
-        return [node for node in nodes[: nodes.index(self._barrier)] if node.op != "placeholder"]
-
-    def _transfer(self, old_nodes: Iterable[Node]) -> list[Node]:
-        """Adds the new nodes and rewires the others. Gives both in the order of the copy."""
-        recording, draft = self._recording, self._recording.draft
-        by_name = {node.name: node for node in old_nodes}
-        emitter = Emitter(self._graph, recording.fakes, inductor_decompositions())
-
-        layouts = Layouts(by_name.values(), self._removable, emitter)
-        current = dict(self._of_value)
-        wholes: dict[int, Node] = {}
-
-        def node_of(value: int) -> Node:
-            if value not in current:
-                producer = draft.producer(value)
-                assert producer is not None, "every input has its node"
-                index = draft.results(producer).index(value)
-                current[value] = emitter.item(wholes[producer], index)
-            return current[value]
-
-        for made in draft.nodes():
-            if made not in self._of_node:
-                source = by_name.get(draft.origin(made)[0].partition(", ")[0])
-                results = emitter.emit(draft, made, node_of, source)
-                current |= zip(draft.results(made), results, strict=False)
-                wholes[made] = results[0]
-                continue
-            node, old = self._of_node[made]
-            wholes[made] = node
-            changed = {a: b for a, b in zip(old, operands_of(draft, made), strict=True) if a != b}
-            for operand in node.all_input_nodes:
-                value = recording.values.get(operand)
-                if isinstance(value, int) and value in changed:
-                    new = layouts.stand_in(operand, node_of(changed[value]))
-                    node.replace_input_with(operand, new)
-        return [n for whole in wholes.values() for n in (whole, *filter(_is_item, whole.users))]
+    def _refuse(self, rule: Rule, reason: str) -> bool:
+        if rule.name not in self._warned:
+            self._warned.add(rule.name)
+            logger.warning("a rewrite by %s was refused: %s", rule.name, reason)
+        return False
 
 
-def _is_item(node: Node) -> bool:
-    return node.target is operator.getitem
+def _miss(rule: Rule, site: Site, reason: str) -> bool:
+    logger.info("%s does not fire at %s: %s", rule.name, site.nodes[-1].name, reason)
+    return False
 
 
-def _in_order(preferred: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
-    """`nodes`, each after its inputs, and otherwise in the order of `preferred`."""
-    waiting = set(nodes)
-    entered: set[Node] = set()
-    order = []
-    stack = [*reversed(nodes), *reversed(preferred)]
-    while stack:
-        node = stack[-1]
-        inputs = [n for n in node.all_input_nodes if n in waiting] if node in waiting else []
-        if inputs and node in entered:
-            raise UnsupportedError(f"{node.name} would depend on itself")
-        entered.add(node)
-        stack += reversed(inputs)
-        if not inputs and stack.pop() in waiting:
-            waiting.remove(node)
-            order.append(node)
-    return order
+def _drops_detach(rule: Rule, site: Site) -> bool:
+    detach = torch.ops.aten.detach.default
+    own, found = (sum(n.target is detach for n in side) for side in (site.searched.nodes, site.nodes))
+    return found > own and detach not in site.searched.decomposed and not rule.definition.joint
 
 
-def _leave_alone(error: Exception) -> None:
-    logger.warning("graphopt left a graph as it was: %s", str(error) or repr(error))
+def apply_rules(graph: Graph, rules: Sequence[Rule], host: Host) -> Counts:
+    """Rewrites until no rule fires, and gives the count by rule. A check's exception passes."""
+    searches = _searches(graph, rules)
+    if not searches:
+        return Counts()
+    kinds = {kind for *_, sieve in searches for kind in sieve.kinds}
 
+    def work(emitter: Emitter) -> Counts:
+        fired, pending = Counts(), searches
+        warned: set[str] = set()
+        seen: set[_sieve.Edge] = set()
+        last: _Round | None = None
+        while True:
+            this, before = _Round(emitter, host, warned), set(seen)
+            for nodes in stretches(graph):
+                edges, present = _sieve.edges_of(nodes), set(map(_sieve.kind_of, nodes))
+                seen |= edges
+                possible = [
+                    (rule, spoken, sieve)
+                    for rule, spoken, sieve in pending
+                    if sieve.kinds <= present and sieve.edges <= edges
+                    if last is None
+                    or rule in last.unsettled
+                    or not sieve.kinds.isdisjoint(last.new_kinds)
+                    or not sieve.edges <= before
+                ]
+                if possible:
+                    this.sweep(nodes, possible)
+            if not this.fired:
+                return fired
+            fired, last, pending = fired + this.fired, this, _searches(graph, rules)
 
-def rewrite_by_rules(graph: torch.fx.Graph, rules: Sequence[Rule]) -> int:
-    names = {rule.name for rule in rules}
-    rewriting = Rewriting(graph)
-    options = _core.OptimizeOptions()
-    options.only = [*_core.builtin_rules("canonicalize"), *map(glob.escape, names)]
-    fired = rewriting.run(_registry.registry(), rules, options)
-    count = sum(fired.get(name, 0) for name in names)
-    return count if count and rewriting.commit() else 0
+    return edit(graph, host, lambda op: bool(_sieve.kinds_of([op]) & kinds), work)

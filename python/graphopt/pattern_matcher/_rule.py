@@ -1,33 +1,33 @@
 """One registered replacement.
 
-C++ finds candidates by the loose patterns of a few traces. Python code may branch on shapes and
+Candidates are found by the loose patterns of a few traces. Python code may branch on shapes and
 dtypes and compute constants from them, so the trace for a candidate's own types decides. Each
-trace is made once.
+trace is made once, and only when it is needed.
 """
 
-import contextlib
 import dataclasses
 import inspect
 import itertools
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
+from graphopt._fx import memory
 from graphopt._fx.fakes import Fakes, symbols_in
 from graphopt._torch.arrays import dtype_name
-from graphopt.pattern_matcher._host import Host
 from graphopt.pattern_matcher._match import Match
-from graphopt.pattern_matcher._pattern import Pattern, root_name, scalar_name, write_pattern
-from graphopt.pattern_matcher._sharing import Numbering, escaping
-from graphopt.pattern_matcher._tracing import ATEN, EXPORT, Dialect, TensorType, Trace, trace
+from graphopt.pattern_matcher._pattern import Pattern, write_pattern
+from graphopt.pattern_matcher._sieve import Sieve, sieve_of
+from graphopt.pattern_matcher._tracing import INDUCTOR, Dialect, Form, Size, TensorType, Trace, trace
 
-logger = logging.getLogger("graphopt")
 Leaves = tuple[Any, ...]
+Side = Literal["search_fn", "replace_fn"]
+# The kind of an argument of a node, and what that holds.
+Bound = tuple[str, Any]
 _NARROW = ("float16", "bfloat16")
 # Symbols that may be 0 or 1 need a trace for each such case.
 _MAX_SMALL_CASES = 81
@@ -43,6 +43,7 @@ class Definition:
     # By parameter, with a TensorType for each tensor.
     examples: Mapping[str, Any]
     device: torch.device
+    joint: bool
     scalars: tuple[str, ...]
     exclusive: tuple[str, ...]
     dialects: tuple[Dialect, ...]
@@ -51,14 +52,15 @@ class Definition:
 
 
 def bind_examples(
-    search_fn: Callable[..., Any], inputs: Sequence[Any], scalars: Mapping[str, float]
+    search_fn: Callable[..., Any], inputs: Sequence[Any], scalars: Mapping[str, float], joint: bool
 ) -> dict[str, Any]:
     params = inspect.signature(search_fn).parameters.values()
     # Those that functools.partial has set are keyword-only.
     names = [p.name for p in params if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     for name in scalars.keys() - set(names):
         raise InvalidError(f"scalar_workaround: search_fn has no parameter '{name}'")
-    wanted = [name for name in names if name not in scalars]
+    # An example may be given for a number too.
+    wanted = names if len(inputs) == len(names) else [n for n in names if n not in scalars]
     if len(inputs) < len(wanted):
         raise InvalidError(f"example_inputs: expected {wanted}, found {len(inputs)} inputs")
     if any(p.kind == p.VAR_POSITIONAL for p in params):
@@ -66,105 +68,197 @@ def bind_examples(
     given = dict(zip(wanted, inputs, strict=False)) | dict(scalars)
 
     def type_of(tensor: torch.Tensor) -> TensorType:
-        return TensorType(dtype_name(tensor.dtype), tuple(map(int, tensor.shape)))
+        strides = None if tensor.is_contiguous() else tuple(map(int, tensor.stride()))
+        shape, needs_grad = tuple(map(int, tensor.shape)), joint and tensor.requires_grad
+        return TensorType(dtype_name(tensor.dtype), shape, strides, requires_grad=needs_grad)
 
     return {name: pytree.tree_map_only(torch.Tensor, type_of, given[name]) for name in names}
 
 
-def _variations(leaves: Leaves) -> Iterator[Leaves]:
-    """The example, and the float widths and ranks at which a trace most often has other nodes."""
+def _variations(leaves: Leaves, dtypes: Collection[str] | None) -> Iterator[Leaves]:
+    """The example, and the float widths and ranks at which a trace most often has other nodes.
+
+    With `dtypes`, only the widths that a graph has.
+    """
     tensors = [leaf for leaf in leaves if isinstance(leaf, TensorType)]
     narrow = any(tensor.dtype in _NARROW for tensor in tensors)
     others = dict.fromkeys(_NARROW, "float32") if narrow else {"float32": "bfloat16"}
+    wanted = dtypes is None or any(d in dtypes for d in (("float32", "float64") if narrow else _NARROW))
     first = tensors[0].shape
-    for shape, dtypes in itertools.product(
-        (first, first[-2:] if len(first) > 2 else (3, *first)), ({}, others)
-    ):
-        yield tuple(
-            TensorType(
-                dtypes.get(leaf.dtype, leaf.dtype), shape if leaf is tensors[0] else leaf.shape
-            )
-            if isinstance(leaf, TensorType)
-            else leaf
-            for leaf in leaves
-        )
+    shapes = first, first[-2:] if len(first) > 2 else (3, *first)
+
+    def changed(leaf: Any, shape: tuple[int, ...], widths: Mapping[str, str]) -> Any:
+        if not isinstance(leaf, TensorType):
+            return leaf
+        if leaf.shape == first and shape != first and (leaf is tensors[0] or together):
+            leaf = dataclasses.replace(leaf, shape=shape, strides=None)
+        return dataclasses.replace(leaf, dtype=widths.get(leaf.dtype, leaf.dtype))
+
+    # A residual changes its rank with the first tensor, and a square weight does not.
+    together = len(first) != 2 or first[0] != first[1]
+    for shape, widths in itertools.product(shapes, ({}, others) if wanted else ({},)):
+        yield tuple(changed(leaf, shape, widths) for leaf in leaves)
+
+
+def _text(traced: Trace) -> list[str]:
+    return [str(node.format_node()) for node in traced.nodes]
 
 
 class Rule:
+    """A position is one of the flattened arguments, which any tangents follow."""
+
     def __init__(self, name: str, definition: Definition) -> None:
         self.name = name
         self.definition = definition
+        self.dialect = (*definition.dialects, INDUCTOR)[0]
         paths, self._structure = pytree.tree_flatten_with_path(dict(definition.examples))
-        self._example: Leaves = tuple(leaf for _, leaf in paths)
-        self._labels = {i: path[0].key for i, (path, _) in enumerate(paths)}
-        self._tensors = [i for i, leaf in enumerate(self._example) if isinstance(leaf, TensorType)]
-        self._scalars = {
-            i: self._example[i] for i, label in self._labels.items() if label in definition.scalars
-        }
-        self._traces: dict[object, Trace | Exception] = {}
-        self._patterns: dict[tuple[Dialect, ...], dict[Pattern, list[Dialect]]] = {}
+        self.example: Leaves = tuple(leaf for _, leaf in paths)
+        self.labels = {i: path[0].key for i, (path, _) in enumerate(paths)}
+        self._traces: dict[object, tuple[Trace | Exception, Fakes]] = {}
+        self._patterns: dict[object, Pattern | None] = {}
+        self._sieves: dict[Dialect, Sieve | None] = {}
+        self.picks: list[int] = []  # the results of a trace that are the roots
+        self.variables: dict[int, Any] = {}  # the examples of the numbers and strings that may vary
+        if not any(isinstance(leaf, TensorType) for leaf in self.example):
+            raise InvalidError(f"{name}: example_inputs must hold a tensor")
 
     def validate(self, registry: _core.Registry) -> None:
         """Raises if the rule could not fire on its own example, or join `registry`."""
-        if not self._tensors:
-            raise InvalidError(f"{self.name}: example_inputs must hold a tensor")
-        device = self.definition.device
-        side = "search_fn"
+        side: Side = "search_fn"
         try:
-            searched = self._traced("search_fn", self._example, ATEN, device)
-            whole = EXPORT if searched.unknown else ATEN
-            pattern = self._pattern(self._example, whole)
-            self._add(registry, pattern, [], Host())
+            searched = self._on_example(side)
             side = "replace_fn"
-            _check_types(self._traced("replace_fn", self._example, ATEN, device), searched)
+            try:
+                new = self._on_example(side)
+            except RuntimeError:  # It may be for other types, which extra_check lets through.
+                new = None
+            self._pick(searched, new)
+            if new is not None:
+                new.keep(self.picks)
+                _check_types(new, searched)
+            side = "search_fn"
+            self._find_variables(new)
+            pattern = self._pattern(self.example, self.dialect, "literal")
+            for schema in pattern.schemas:
+                registry = _core.with_op(registry, schema)
+            _core.with_traced_rule(registry, self.name, "exact", pattern.text, bool, list)
         except Error as error:
             raise type(error)(f"{self.name}: {side}: {error}") from error
 
-    def install(self, registry: _core.Registry, host: Host) -> _core.Registry:
-        dialects = self.definition.dialects + host.dialects
-        if dialects not in self._patterns:
-            self._patterns[dialects] = self._find_patterns(dialects, host.dialects[0])
-        for pattern, spoken in self._patterns[dialects].items():
-            registry = self._add(registry, pattern, spoken, host)
-        return registry
+    def _on_example(self, side: Side) -> Trace:
+        return self.traced(side, self.example, self.dialect, self.definition.device)
 
-    def _find_patterns(
-        self, dialects: Sequence[Dialect], native: Dialect
-    ) -> dict[Pattern, list[Dialect]]:
-        patterns: dict[Pattern, list[Dialect]] = {}
-        for dialect, leaves in itertools.product(dialects, _variations(self._example)):
-            try:
-                pattern = self._pattern(leaves, dialect)
-                self._add(_core.empty_registry(), pattern, [], Host())
-            except Exception as error:  # The function need not take the types that we made up.
-                if dialect == native and leaves == self._example:
-                    logger.warning("%s may not match once ops are decomposed: %s", self.name, error)
-                continue
-            if dialect not in patterns.setdefault(pattern, []):
-                patterns[pattern].append(dialect)
-        return patterns
+    def _pick(self, searched: Trace, new: Trace | None) -> None:
+        """The roots are the new tensors that it returns, and the arguments that both sides write."""
+        returned = len(searched.results) - len(searched.inputs)
+        if new is not None and len(new.results) != len(searched.results):
+            found = len(new.results) - len(new.inputs)
+            raise InvalidError(f"it gives {found} tensors in place of {returned}")
+        for i, node in enumerate(searched.results):
+            is_new = node is not None and node.op != "placeholder" and node not in searched.results[:i]
+            if is_new and (i < returned or new is None or new.results[i] is not None):
+                self.picks.append(i)
+        if not self.picks:
+            raise UnsupportedError("search_fn gives nothing but its arguments")
+        searched.keep(self.picks)
 
-    def _pattern(self, leaves: Leaves, dialect: Dialect) -> Pattern:
-        searched = self._traced("search_fn", leaves, dialect, self.definition.device)
+    def _find_variables(self, new: Trace | None) -> None:
+        """A plain number or string is a variable if the replacement is made with it."""
+        for position, leaf in enumerate(self.example):
+            if self.labels[position] in self.definition.scalars:
+                self.variables[position] = leaf
+            elif type(leaf) in (int, float, str) and new is not None:
+                other = [*self.example]
+                other[position] = leaf + ("_" if isinstance(leaf, str) else abs(leaf) + 1)
+                try:
+                    device = self.definition.device
+                    if _text(self.traced("replace_fn", (*other,), self.dialect, device)) == _text(new):
+                        continue
+                except Exception:  # Then it looks at the value.
+                    pass
+                self.variables[position] = leaf
+
+    def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        """By parameter."""
+        return pytree.tree_unflatten([*leaves[: len(self.example)]], self._structure)
+
+    def searched(self, dialect: Dialect) -> Trace | None:
+        """On the example. None if it cannot be traced in this dialect."""
+        try:
+            return self.traced("search_fn", self.example, dialect, self.definition.device)
+        except Exception:
+            return None
+
+    def sieve(self, dialect: Dialect) -> Sieve | None:
+        if dialect not in self._sieves:
+            searched = self.searched(dialect)
+            self._sieves[dialect] = searched and sieve_of(searched.nodes)
+        return self._sieves[dialect]
+
+    def patterns(
+        self, dialect: Dialect, form: Form, dtypes: Collection[str] | None = None
+    ) -> list[Pattern]:
+        found = []
+        for leaves in _variations(self.example, dtypes):
+            key = repr(leaves), dialect, form
+            if key not in self._patterns:
+                try:
+                    self._patterns[key] = self._pattern(leaves, dialect, form)
+                except Exception:  # The function need not take the types that we made up.
+                    self._patterns[key] = None
+            found.append(self._patterns[key])
+        return [pattern for pattern in dict.fromkeys(found) if pattern]
+
+    def _pattern(self, leaves: Leaves, dialect: Dialect, form: Form) -> Pattern:
+        searched = self.traced("search_fn", leaves, dialect, self.definition.device)
         if searched.unknown:
             raise UnsupportedError(searched.unknown[0])
-        return write_pattern(searched.canonical, self._scalars, self._labels, self._tensors)
+        tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, TensorType)]
+        tensors += range(len(leaves), len(leaves) + len(searched.inputs) - len(tensors))
+        pattern = write_pattern(searched.draft(form), tensors, self.variables, searched.schemas)
+        needed = {*tensors, *(i for i in self.variables if self.labels[i] in self.definition.scalars)}
+        for position in sorted(needed - dict(pattern.names).keys()):
+            label = self.labels.get(position, "a tangent")
+            raise UnsupportedError(f"no op takes '{label}', so no match could bind it")
+        return pattern
 
-    def _add(
-        self, registry: _core.Registry, pattern: Pattern, dialects: list[Dialect], host: Host
-    ) -> _core.Registry:
-        def check(view: _core.LiveMatch) -> bool:
-            return self._check(view, pattern, dialects, host)
+    def bindings(self, pattern: Pattern, bound: Callable[[str], Bound]) -> Iterator[tuple[Bound, ...]]:
+        """Each way to read the arguments off a match. What it does not bind has the kind "fixed"."""
+        choices = {position: [("fixed", leaf)] for position, leaf in enumerate(self.example)}
+        for position, names in pattern.names:
+            leaf = self.example[position] if position < len(self.example) else None
+            if position in self.variables:
+                kinds = ["str"] if isinstance(leaf, str) else ["int", "float"]
+            else:
+                kinds = ["value", "int", "float"] if leaf and not leaf.shape else ["value"]
+            # By text, since 1 and 1.0 are equal.
+            found = {repr(held): held for held in map(bound, names) if held[0] in kinds}
+            is_plain = position in self.variables and self.labels[position] not in self.definition.scalars
+            choices[position] = [*found.values(), *(choices[position] if is_plain else ())]
+        return itertools.product(*(choices[position] for position in sorted(choices)))
 
-        def build(view: _core.LiveMatch) -> tuple[list[int], str]:
-            return self._build(view, pattern, dialects, host)
+    def leaves(self, binding: Sequence[Bound], types: Mapping[int, TensorType]) -> Leaves:
+        """`types` has those of the tensors, by position."""
 
-        numerics = self.definition.numerics
-        return _core.with_traced_rule(registry, self.name, numerics, pattern.text, check, build)
+        def leaf(position: int, kind: str, held: Any) -> Any:
+            if kind != "value":
+                return Size(held) if kind == "int" and _core.is_symbolic(held) else held
+            needs_grad = position < len(self.example) and self.example[position].requires_grad
+            return dataclasses.replace(types[position], requires_grad=True) if needs_grad else types[position]
 
-    def _traced(
+        return tuple(leaf(position, *bound) for position, bound in enumerate(binding))
+
+    def copies(self, position: int) -> bool:
+        """Whether search_fn copies this argument of its example, as `contiguous` may."""
+        if position >= len(self.example):
+            return False
+        index = sum(isinstance(leaf, TensorType) for leaf in self.example[:position])
+        tensor = self._on_example("search_fn").inputs[index]
+        return any(r.target is torch.ops.aten.clone.default for r in memory.readers_of(tensor))
+
+    def traced(
         self,
-        side: str,
+        side: Side,
         leaves: Leaves,
         dialect: Dialect,
         device: torch.device,
@@ -176,27 +270,31 @@ class Rule:
             function = getattr(self.definition, side)
 
             def call(args: list[Any]) -> Any:
-                return function(*pytree.tree_unflatten(args, self._structure).values())
+                return function(*self.arguments(args).values())
 
+            # They hold the symbols in the key.
+            fakes = Fakes(device, least=2, fixed=dict(fixed or {}))
             try:
-                fakes = Fakes(device, least=2, fixed=dict(fixed or {}))
-                self._traces[key] = trace(call, leaves, dialect, fakes)
+                traced = trace(call, leaves, dialect, fakes, len(self.example) * self.definition.joint)
+                traced.keep(self.picks)
+                self._traces[key] = traced, fakes
             except Exception as error:
-                self._traces[key] = error
-        traced = self._traces[key]
-        if isinstance(traced, Exception):
-            raise traced
-        return traced
+                self._traces[key] = error, fakes
+        result = self._traces[key][0]
+        if isinstance(result, Exception):
+            raise result.with_traceback(None) if self.picks else result
+        return result
 
-    def _sound_trace(
-        self, side: str, leaves: Leaves, dialect: Dialect, device: torch.device
+    def sound_trace(
+        self, side: Side, leaves: Leaves, dialect: Dialect, device: torch.device
     ) -> Trace:
         """A trace that is right throughout the symbols' ranges.
 
         PyTorch traces a symbol as if it were at least 2, so each case below is traced by itself.
         """
-        general = self._traced(side, leaves, dialect, device)
+        general = self.traced(side, leaves, dialect, device)
         sizes = [size for leaf in leaves if isinstance(leaf, TensorType) for size in leaf.shape]
+        sizes += [leaf.size for leaf in leaves if isinstance(leaf, Size)]
         choices = [
             [None, *((size, small) for small in range(symbol.least, min(symbol.most + 1, 2)))]
             for size, symbol in symbols_in(sizes).items()
@@ -209,8 +307,8 @@ class Rule:
             # Where the pattern's ops refuse a size, as max does 0, there is no result to keep.
             if self._refuses(leaves, dialect, device, fixed):
                 continue
-            small = self._traced(side, leaves, dialect, device, fixed)
-            if not all(small.canonical.agrees(general.at(fixed))):
+            small = self.traced(side, leaves, dialect, device, fixed)
+            if not all(small.draft("canonical").agrees(general.at(fixed))):
                 raise UnsupportedError("it computes something else where a size is 0 or 1")
         return general
 
@@ -218,138 +316,21 @@ class Rule:
         self, leaves: Leaves, dialect: Dialect, device: torch.device, fixed: dict[int, int]
     ) -> bool:
         try:
-            self._traced("search_fn", leaves, dialect, device).at(fixed)
+            self.traced("search_fn", leaves, dialect, device).at(fixed)
         except Error:
             return True
         return False
 
-    def _confirm(
-        self, view: _core.LiveMatch, pattern: Pattern, dialects: Sequence[Dialect], host: Host
-    ) -> tuple[list[Any], Leaves, list[int]] | None:
-        """What the match binds by position, with values for tensors; their types; the roots."""
-        roots = [view.bound(root_name(i))[2] for i in range(pattern.roots)]
-        for root in roots:
-            if view.origin(view.producer(root) or 0)[1] == self.name:
-                view.explain("the rule made this node itself")
-                return None
-        choices: list[list[tuple[str, Any]]] = [[("fixed", leaf)] for leaf in self._example]
-        for position, names in zip(self._tensors, pattern.names, strict=True):
-            bound = [view.bound(name)[1:] for name in names]
-            choices[position] = list(dict.fromkeys(b for b in bound if b[0] == "value"))
-        for position in self._scalars:
-            choices[position] = [view.bound(scalar_name(position))[1:]]
-        reason = "it has a number where search_fn takes a tensor"
-        for bound, dialect in itertools.product(itertools.product(*choices), dialects):
-            if any(kind == "int" and _core.is_symbolic(held) for kind, held in bound):
-                reason = "a number of scalar_workaround is a symbolic size"
-                continue
-            leaves = tuple(TensorType(*view.type(x)) if kind == "value" else x for kind, x in bound)
-            values = [held for kind, held in bound if kind == "value"]
-            try:
-                searched = self._sound_trace("search_fn", leaves, dialect, host.device(view))
-            except Exception as error:  # These are not types that the function is for.
-                reason = f"search_fn fails on these inputs: {error}"
-                continue
-            if searched.canonical.computes(view, values, roots):
-                return [held for _, held in bound], leaves, roots
-            reason = "search_fn has other ops or constants for inputs of these types"
-        view.explain(reason)
-        return None
-
-    def _check(
-        self, view: _core.LiveMatch, pattern: Pattern, dialects: Sequence[Dialect], host: Host
-    ) -> bool:
-        confirmed = self._confirm(view, pattern, dialects, host)
-        if confirmed is None:
-            return False
-        bound, leaves, roots = confirmed
-        values = [bound[position] for position in self._tensors]
-        if wasted := self._wasted(view, values, leaves, roots, host):
-            view.explain(f"{view.name(wasted[0])} has another user, and the rule is not shared")
-            return False
-        match = Match(view, host, values, roots)
-        nodes = [
-            match._node(held) if isinstance(leaf, TensorType) else held
-            for held, leaf in zip(bound, leaves, strict=True)
-        ]
-        for position in self._tensors:
-            label = self._labels[position]
-            if label in self.definition.exclusive and len(set(view.users(bound[position]))) > 1:
-                view.explain(f"{label} is in exclusive_arg_names, and has several users")
-                return False
-        match.kwargs = pytree.tree_unflatten(nodes, self._structure)
-        view.explain("extra_check is false")
-        passed = self.definition.extra_check is None or bool(self.definition.extra_check(match))
-        if guard := match._guarded():
-            view.explain(f"extra_check relies on {guard}, which does not hold at every size")
-            return False
-        return passed
-
-    def _wasted(
-        self, view: _core.LiveMatch, values: list[int], leaves: Leaves, roots: list[int], host: Host
-    ) -> list[int]:
-        """The inner values that would stay for other users, though the replacement has no need."""
-        staying = [] if self.definition.shared else escaping(view, roots)
-        if not staying:
-            return []
-        try:
-            new = self._both_sides(leaves, host.written, host.device(view))[0].canonical
-        except Exception:
-            return staying
-        numbering = Numbering()
-        needed = set(numbering.number(new, new.inputs(), new.nodes()).values())
-        found = numbering.number(view, values, view.matched())
-        return [value for value in staying if found[value] not in needed]
-
-    def _both_sides(
-        self, leaves: Leaves, dialects: Sequence[Dialect], device: torch.device
-    ) -> tuple[Trace, Trace]:
-        """The replacement and the pattern, in the first dialect whose ops graphopt knows."""
-        if len(dialects) > 1:
-            with contextlib.suppress(Exception):
-                new, old = self._both_sides(leaves, dialects[:1], device)
-                if not new.unknown:
-                    return new, old
-            return self._both_sides(leaves, dialects[1:], device)
-        new = self._sound_trace("replace_fn", leaves, dialects[0], device)
-        old = self._traced("search_fn", leaves, dialects[0], device)
-        _check_types(new, old)
-        return new, old
-
-    def _build(
-        self, view: _core.LiveMatch, pattern: Pattern, dialects: Sequence[Dialect], host: Host
-    ) -> tuple[list[int], str]:
-        confirmed = self._confirm(view, pattern, dialects, host)
-        assert confirmed is not None, "the check has passed"
-        bound, leaves, roots = confirmed
-        values = [bound[position] for position in self._tensors]
-        try:
-            new, old = self._both_sides(leaves, host.written, host.device(view))
-        except Exception as error:
-            return [], f"replace_fn fails on these inputs: {error}"
-        graph, kept = new.canonical, new.canonical.agrees(old.canonical)
-        # Where canonicalizing would give the pattern back, the spelling is the rule's point.
-        kept_as_written = new.written.agrees(old.written)
-        if any(same and not alike for same, alike in zip(kept, kept_as_written, strict=True)):
-            graph, kept = new.written, kept_as_written
-        wanted = [value for value, same in zip(graph.outputs(), kept, strict=True) if not same]
-        try:
-            made = iter(view.inline(graph, wanted, values))
-        except Error as error:
-            return [], str(error)
-        return [root if same else next(made) for root, same in zip(roots, kept, strict=True)], ""
+    def replacement(self, leaves: Leaves, dialect: Dialect, searched: Trace) -> Trace:
+        new = self.sound_trace("replace_fn", leaves, dialect, searched.fakes.device)
+        _check_types(new, searched)
+        return new
 
 
 def _check_types(new: Trace, old: Trace) -> None:
     if new.output_types() != old.output_types():
         found, wanted = (
-            ", ".join(side.written.type_text(value) for value in side.written.outputs())
-            for side in (new, old)
+            ", ".join(map(draft.type_text, draft.outputs()))
+            for draft in (new.draft("written"), old.draft("written"))
         )
         raise InvalidError(f"it gives ({found}) in place of ({wanted})")
-
-
-def with_rules(registry: _core.Registry, rules: Sequence[Rule], host: Host) -> _core.Registry:
-    for rule in rules:
-        registry = rule.install(registry, host)
-    return registry

@@ -1,0 +1,99 @@
+"""Runs a function on fake tensors, and makes an FX node of each op.
+
+It takes a fraction of make_fx's time, which counts when there are hundreds of rules.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphopt._errors import UnsupportedError
+from graphopt._fx.memory import is_op
+
+aten = torch.ops.aten
+# Takes a target, its arguments and keywords, and its value. A SymInt may be among the arguments.
+Add = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Node]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def as_full(constant: torch.Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of aten.full for a real tensor that a function makes or holds."""
+    if constant.numel() != 1 or isinstance(constant, torch._subclasses.FakeTensor):
+        raise UnsupportedError("it uses a tensor of several elements that is not an argument")
+    with torch.utils._python_dispatch._disable_current_modes():
+        number = constant.item()
+    return (list(constant.shape), number), {"dtype": constant.dtype, "device": constant.device}
+
+
+class Tracer(TorchDispatchMode):
+    """It goes inside a fake mode. `decomposed` has the ops that `decompositions` took apart."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, add: Add, decompositions: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.decomposed: set[Any] = set()
+        self._add, self._decompositions = add, decompositions
+        # By id. Each holds its tensor, so that no id is used twice.
+        self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def bind(self, node: Node, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self._nodes[id(value)] = node, value
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if isinstance(item, torch.Tensor | list | tuple):
+                    self.bind(self._add(operator.getitem, (node, index), {}, item), item)
+
+    def node_of(self, arg: Any) -> Any:
+        """Any other argument than a tensor is left as it is."""
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        if id(arg) not in self._nodes:
+            self._nodes[id(arg)] = self._full(arg), arg
+        return self._nodes[id(arg)][0]
+
+    def _full(self, constant: torch.Tensor) -> Node:
+        args, kwargs = as_full(constant)
+        return self._add(aten.full.default, args, kwargs, aten.full.default(*args, **kwargs))
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device if hasattr(args[0], "fake_device") else op(*args)
+        if op is aten._local_scalar_dense.default:
+            raise UnsupportedError("it makes a Python number of a tensor")
+        if op is aten.lift_fresh.default:
+            node = self._full(args[0])
+            self.bind(node, node.meta["val"])
+            return node.meta["val"]
+        if (result := self._decompose(op, args, kwargs)) is not NotImplemented:
+            return result
+        value = op(*args, **kwargs)
+        if isinstance(value, torch.Tensor | list | tuple | None):
+            given = map_aggregate((args, kwargs), self.node_of)
+            self.bind(self._add(op, given[0], dict(given[1]), value), value)
+        return value
+
+    def _decompose(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = NotImplemented
+        if op in self._decompositions:
+            with self:
+                result = self._decompositions[op](*args, **kwargs)
+        if result is not NotImplemented:
+            self.decomposed.add(op)
+        elif is_op(op) and op.has_kernel_for_dispatch_key(_COMPOSITE) and "sym_" not in op.name():
+            with self:
+                result = op.decompose(*args, **kwargs)
+        return result
