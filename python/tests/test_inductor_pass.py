@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from rule_support import DELAYED, assert_same, cast_and_amax, register_delayed
+from rule_support import DELAYED, assert_behaves_alike, assert_same, cast_and_amax, register_delayed, targets
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -26,12 +26,7 @@ def traced(function, *inputs, mode="fake"):
     return make_fx(function, select_decomp_table(), tracing_mode=mode)(*inputs)
 
 
-def targets(module):
-    return [node.target for node in module.graph.nodes if node.op == "call_function"]
-
-
 def rewritten(function, *inputs, mode="fake", also=(), **options):
-    """Checks values, strides, writes, and which results share memory."""
     module = traced(function, *(x.clone() for x in inputs), mode=mode)
     post_pass = PostGradPass(**options)
     post_pass(module.graph)
@@ -39,14 +34,7 @@ def rewritten(function, *inputs, mode="fake", also=(), **options):
     assert all("val" in n.meta for n in module.graph.nodes if n.op == "call_function")
     assert not set(targets(module)) & {aten._to_copy.default, aten.clamp.default, aten.t.default}
     for args in (inputs, *also):
-        sides = []
-        for run in (module, function):
-            copies = [x.clone() for x in args]
-            tensors = [*run(*copies), *copies]
-            memory = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-            sides.append((tensors, [x.stride() for x in tensors], list(map(memory.index, memory))))
-        assert_same(sides[0][0], sides[1][0])
-        assert sides[0][1:] == sides[1][1:]
+        assert_behaves_alike(module, function, args)
     return module, post_pass.rewrites
 
 
@@ -72,8 +60,12 @@ def test_takes_a_delayed_amax_by_rows(rule, mode):
 def test_a_new_node_takes_a_symbol_from_its_multiple():
     class Model(torch.nn.Module):
         def forward(self, x):
-            return x.flatten().view(-1, 2).view(2, -1).sin()
+            return x.sin()
 
+    def in_fours(x):
+        return x.view(x.shape[0] // 4, -1).sin().view(x.shape)
+
+    graphopt.register_replacement(lambda x: x.sin(), in_fours, [torch.empty(4, 3)])
     shapes = [{0: 4 * torch.export.Dim("rows", min=2)}]
     program = torch.export.export(Model(), (torch.randn(8, 6),), dynamic_shapes=shapes)
     module = program.graph_module
@@ -134,7 +126,7 @@ def test_leaves_a_graph_that_it_cannot_take(caplog, tmp_path):
 
     rules = tmp_path / "my.rules"
     rules.write_text("rule my.gemm exact { match mm(a, b) replace graphopt.gemm(a, b, f32) }")
-    module = traced(lambda x: (x.double().float().sin() @ x).cos(), torch.randn(4, 4))
+    module = traced(lambda x: (x.sin() @ x).cos(), torch.randn(4, 4))
     before = str(module.graph)
     PostGradPass(rules=[rules])(module.graph)
     assert "PyTorch has no graphopt.gemm" in caplog.text and str(module.graph) == before
@@ -167,7 +159,7 @@ def test_a_pattern_matcher_pass_applies_only_its_rules():
     inputs = torch.randn(4, 8), torch.tensor(3.0)
     module = traced(lambda x, s: cast_and_amax((-x).cos(), s), *inputs)
     assert mine.apply(module) == 1
-    assert aten.neg.default not in targets(module) and targets(module).count(aten.amax.default) == 1
+    assert aten.neg.default not in targets(module) and aten.amax.default not in targets(module)
     assert_same(module(*inputs), cast_and_amax(inputs[0].cos(), inputs[1]))
     assert mine.apply(module) == 0
 

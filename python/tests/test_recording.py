@@ -6,21 +6,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import graphopt
-from graphopt import _core
-from graphopt._fx import unknown
 from graphopt._fx.fakes import Fakes
 from graphopt._fx.recording import Recording
-from graphopt.pattern_matcher import clear_replacements
 
 aten = torch.ops.aten
-
-
-@torch.library.custom_op("recording_test::shift", mutates_args=())
-def shift(x: torch.Tensor, by: list[float], count: int, *, dtype: torch.dtype) -> torch.Tensor:
-    return (x + by[0]).to(dtype)
-
-
-shift.register_fake(lambda x, by, count, dtype: torch.empty_like(x, dtype=dtype))
 
 
 def record(function, *inputs, mode="fake"):
@@ -111,23 +100,3 @@ def test_a_backward_pass_gets_statistics_that_were_not_rounded():
     (backward,) = (node for node in draft.nodes() if "backward" in draft.op(node))
     args = {name: held for name, _, held in draft.args(backward)}
     assert draft.type(args["mean"])[0] == draft.type(args["rstd"])[0] == "float32"
-
-
-def test_a_rules_custom_op_can_be_called_again(request):
-    request.addfinalizer(clear_replacements)
-    graphopt.register_replacement(
-        lambda x: x.t().sinh(),
-        lambda x: shift(x.t(), [0.5, float("inf")], x.shape[0], dtype=torch.float32),
-        [torch.ones(2, 3)],
-    )
-    recording = record(lambda x: x.t().sinh(), torch.ones(4, 5), mode="symbolic")
-    view = _core.Draft(graphopt.optimize(graphopt.Graph(recording.draft.graph()))._core)
-    (node,) = (node for node in view.nodes() if view.op(node) == "graphopt.opaque")
-    _, (operand,), _, sizes, strides = view.unknown_call(node)
-    columns, rows = view.type(operand)[1]
-    assert (sizes, strides) == ((rows,), [(1, columns), (1, columns)])
-    assert unknown.read(view, node, "operand {}".format, "size {}".format) == (
-        torch.ops.recording_test.shift.default,
-        ("operand 0", [0.5, float("inf")], "size 0"),
-        {"dtype": torch.float32},
-    )

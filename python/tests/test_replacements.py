@@ -283,17 +283,12 @@ def test_applies_in_the_back_end():
     assert backend.report().rules[DELAYED] == 1
 
 
-def in_place(x):
-    return x.add_(1).sin()
-
-
 @pytest.mark.parametrize(
     "search, replace, options, message",
     [
-        (lambda x: x.t().t(), lambda x: x, {}, "just an argument"),
-        (lambda x: x.i0(), lambda x: x, {}, "cannot match aten.i0"),
-        (lambda x: torch.rand_like(x) + x, lambda x: x, {}, "random"),
-        (in_place, lambda x: x, {}, "writes an argument"),
+        (lambda x: x.clone(), lambda x: x, {}, "just an argument"),
+        (lambda x: x.as_strided((2,), (3,)).sin(), lambda x: x[0, :2], {}, "cannot match aten.as_strided"),
+        (lambda x: x * x.sum().item(), lambda x: x, {}, "Python number"),
         (
             lambda x: x.sin(),
             lambda x: x.sum(),
@@ -308,7 +303,7 @@ def in_place(x):
             {"scalar_workaround": {"k": 3.5}},
             "no op takes 'k'",
         ),
-        (lambda x: x.sin(), lambda x: x, {"trace_fn": joint_fwd_bwd}, "joint_fwd_bwd"),
+        (lambda x: x.sin(), lambda x: x, {"trace_fn": joint_fwd_bwd}, "requires a gradient"),
         (lambda x: x.sin(), lambda x: x, {"trace_fn": print}, "expected fwd_only"),
         (lambda x: x.sin(), lambda x: x, {"search_fn_pattern": 1}, "search_fn_pattern"),
     ],

@@ -58,6 +58,12 @@ def _encode(
     return calls.encode_one(name, float(arg) if is_whole else arg, fakes, value_of)
 
 
+def as_given(held: Any) -> Any:
+    """The string itself, if a parameter of any type holds one, as for a collective's group."""
+    is_json = isinstance(held, str) and held.startswith('{"as_string":"') and held.endswith('"}')
+    return json.loads(held)["as_string"] if is_json else held
+
+
 def describe(node: Node, fakes: Fakes, value_of: Callable[[Node], int]) -> Call:
     """Raises unless the call is pure, or in the plain form of functionalized."""
     op, value = functionalized.op_of(node), node.meta.get("val")

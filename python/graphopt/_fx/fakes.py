@@ -129,6 +129,21 @@ class Fakes:
         """A condition on its own symbols that code has relied on, or an empty string."""
         return str(self._env.guards[0].expr) if self._own and self._env.guards else ""
 
+    def assume_guards_of(self, other: "Fakes", may_guard: bool) -> bool:
+        """Whether what code relied on there holds here too. With `may_guard` it is made to."""
+        env = self._env
+        for guard in other._env.guards:
+            own = {s: self.integer(size).node.expr for s, size in other._sizes.items()}
+            condition = guard.expr.xreplace(own)
+            # PyTorch drops the guards of a backward graph.
+            if may_guard and not (env.frozen or env._suppress_guards_tls()):
+                holds = env.evaluate_expr(condition)
+            else:
+                holds = env._maybe_evaluate_static(condition)
+            if not holds:
+                return False
+        return True
+
     def tensor(
         self,
         dtype: str,

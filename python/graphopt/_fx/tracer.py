@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphopt._errors import UnsupportedError
-from graphopt._fx.memory import is_op
+from graphopt._fx.memory import is_op, owner_of, reads_only_shape
 
 aten = torch.ops.aten
 # Takes a target, its arguments and keywords, and its value. A SymInt may be among the arguments.
@@ -28,6 +28,11 @@ def as_full(constant: torch.Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
     with torch.utils._python_dispatch._disable_current_modes():
         number = constant.item()
     return (list(constant.shape), number), {"dtype": constant.dtype, "device": constant.device}
+
+
+def _is_factory(node: Node) -> bool:
+    tensors = [n for n in node.all_input_nodes if not isinstance(n.meta["val"], torch.SymInt)]
+    return is_op(node.target) and (reads_only_shape(node.target) or not tensors)
 
 
 class Tracer(TorchDispatchMode):
@@ -78,6 +83,10 @@ class Tracer(TorchDispatchMode):
             node = self._full(args[0])
             self.bind(node, node.meta["val"])
             return node.meta["val"]
+        if op is aten.detach.default and _is_factory(owner_of(node := self.node_of(args[0]))):
+            # PyTorch detaches what a factory gives, if anyone else holds that.
+            self.bind(node, value := op(*args))
+            return value
         if (result := self._decompose(op, args, kwargs)) is not NotImplemented:
             return result
         value = op(*args, **kwargs)
@@ -88,7 +97,7 @@ class Tracer(TorchDispatchMode):
 
     def _decompose(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = NotImplemented
-        if op in self._decompositions:
+        if op in self._decompositions and op is not aten.detach.default:
             with self:
                 result = self._decompositions[op](*args, **kwargs)
         if result is not NotImplemented:

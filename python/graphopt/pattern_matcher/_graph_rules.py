@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphopt import _core
-from graphopt._errors import Error
+from graphopt._errors import Error, UnsupportedError
 from graphopt.pattern_matcher._graph_match import GraphMatch
 from graphopt.pattern_matcher._pattern import Pattern, root_name
 from graphopt.pattern_matcher._rule import Leaves, Rule
@@ -25,12 +25,18 @@ class _Site(NamedTuple):
     roots: list[int]
 
 
+def _for_every_size(traced: Trace) -> Trace:
+    if guard := traced.fakes.guarded():
+        raise UnsupportedError(f"it is traced only for the sizes at which {guard}")
+    return traced
+
+
 def _both_sides(rule: Rule, leaves: Leaves, device: torch.device) -> tuple[Trace, Trace]:
     """The replacement and the pattern. Whole ops are best, being the same on every device."""
 
     def both(dialect: Dialect) -> tuple[Trace, Trace]:
         old = rule.traced("search_fn", leaves, dialect, device)
-        return rule.replacement(leaves, dialect, old), old
+        return _for_every_size(rule.replacement(leaves, dialect, old)), old
 
     with contextlib.suppress(Exception):
         new, old = both(EXPORT)
@@ -55,7 +61,7 @@ class _Callbacks:
             leaves = rule.leaves(binding, {i: TensorType(*view.type(v)) for i, v in values.items()})
             for dialect in self._dialects:
                 try:
-                    searched = rule.sound_trace("search_fn", leaves, dialect, device)
+                    searched = _for_every_size(rule.sound_trace("search_fn", leaves, dialect, device))
                     draft = searched.draft("canonical")
                 except Exception as error:  # These are not types that the function is for.
                     reason = f"search_fn fails on these inputs: {error}"

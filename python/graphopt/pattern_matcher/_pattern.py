@@ -7,6 +7,7 @@ from typing import Any
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
+from graphopt._fx.declared import as_given
 from graphopt._fx.recording import operands_of
 
 
@@ -59,7 +60,7 @@ class _Writer:
 
     def _variable(self, held: Any) -> str:
         """Each place has a name of its own, since it may have the example's value by chance."""
-        positions = [position for position, example in self._variables.items() if example == held]
+        positions = [i for i, example in self._variables.items() if example == as_given(held)]
         return self._name(positions) if positions else "_"
 
     def _argument(self, node: int, index: int, kind: str, held: Any) -> str:

@@ -1,6 +1,7 @@
 """Applies registered rules to an FX graph, in place. A node that none touches stays as it was."""
 
 import collections
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx import functionalized, in_place
 from graphopt._fx.emitter import Emitter
-from graphopt.pattern_matcher import _sieve
+from graphopt.pattern_matcher import _residuals, _sieve
 from graphopt.pattern_matcher._match import Match
 from graphopt.pattern_matcher._mirror import Mirror, fakes_of, stretches
 from graphopt.pattern_matcher._rule import Rule
@@ -56,6 +57,8 @@ def _searches(graph: Graph, rules: Sequence[Rule]) -> list[Search]:
     targets = {node.target for node in graph.nodes}
     if functionalized.V1 in targets or functionalized.V2 in targets:
         targets.update(map(functionalized.op_of, in_place.wrappers(graph)))
+    if torch.ops.aten.addmm.default in targets:
+        targets.add(torch.ops.aten.add.Tensor)
     kinds, is_exported = _sieve.kinds_of(targets), any(map(_sieve.is_composite, targets))
     found = []
     for rule in rules:
@@ -82,9 +85,12 @@ class _Round:
         self._emitter, self._host, self._warned = emitter, host, warned
         self._asked: set[object] = set()
         self.fired = Counts()
-        self.new_kinds: set[str] = set()
+        self._new_kinds: set[str] = set()
         # Those that another rewrite stood in the way of, or may help.
-        self.unsettled: set[Rule] = set()
+        self._unsettled: set[Rule] = set()
+
+    def may_have_helped(self, rule: Rule, sieve: _sieve.Sieve) -> bool:
+        return rule in self._unsettled or not sieve.kinds.isdisjoint(self._new_kinds)
 
     def sweep(self, nodes: Sequence[Node], searches: Collection[Search]) -> None:
         kinds = {"", *(kind for *_, sieve in searches for kind in sieve.kinds)}
@@ -104,7 +110,7 @@ class _Round:
             try:
                 any(self._try(rule, site) for site in candidate.sites(self._emitter.fakes))
             except Stale:
-                self.unsettled.add(rule)
+                self._unsettled.add(rule)
 
     def _try(self, rule: Rule, site: Site) -> bool:
         definition = rule.definition
@@ -128,15 +134,18 @@ class _Round:
             return False
         splice = Splice(site, new, self._emitter)
         if not definition.shared and (wasted := splice.wasted()):
-            self.unsettled.add(rule)
+            self._unsettled.add(rule)
             return _miss(rule, site, f"{wasted[-1].name} has another user, and the rule is not shared")
+        for traced in site.searched, new:
+            if not self._emitter.fakes.assume_guards_of(traced.fakes, self._host.is_compiler):
+                return _miss(rule, site, f"it is traced only for sizes at which {traced.fakes.guarded()}")
         try:
             made = splice.apply()
         except (Error, RuntimeError) as error:
             return self._refuse(rule, str(error))
         for node in made:
             node.meta[MADE_BY] = made_by
-        self.new_kinds.update(map(_sieve.kind_of, made))
+        self._new_kinds.update(map(_sieve.kind_of, made))
         self.fired[rule.name] += 1
         return True
 
@@ -155,39 +164,43 @@ def _miss(rule: Rule, site: Site, reason: str) -> bool:
 def _drops_detach(rule: Rule, site: Site) -> bool:
     detach = torch.ops.aten.detach.default
     own, found = (sum(n.target is detach for n in side) for side in (site.searched.nodes, site.nodes))
-    return found > own and detach not in site.searched.decomposed and not rule.definition.joint
+    return found > own and not rule.definition.joint
+
+
+def _rounds(graph: Graph, rules: Sequence[Rule], host: Host, emitter: Emitter) -> Counts:
+    fired = Counts()
+    warned: set[str] = set()
+    seen: set[_sieve.Edge] = set()
+    last: _Round | None = None
+    while last is None or last.fired:
+        this, before, searches = _Round(emitter, host, warned), set(seen), _searches(graph, rules)
+        for nodes in stretches(graph) if searches else ():
+            edges, kinds = _sieve.edges_of(nodes), set(map(_sieve.kind_of, nodes))
+            seen |= edges
+            possible = [
+                (rule, dialect, sieve)
+                for rule, dialect, sieve in searches
+                if sieve.kinds <= kinds and sieve.edges <= edges
+                if last is None or last.may_have_helped(rule, sieve) or not sieve.edges <= before
+            ]
+            if possible:
+                this.sweep(nodes, possible)
+        fired, last = fired + this.fired, this
+    return fired
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule], host: Host) -> Counts:
     """Rewrites until no rule fires, and gives the count by rule. A check's exception passes."""
     searches = _searches(graph, rules)
-    if not searches:
-        return Counts()
     kinds = {kind for *_, sieve in searches for kind in sieve.kinds}
+    # Taking a product apart may change how it rounds.
+    adds = any("add" in s.kinds and rule.definition.numerics != "exact" for rule, _, s in searches)
 
     def work(emitter: Emitter) -> Counts:
-        fired, pending = Counts(), searches
-        warned: set[str] = set()
-        seen: set[_sieve.Edge] = set()
-        last: _Round | None = None
-        while True:
-            this, before = _Round(emitter, host, warned), set(seen)
-            for nodes in stretches(graph):
-                edges, present = _sieve.edges_of(nodes), set(map(_sieve.kind_of, nodes))
-                seen |= edges
-                possible = [
-                    (rule, spoken, sieve)
-                    for rule, spoken, sieve in pending
-                    if sieve.kinds <= present and sieve.edges <= edges
-                    if last is None
-                    or rule in last.unsettled
-                    or not sieve.kinds.isdisjoint(last.new_kinds)
-                    or not sieve.edges <= before
-                ]
-                if possible:
-                    this.sweep(nodes, possible)
-            if not this.fired:
-                return fired
-            fired, last, pending = fired + this.fired, this, _searches(graph, rules)
+        with _residuals.taken_apart(graph, emitter) if adds else contextlib.nullcontext():
+            return _rounds(graph, rules, host, emitter)
 
-    return edit(graph, host, lambda op: bool(_sieve.kinds_of([op]) & kinds), work)
+    def opens(op: Any) -> bool:
+        return not kinds.isdisjoint(_sieve.kinds_of([op]))
+
+    return edit(graph, host, opens, work) if searches else Counts()

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
-from graphopt._fx import memory
+from graphopt._fx import declared, memory
 from graphopt._fx.fakes import Fakes, symbols_in
 from graphopt._torch.arrays import dtype_name
 from graphopt.pattern_matcher._match import Match
@@ -57,6 +57,9 @@ def bind_examples(
     params = inspect.signature(search_fn).parameters.values()
     # Those that functools.partial has set are keyword-only.
     names = [p.name for p in params if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    optional = {p.name for p in params if p.default is not p.empty} - scalars.keys()
+    while len({*names} - scalars.keys()) > len(inputs) and names[-1] in optional:
+        names.pop()
     for name in scalars.keys() - set(names):
         raise InvalidError(f"scalar_workaround: search_fn has no parameter '{name}'")
     # An example may be given for a number too.
@@ -232,7 +235,8 @@ class Rule:
             else:
                 kinds = ["value", "int", "float"] if leaf and not leaf.shape else ["value"]
             # By text, since 1 and 1.0 are equal.
-            found = {repr(held): held for held in map(bound, names) if held[0] in kinds}
+            held = ((kind, declared.as_given(x)) for kind, x in map(bound, names) if kind in kinds)
+            found = {repr(one): one for one in held}
             is_plain = position in self.variables and self.labels[position] not in self.definition.scalars
             choices[position] = [*found.values(), *(choices[position] if is_plain else ())]
         return itertools.product(*(choices[position] for position in sorted(choices)))
@@ -282,13 +286,13 @@ class Rule:
                 self._traces[key] = error, fakes
         result = self._traces[key][0]
         if isinstance(result, Exception):
-            raise result.with_traceback(None) if self.picks else result
+            raise result
         return result
 
     def sound_trace(
         self, side: Side, leaves: Leaves, dialect: Dialect, device: torch.device
     ) -> Trace:
-        """A trace that is right throughout the symbols' ranges.
+        """A trace that is right throughout the symbols' ranges, as far as its fakes' guards hold.
 
         PyTorch traces a symbol as if it were at least 2, so each case below is traced by itself.
         """
@@ -308,7 +312,7 @@ class Rule:
             if self._refuses(leaves, dialect, device, fixed):
                 continue
             small = self.traced(side, leaves, dialect, device, fixed)
-            if not all(small.draft("canonical").agrees(general.at(fixed))):
+            if small.fakes.guarded() or not all(small.draft("canonical").agrees(general.at(fixed))):
                 raise UnsupportedError("it computes something else where a size is 0 or 1")
         return general
 

@@ -103,7 +103,8 @@ class Splice:
         return [node for node in others if kind_of(node)]
 
     def _users(self, root: Node) -> list[Node]:
-        return [u for u in _real_users(root) if u not in self._dying and u not in self._kept]
+        inner = self._dying | self._kept.intersection(self._site.nodes)
+        return [user for user in _real_users(root) if user not in inner]
 
     def _latest(self) -> Node:
         """The new nodes go before it, so that collectives and random ops keep their order."""

@@ -242,7 +242,7 @@ class _Call:
             else leaf
             for leaf in self._leaves[: self._arguments]
         ]
-        with torch.set_grad_enabled(self._joint):
+        with torch.enable_grad() if self._joint else contextlib.nullcontext():
             results = pytree.tree_leaves(self._function(args))
         for result in results:
             if not isinstance(result, torch.Tensor | None):
@@ -356,6 +356,4 @@ def trace(
             graph = _by_make_fx(call, dialect, [node.meta["val"] for node in inputs[given:]])
             if write := _open(graph, fakes):
                 raise UnsupportedError(f"it writes by {write.target}, which has no pure form")
-    if guard := fakes.guarded():
-        raise UnsupportedError(f"it is traced only for the sizes at which {guard}")
     return Trace(graph, fakes, decomposed)
