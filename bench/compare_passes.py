@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times Python rules on the FX graph of a Llama, in graphopt's matcher and in Inductor's.
 
-Two of the rules fire, three times in each layer. The others are fusions that this model does not have.
+Two of the rules fire, three times in each layer. The others are fusions that it lacks.
 """
 
 import argparse
@@ -21,20 +21,19 @@ from comparison import llama
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from graphopt.inductor import PostGradPass
 
 MATCHERS = {"graphopt": "graphopt.pattern_matcher", "Inductor": "torch._inductor.pattern_matcher"}
+_EPSILON = torch.tensor(1e-5).item()  # as nn.RMSNorm rounds it
 Rule = tuple[Callable[..., Any], Callable[..., Any], list[Tensor]]
 
 
-@torch.library.custom_op("bench::fused", mutates_args=())
-def fused(x: Tensor, y: Tensor, which: int) -> Tensor:
-    raise NotImplementedError("the graph is never run")
-
-
-fused.register_fake(lambda x, y, which: torch.empty_like(x))
+# The graph is never run, so it needs no kernel.
+torch.library.define("bench::fused", "(Tensor x, Tensor y, int which) -> Tensor")
+torch.library.register_fake("bench::fused", lambda x, y, which: torch.empty_like(x))
 
 
 def trace_llama(layers: int) -> torch.fx.GraphModule:
@@ -50,7 +49,8 @@ def trace_llama(layers: int) -> torch.fx.GraphModule:
             return x
 
         inputs = torch.empty(1, 512, shape.hidden), torch.empty(2, 512, shape.head_width // 2)
-        return make_fx(torch.func.functionalize(model), select_decomp_table())(*inputs, weights)
+        pure = dispatch_functionalize(model, FunctionalTensorMode())
+        return make_fx(lambda *args: pure(*args), select_decomp_table())(*inputs, weights)
 
 
 def rules() -> Iterator[Rule]:
@@ -58,10 +58,11 @@ def rules() -> Iterator[Rule]:
 
     def rule(search: Callable[[Tensor, Tensor], Tensor], second: Tensor) -> Rule:
         which = next(numbers)
-        return search, lambda x, y: fused(x, y, which), [x, second]
+        return search, lambda x, y: torch.ops.bench.fused(x, y, which), [x, second]
 
     def norm(x: Tensor, y: Tensor) -> Tensor:
-        return x * torch.rsqrt(torch.ops.aten.add.Scalar(x.pow(2).mean([2], keepdim=True), 1e-5)) * y
+        squares = x.pow(2).mean([2], keepdim=True)
+        return x * torch.ops.aten.add.Scalar(squares, _EPSILON).rsqrt() * y
 
     def around(outer: Any, inner: Any, join: Any) -> Rule:
         return rule(lambda x, y: outer(join(inner(x), y)), torch.empty_like(x))
@@ -89,7 +90,7 @@ def measure(name: str, layers: int, count: int) -> dict[str, float]:
             matcher.register_replacement(*rule, matcher.fwd_only, group)
         return group
 
-    negation: Rule = lambda x: -(-x), lambda x: x * 1, [torch.empty(3)]
+    negation: Rule = lambda x: x.neg().neg(), lambda x: x * 1, [torch.empty(3)]
     register([negation]).apply(make_fx(negation[0], tracing_mode="fake")(torch.empty(3)))
     module = trace_llama(layers)
     figures: dict[str, float] = {"nodes": len(module.graph.nodes)}
@@ -118,12 +119,18 @@ def main() -> None:
     for _, name in itertools.product(range(args.rounds), MATCHERS):
         command = [sys.executable, *sys.argv, "--worker", name]
         runs[name].append(json.loads(subprocess.check_output(command)))
-    ours, theirs = ({key: statistics.median(r[key] for r in of) for key in of[0]} for of in runs.values())
+    ours, theirs = (
+        {key: statistics.median(r[key] for r in of) for key in of[0]} for of in runs.values()
+    )
     if not ours["rewrites"] == theirs["rewrites"] == 3 * args.layers:
         sys.exit(f"graphopt made {ours['rewrites']} rewrites, and Inductor {theirs['rewrites']}")
     print(f"{ours.pop('nodes'):.0f} nodes, {ours.pop('rewrites'):.0f} rewrites")
     for key, ms in ours.items():
-        beside = f", Inductor {theirs[key]:.1f} ms, ratio {theirs[key] / ms:.2f}" if key in theirs else ""
+        beside = (
+            f", Inductor {theirs[key]:.1f} ms, ratio {theirs[key] / ms:.2f}"
+            if key in theirs
+            else ""
+        )
         print(f"{key}: graphopt {ms:.1f} ms{beside}")
 
 

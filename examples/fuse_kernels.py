@@ -128,7 +128,9 @@ def add_then_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tu
     return norm(total, weight, eps), total
 
 
-def fused_add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def fused_add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     add_norm(x, residual, weight, eps)
     return x, residual
 

@@ -31,7 +31,8 @@ absl::Status AddTracedRule(Registry& registry, const TracedRule& rule);
 
 // Applies the built-in canonicalizing rules.
 absl::Status Canonicalize(Graph& graph);
-// Applies only those of them that never join two nodes, so that a pattern may begin or end anywhere.
+// Applies only those of them that never join two nodes, so that a pattern may begin or end
+// anywhere.
 absl::Status Respell(Graph& graph);
 
 // Every way in which a shared pattern matches, with what it binds to each name.

@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("Match", "PatternMatcherPass", "check_rule", "fwd_only", "register_replacement"):
+        if name not in (
+            "Match",
+            "PatternMatcherPass",
+            "check_rule",
+            "fwd_only",
+            "register_replacement",
+        ):
             raise AttributeError(f"module 'graphopt' has no attribute '{name}'")
         return getattr(importlib.import_module("graphopt.pattern_matcher"), name)
 

@@ -29,7 +29,8 @@ std::map<uint32_t, std::pair<uint32_t, bool>> Tracked(const View& view) {
     const Lineage::Label& label = *lineage->Find(key);
     const NodeId node = graph.producer(label.value);
     if (node && graph.erased(node)) continue;
-    values[std::stoul(key)] = {label.value.index, ChangeOf(graph, *lineage, label) != Change::kNone};
+    values[std::stoul(key)] = {label.value.index,
+                               ChangeOf(graph, *lineage, label) != Change::kNone};
   }
   return values;
 }

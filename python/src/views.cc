@@ -210,8 +210,9 @@ void BindDraft(nb::module_& module) {
              return OrThrow(Computes(self.graph(), other.graph(), other.Values(arguments),
                                      other.Values(values)));
            })
-      .def("agrees", [](const Draft& self,
-                        const Draft& other) { return SameOutputs(self.graph(), other.graph()); });
+      .def("agrees", [](const Draft& self, const Draft& other) {
+        return SameOutputs(self.graph(), other.graph());
+      });
 }
 
 // An operation is its number in SizeOp.

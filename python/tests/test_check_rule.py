@@ -34,7 +34,12 @@ def norm(x, eps):
         (lambda x: x.sum(), lambda x: x.flip(0).sum(-1).sum(), [X], {}),
         (norm, lambda x, eps: F.rms_norm(x, x.shape[-1:], eps=eps), [X, 1e-6], {}),
         (lambda x: -x, lambda x: negated(x.contiguous()), [X], {"numerics": "exact"}),
-        (lambda x: -x, negated, [X], {"extra_check": lambda m: m.kwargs["x"].meta["val"].is_contiguous()}),
+        (
+            lambda x: -x,
+            negated,
+            [X],
+            {"extra_check": lambda m: m.kwargs["x"].meta["val"].is_contiguous()},
+        ),
         (lambda x: x.tanh(), lambda x: x, [X], {"numerics": "lossy"}),
     ],
 )
@@ -53,7 +58,13 @@ def test_passes(search, replace, examples, options):
         (lambda x: x.softmax(-1), lambda x: x.softmax(1), [X], {}, r"[3, 4, 8]"),
         (lambda x: F.gelu(x), lambda x: F.gelu(x, approximate="tanh"), [X], {}, "in place of"),
         (lambda x, p: x * p * p, lambda x, p: x * (p + p), [X, 2.0], {}, "p: 4.0"),
-        (lambda x: x * x, lambda x: x * x.detach(), [X.clone().requires_grad_()], {"trace_fn": joint_fwd_bwd}, "result 1"),
+        (
+            lambda x: x * x,
+            lambda x: x * x.detach(),
+            [X.clone().requires_grad_()],
+            {"trace_fn": joint_fwd_bwd},
+            "result 1",
+        ),
         (lambda x: -x, lambda x: 0 - x, [X], {"extra_check": lambda _: False}, "only 0 instances"),
     ],
 )

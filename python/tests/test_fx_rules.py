@@ -62,9 +62,18 @@ def test_a_rewrite_holds_whatever_becomes_of_its_result(model, replace, mode):
     assert count and aten.cos.default not in targets(module)
 
 
-@pytest.mark.parametrize("model", [lambda x: -(-x), lambda x: (-(-x)).add_(1) + x, lambda x: (y := -(-x), x.add_(1), y + 0)[2]])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.neg().neg(),
+        lambda x: (x.neg().neg()).add_(1) + x,
+        lambda x: (y := x.neg().neg(), x.add_(1), y + 0)[2],
+    ],
+)
 def test_a_replacement_that_is_its_argument_is_copied_where_that_shows(model):
-    module, count = apply(group_of(lambda x: -(-x), lambda x: x, MATRIX), model, torch.randn(6, 8))
+    module, count = apply(
+        group_of(lambda x: x.neg().neg(), lambda x: x, MATRIX), model, torch.randn(6, 8)
+    )
     assert count == 1 and aten.neg.default not in targets(module)
 
 
@@ -85,7 +94,9 @@ def test_no_match_spans_a_write():
 
 def test_a_returned_amax_is_taken_by_rows():
     group = group_of(cast_and_amax, cast_and_amax_by_rows, [*MATRIX, torch.empty(())])
-    module, count = apply(group, lambda x, s: cast_and_amax(x, s), torch.randn(6, 8), torch.tensor(3.0))
+    module, count = apply(
+        group, lambda x, s: cast_and_amax(x, s), torch.randn(6, 8), torch.tensor(3.0)
+    )
     assert count == 1 and aten.amax.default in targets(module)
     assert targets(module).count(aten.abs.default) == 1 and group.apply(module) == 0
 
@@ -95,7 +106,11 @@ def test_an_argument_that_comes_after_a_result_is_moved_up():
         early = x.sin().exp()
         return early, x.sin() + y.cos()
 
-    group = group_of(lambda x, y: (s := x.sin(), s + y), lambda x, y: (torch.stack([x, y])[0].sin(), y + x.sin()), MATRIX * 2)
+    group = group_of(
+        lambda x, y: (s := x.sin(), s + y),
+        lambda x, y: (torch.stack([x, y])[0].sin(), y + x.sin()),
+        MATRIX * 2,
+    )
     assert apply(group, model, torch.randn(6, 8), torch.randn(6, 8))[1] == 1
     assert apply(group, lambda x: (s := x.sin()) + s.cos(), torch.randn(6, 8))[1] == 0
 
@@ -108,7 +123,11 @@ def test_rules_that_undo_each_other_end():
 
 def test_a_miss_is_logged_with_its_reason(caplog):
     with caplog.at_level(logging.INFO, "graphopt"):
-        _, count = apply(group_of(product, half_sine, MATRIX), lambda x: ((s := x.sin()) * x.cos(), s), torch.randn(6, 8))
+        _, count = apply(
+            group_of(product, half_sine, MATRIX),
+            lambda x: ((s := x.sin()) * x.cos(), s),
+            torch.randn(6, 8),
+        )
     assert count == 0 and "sin has another user" in caplog.text
 
 
@@ -138,19 +157,35 @@ def test_a_pass_copies_no_graph_that_lacks_its_pattern(monkeypatch):
 
 @pytest.mark.parametrize("divisor", [8.0, 3])
 def test_a_0d_example_stands_for_a_number_or_a_tensor(divisor):
-    group = group_of(lambda x, d: (x / d).exp(), lambda x, d: (x * (1 / d)).exp(), [*MATRIX, torch.tensor(2.0)])
-    assert apply(group, lambda x: (x / divisor).exp() + (x / x.abs().max()).exp(), torch.randn(6, 8))[1] == 2
+    group = group_of(
+        lambda x, d: (x / d).exp(), lambda x, d: (x * (1 / d)).exp(), [*MATRIX, torch.tensor(2.0)]
+    )
+    assert (
+        apply(group, lambda x: (x / divisor).exp() + (x / x.abs().max()).exp(), torch.randn(6, 8))[
+            1
+        ]
+        == 2
+    )
 
 
 def test_a_number_is_a_variable_only_if_the_replacement_takes_it():
     group = group_of(lambda x, p: x.pow(p), lambda x, p: x * x, [*MATRIX, 2])
-    graphopt.register_replacement(lambda x, e: (x + e).exp(), lambda x, e: x.exp() * 2.718281828**e, [*MATRIX, 1.0], pass_dicts=group)
+    graphopt.register_replacement(
+        lambda x, e: (x + e).exp(),
+        lambda x, e: x.exp() * 2.718281828**e,
+        [*MATRIX, 1.0],
+        pass_dicts=group,
+    )
     assert apply(group, lambda x: x.pow(2) + x.pow(3) + (x + 0.5).exp(), torch.randn(6, 8))[1] == 2
 
 
 def test_a_variable_may_be_a_symbolic_size():
-    group = group_of(lambda x, n: x.sum(0) / n, lambda x, n: (x / n).sum(0), MATRIX, scalar_workaround={"n": 77})
-    module, count = apply(group, lambda x: x.sum(0) / x.shape[0], torch.randn(6, 8), mode="symbolic")
+    group = group_of(
+        lambda x, n: x.sum(0) / n, lambda x, n: (x / n).sum(0), MATRIX, scalar_workaround={"n": 77}
+    )
+    module, count = apply(
+        group, lambda x: x.sum(0) / x.shape[0], torch.randn(6, 8), mode="symbolic"
+    )
     x = torch.randn(9, 4)
     assert count == 1
     assert_same(module(x), x.mean(0), exact=False)
@@ -160,7 +195,15 @@ def test_a_branch_on_a_size_becomes_a_guard_only_in_a_compilation():
     def replace(x):
         return half_sine(x) if x.shape[0] > 4 else x * 0
 
-    assert apply(group_of(product, replace, MATRIX), lambda x: product(x), torch.randn(6, 8), mode="symbolic")[1] == 0
+    assert (
+        apply(
+            group_of(product, replace, MATRIX),
+            lambda x: product(x),
+            torch.randn(6, 8),
+            mode="symbolic",
+        )[1]
+        == 0
+    )
     graphopt.register_replacement(product, replace, MATRIX)
     optimized = compiled(product, dynamic=True)
     for x in map(torch.randn, [(6, 8), (9, 8), (3, 8)]):
@@ -174,7 +217,9 @@ def test_a_check_sees_the_graphs_own_nodes():
         return False
 
     seen = []
-    group = group_of(lambda x: aten.mul.Scalar(x, 3.0).exp(), lambda x: x.exp() ** 3, MATRIX, extra_check=check)
+    group = group_of(
+        lambda x: aten.mul.Scalar(x, 3.0).exp(), lambda x: x.exp() ** 3, MATRIX, extra_check=check
+    )
     module, _ = apply(group, lambda x: aten.mul.Scalar(x, 3.0).exp(), torch.randn(6, 8))
     x, scaled, result, _ = module.graph.nodes
     assert seen == [(x, [scaled, result], result)]
@@ -228,7 +273,9 @@ def test_a_joint_rule_replaces_both_passes(compiler):
     examples = [torch.empty(2, 4, 8, 16, requires_grad=True) for _ in range(3)]
     group, counts, seen = PatternMatcherPass(), [], []
     passes = [group] if compiler == "inductor" else []
-    graphopt.register_replacement(attend, fused, [*examples, torch.tensor(2.0)], joint_fwd_bwd, passes)
+    graphopt.register_replacement(
+        attend, fused, [*examples, torch.tensor(2.0)], joint_fwd_bwd, passes
+    )
     inputs = [torch.randn(3, 2, 5, 8, requires_grad=True) for _ in range(3)]
     options = {"joint_custom_pre_pass": count, "fx_graph_cache": False} if passes else {}
     assert_like_eager(model, torch.compile(model, backend=compiler, options=options), *inputs)
@@ -247,7 +294,11 @@ def test_a_result_that_is_saved_for_backward_is_rewritten():
     post_pass, seen, weight = PostGradPass(), [], torch.randn(8, 8, requires_grad=True)
     options = {"post_grad_custom_post_pass": watched, "fx_graph_cache": False}
     x = torch.randn(6, 8)
-    assert_same(torch.compile(lambda x: product(x) @ weight, options=options)(x), product(x) @ weight, exact=False)
+    assert_same(
+        torch.compile(lambda x: product(x) @ weight, options=options)(x),
+        product(x) @ weight,
+        exact=False,
+    )
     assert post_pass.rewrites["python.product"] == 1 and aten.cos.default not in seen
 
 
@@ -266,7 +317,7 @@ def test_inductors_attention_patterns_fire_unchanged(number, mode):
 
 STEPS = [
     lambda a, b: product(a),
-    lambda a, b: -(-a),
+    lambda a, b: a.neg().neg(),
     lambda a, b: a + b,
     lambda a, b: a.t(),
     lambda a, b: a.t().contiguous(),
@@ -291,6 +342,10 @@ def test_random_programs_with_views_and_writes(seed):
             PostGradPass()(module.graph)
 
     graphopt.register_replacement(product, lambda x: half_sine(x.t().contiguous()).t(), MATRIX)
-    graphopt.register_replacement(lambda x: -(-x), lambda x: x, MATRIX)
-    graphopt.register_replacement(lambda a, b: (s := a + b, s.tanh()), lambda a, b: (b - -a, 2 * (2 * (b + a)).sigmoid() - 1), MATRIX * 2)
+    graphopt.register_replacement(lambda x: x.neg().neg(), lambda x: x, MATRIX)
+    graphopt.register_replacement(
+        lambda a, b: (s := a + b, s.tanh()),
+        lambda a, b: (b - -a, 2 * (2 * (b + a)).sigmoid() - 1),
+        MATRIX * 2,
+    )
     apply(Both(), model, torch.randn(4, 4), torch.randn(4, 4))

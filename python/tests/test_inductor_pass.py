@@ -4,7 +4,14 @@ import pickle
 
 import pytest
 import torch
-from rule_support import DELAYED, assert_behaves_alike, assert_same, cast_and_amax, register_delayed, targets
+from rule_support import (
+    DELAYED,
+    assert_behaves_alike,
+    assert_same,
+    cast_and_amax,
+    register_delayed,
+    targets,
+)
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -1,4 +1,4 @@
-"""Rules that match and make custom ops: strides, every spelling of a write, and no needless copy."""
+"""Rules that match and make custom ops: strides, every spelling of a write, and copies."""
 
 import runpy
 
@@ -101,14 +101,20 @@ def test_built_in_rules_keep_a_copy_before_a_kernel():
 
 
 def test_a_pattern_is_for_the_layout_that_it_gives_a_kernel():
-    group = group_of(lambda x: swish(x.contiguous(), 4).neg(), lambda x: -by_hand(x), [torch.empty(3, 4)])
+    group = group_of(
+        lambda x: swish(x.contiguous(), 4).neg(), lambda x: -by_hand(x), [torch.empty(3, 4)]
+    )
     x = torch.randn(6, 8)
     assert apply(group, lambda x: swish(x[:, :4].contiguous(), 4).neg(), x)[1] == 1
     assert apply(group, lambda x: swish(x[:, :4], 4).neg(), x)[1] == 0
 
 
 def test_two_calls_never_merge_and_an_unused_one_dies():
-    group = group_of(lambda x, kind: (y := noise(x, kind)) - y, lambda x, kind: x * 0.0 * len(kind), [*MATRIX, "a"])
+    group = group_of(
+        lambda x, kind: (y := noise(x, kind)) - y,
+        lambda x, kind: x * 0.0 * len(kind),
+        [*MATRIX, "a"],
+    )
     x = torch.rand(6, 8)
     module, count = apply(group, lambda x: (y := noise(x, "other")) - y, x)
     assert count == 1 and ops.noise.default not in targets(module)
@@ -125,7 +131,9 @@ def direct(x, factor):
 
 
 def first(x, factor):
-    return auto_functionalized(ops.scale_into.default, out=torch.empty_like(x), x=x, factor=factor)[1]
+    return auto_functionalized(ops.scale_into.default, out=torch.empty_like(x), x=x, factor=factor)[
+        1
+    ]
 
 
 def second(x, factor):
@@ -137,9 +145,13 @@ def second(x, factor):
 @pytest.mark.parametrize("in_rule", [direct, first, second])
 def test_one_pattern_serves_every_spelling(in_rule, in_graph):
     group = group_of(lambda x, k: in_rule(x, k).neg(), lambda x, k: in_rule(x, -k), [*MATRIX, 0.5])
-    module, count = apply(group, lambda x: in_graph(in_graph(x, 2.0).neg(), 3.0).neg(), torch.randn(6, 8))
+    module, count = apply(
+        group, lambda x: in_graph(in_graph(x, 2.0).neg(), 3.0).neg(), torch.randn(6, 8)
+    )
     assert count == 2
-    assert [t for t in targets(module) if "empty" not in str(t) and "permute" not in str(t)] == [ops.scale_into.default] * 2
+    assert [t for t in targets(module) if "empty" not in str(t) and "permute" not in str(t)] == [
+        ops.scale_into.default
+    ] * 2
 
 
 def doubled_twice(x):
@@ -171,7 +183,9 @@ def in_a_slice(x):
 
 @pytest.mark.parametrize("model", [in_a_temporary, in_an_input, in_a_reshape, in_a_slice])
 def test_writes_stay_in_place(model):
-    module, count = apply(group_of(doubled_twice, lambda x: times_(x, 4.0), MATRIX), model, torch.randn(6, 8))
+    module, count = apply(
+        group_of(doubled_twice, lambda x: times_(x, 4.0), MATRIX), model, torch.randn(6, 8)
+    )
     assert count == 1 and targets(module).count(ops.times_.default) == 1
     assert not {aten.clone.default, aten.copy_.default, ops.double_.default} & set(targets(module))
 
@@ -185,11 +199,15 @@ def test_a_read_between_two_writes_keeps_them_apart():
         double_(y)
         return y, seen
 
-    module, count = apply(group_of(doubled_twice, lambda x: times_(x, 4.0), MATRIX), model, torch.randn(6, 8))
+    module, count = apply(
+        group_of(doubled_twice, lambda x: times_(x, 4.0), MATRIX), model, torch.randn(6, 8)
+    )
     assert count == 0 and not {aten.clone.default, aten.copy_.default} & set(targets(module))
 
 
-@pytest.mark.parametrize("view", [lambda y: y.view(4, 12), lambda y: y[:, 2:5], lambda y: y.t()[1:3, ::2]])
+@pytest.mark.parametrize(
+    "view", [lambda y: y.view(4, 12), lambda y: y[:, 2:5], lambda y: y.t()[1:3, ::2]]
+)
 @pytest.mark.parametrize("fires", [False, True])
 def test_a_window_of_a_base_is_an_argument(view, fires):
     def model(x):
@@ -198,7 +216,9 @@ def test_a_window_of_a_base_is_an_argument(view, fires):
         return (y + 1,)
 
     pure = dispatch_functionalize(model, FunctionalTensorMode())
-    group = group_of(lambda x: double_(x), lambda x: times_(x, 2.0), MATRIX, extra_check=lambda _: fires)
+    group = group_of(
+        lambda x: double_(x), lambda x: times_(x, 2.0), MATRIX, extra_check=lambda _: fires
+    )
     module, count = apply(group, lambda x: pure(x), torch.randn(6, 8))
     assert count == fires and not any("scatter" in str(target) for target in targets(module))
     assert (auto_functionalized_v2 in targets(module)) != fires
@@ -208,7 +228,7 @@ def test_two_windows_of_one_base():
     def model(x):
         y = x.sin()
         total = swap_(y[:, :2], y[:, 4:6])
-        return y + total,
+        return (y + total,)
 
     def replace(a, b):
         total = a.sum()
@@ -221,7 +241,10 @@ def test_two_windows_of_one_base():
     assert count == 1 and not any("scatter" in str(target) for target in targets(module))
 
 
-@pytest.mark.parametrize("model, copies", [(lambda x: x.sin() * 2, 0), (lambda x: x * 2, 1), (lambda x: (y := x.sin()) * 2 + y, 1)])
+@pytest.mark.parametrize(
+    "model, copies",
+    [(lambda x: x.sin() * 2, 0), (lambda x: x * 2, 1), (lambda x: (y := x.sin()) * 2 + y, 1)],
+)
 def test_a_replacement_writes_its_argument_only_if_it_is_spent(model, copies):
     def replace(x):
         double_(x)
@@ -233,7 +256,10 @@ def test_a_replacement_writes_its_argument_only_if_it_is_spent(model, copies):
 
 def test_a_parameter_named_out_is_no_write():
     group = group_of(by_hand, lambda x: swish(x, x.shape[1]), MATRIX)
-    assert apply(group, lambda x: by_hand(first(by_hand(first(x, 2.0)), 2.0)), torch.randn(6, 8))[1] == 2
+    assert (
+        apply(group, lambda x: by_hand(first(by_hand(first(x, 2.0)), 2.0)), torch.randn(6, 8))[1]
+        == 2
+    )
 
 
 def test_the_back_end_lets_a_kernel_write_an_input_itself():
@@ -244,7 +270,9 @@ def test_the_back_end_lets_a_kernel_write_an_input_itself():
     assert_same((x, result), (expected, expected.sin()), exact=False)
 
 
-@pytest.mark.parametrize("twin", [lambda x: x.sin(), lambda x: x.sin().view(8, 6).clone().view(6, 8)])
+@pytest.mark.parametrize(
+    "twin", [lambda x: x.sin(), lambda x: x.sin().view(8, 6).clone().view(6, 8)]
+)
 def test_the_back_end_copies_what_its_plan_has_merged(twin):
     def model(x):
         double_(y := twin(x))
@@ -271,7 +299,12 @@ def test_rules_reach_kernels_in_an_exported_program():
         def forward(self, x):
             return direct(x.sin(), 3.0).neg()
 
-    graphopt.register_replacement(lambda x, k: direct(x, k).neg(), lambda x, k: direct(x, -k), [*MATRIX, 0.5], pattern_name="my.sign")
+    graphopt.register_replacement(
+        lambda x, k: direct(x, k).neg(),
+        lambda x, k: direct(x, -k),
+        [*MATRIX, 0.5],
+        pattern_name="my.sign",
+    )
     x = torch.randn(6, 8)
     graph = graphopt.optimize(graphopt.from_torch(torch.export.export(Model(), (x,))))
     assert graph.report.rules["my.sign"] == 1
@@ -295,7 +328,11 @@ def test_collectives_keep_their_order(group_name):
         a, b = reduced(x), reduced(x.sin(), "max")
         return a.neg(), b
 
-    module, count = apply(group_of(lambda x: reduced(x).neg(), lambda x: reduced(-x), MATRIX), model, torch.randn(6, 8))
+    module, count = apply(
+        group_of(lambda x: reduced(x).neg(), lambda x: reduced(-x), MATRIX),
+        model,
+        torch.randn(6, 8),
+    )
     calls = module.graph.find_nodes(op="call_function", target=collectives.all_reduce.default)
     assert count == 1 and [call.args[1] for call in calls] == ["sum", "max"]
 

@@ -274,6 +274,12 @@ def test_a_replacement_that_fails_at_other_types_is_a_refusal():
     assert "replace_fn fails" in report.refused["python.lambda"]
 
 
+def test_a_replacement_of_another_type_is_a_refusal():
+    graphopt.register_replacement(lambda x: x.sin(), lambda x: x.sum(), MATRIX)
+    report = graphopt.optimize(exported(torch.sin, torch.randn(5))).report
+    assert "gives (f32[]) in place of (f32[5])" in report.refused["python.lambda"]
+
+
 def test_applies_in_the_back_end():
     register_delayed()
     inputs = torch.randn(3, 5), torch.tensor(3.0)
@@ -287,14 +293,13 @@ def test_applies_in_the_back_end():
     "search, replace, options, message",
     [
         (lambda x: x.clone(), lambda x: x, {}, "just an argument"),
-        (lambda x: x.as_strided((2,), (3,)).sin(), lambda x: x[0, :2], {}, "cannot match aten.as_strided"),
-        (lambda x: x * x.sum().item(), lambda x: x, {}, "Python number"),
         (
-            lambda x: x.sin(),
-            lambda x: x.sum(),
+            lambda x: x.as_strided((2,), (3,)).sin(),
+            lambda x: x[0, :2],
             {},
-            r"gives \(f32\[\]\) in place of \(f32\[4, 8\]\)",
+            "cannot match aten.as_strided",
         ),
+        (lambda x: x * x.sum().item(), lambda x: x, {}, "Python number"),
         (lambda x: x.sin(), lambda x, y: x, {}, "replace_fn must take"),
         (lambda x, y: x + y, lambda x, y: x, {}, "found 1 inputs"),
         (

@@ -4,9 +4,9 @@
 // tensor that it writes. It dies when unused, but two calls never merge: it may be random without
 // saying so.
 //
-// Its parameters are the schema's, and then `strides`, since a kernel may depend on layouts: those of
-// each tensor operand and then of each own result, joined, or none if all are row-major. A parameter
-// of a type that Arg lacks is a `str?`, which holds the argument's JSON as a .pt2 has it.
+// Its parameters are the schema's, and then `strides`, since a kernel may depend on layouts: those
+// of each tensor operand and then of each own result, joined, or none if all are row-major. A
+// parameter of a type that Arg lacks is a `str?`, which holds the argument's JSON as a .pt2 has it.
 #pragma once
 
 #include <functional>
@@ -40,7 +40,9 @@ struct Declaration {
 absl::StatusOr<OpSpec> SpecOfSchema(std::string_view schema);
 
 // Null for any other op.
-inline const Declaration* DeclarationOf(const OpDef& def) { return def.infer.target<Declaration>(); }
+inline const Declaration* DeclarationOf(const OpDef& def) {
+  return def.infer.target<Declaration>();
+}
 const Declaration* DeclarationOf(const Graph& graph, NodeId node);
 
 // Gives the op of that name, which it adds to a copy of the table unless it is there.

@@ -65,7 +65,8 @@ Change ChangeOf(const Graph& graph, const Lineage& lineage, const Lineage::Label
     const ValueId value = pending.back();
     pending.pop_back();
     const NodeId node = value.index < graph.value_id_limit() ? graph.producer(value) : NodeId{};
-    if (!node || graph.erased(node) || seen.size() > kMostNodes || !seen.insert(node).second) continue;
+    if (!node || graph.erased(node) || seen.size() > kMostNodes || !seen.insert(node).second)
+      continue;
     change = std::max(change, lineage.ChangeOf(node));
     for (int i = 0; i < graph.num_operands(node); ++i) {
       if (!lineage.IsLabelled(graph.operand(node, i))) pending.push_back(graph.operand(node, i));

@@ -62,8 +62,8 @@ absl::StatusOr<OpId> Declare(std::shared_ptr<const OpTable>& ops, const OpSpec& 
   GO_RETURN_IF_ERROR(ParseSignature(def));
   if (const OpId old = ops->Find(def.name); old && OpOf(old) == Op::kCustom) {
     if (HaveSameParams(def, (*ops)[old])) return old;
-    return Invalid("'", def.name, "' is already known with other parameters: ",
-                   (*ops)[old].signature);
+    return Invalid("'", def.name,
+                   "' is already known with other parameters: ", (*ops)[old].signature);
   }
   auto wider = std::make_shared<OpTable>(*ops);
   GO_ASSIGN_OR_RETURN(const OpId op, wider->Register(spec));

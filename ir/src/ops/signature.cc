@@ -94,7 +94,8 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
   const bool symbolic = HasSymbolicSizes(graph) ? !SymbolicSizesIn(graph, args).empty()
                                                 : std::ranges::any_of(args, IsSymbolicArg);
   GO_ASSIGN_OR_RETURN(ResultTypes types, opaque ? CheckOpaque(Call(graph, args), declared)
-                                         : schema != nullptr ? schema->Check(Call(graph, args), *declared)
+                                         : schema != nullptr
+                                             ? schema->Check(Call(graph, args), *declared)
                                          : symbolic ? InferSymbolic(graph, def, args, declared)
                                                     : def.infer(Call(graph, args)));
   for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));

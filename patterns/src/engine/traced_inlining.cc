@@ -19,8 +19,7 @@ absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
     return Invalid("expected ", function.inputs().size(), " arguments, found ", arguments.size());
   std::vector<bool> needed(function.node_id_limit());
   const auto need = [&](ValueId value) {
-    if (const NodeId node = function.producer(value))
-      needed[node.index] = true;
+    if (const NodeId node = function.producer(value)) needed[node.index] = true;
   };
   std::ranges::for_each(values, need);
   for (NodeId node = function.last(); node; node = function.previous(node)) {
@@ -43,7 +42,8 @@ absl::StatusOr<std::vector<ValueId>> InlineBy(const Graph& function,
     for (int i = 0; i < function.num_results(node); ++i)
       types.push_back(function.type(function.result(node, i)));
     OpId op = function.op(node);
-    if (DeclarationOf(function, node) != nullptr) op = target.ops().Find(function.op_def(node).name);
+    if (DeclarationOf(function, node) != nullptr)
+      op = target.ops().Find(function.op_def(node).name);
     if (!op) return Invalid("the graph does not know ", function.op_def(node).name);
     GO_ASSIGN_OR_RETURN(const NodeId copy, add(op, std::move(args), types));
     for (int i = 0; i < function.num_results(node); ++i)

@@ -1,4 +1,4 @@
-"""Calls of the ops that graphopt knows by their schemas, which ir/internal/ops/declared.h describes."""
+"""Calls of ops that are known by their schemas, which ir/internal/ops/declared.h describes."""
 
 import functools
 import json

@@ -68,7 +68,12 @@ class Emitter:
 
     @contextlib.contextmanager
     def _faking(self) -> Iterator[None]:
-        with self.fakes.mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+        with (
+            self.fakes.mode,
+            enable_python_dispatcher(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
             yield
 
     def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -173,5 +178,7 @@ class Emitter:
                 factor = isinstance(size, torch.SymInt) and size.node.expr / symbol.node.expr
                 if factor and factor.is_Integer:
                     whole = self._early(aten.sym_size.int, node, dim)
-                    return whole if factor == 1 else self._early(operator.floordiv, whole, int(factor))
+                    return (
+                        whole if factor == 1 else self._early(operator.floordiv, whole, int(factor))
+                    )
         raise UnsupportedError(f"no input has the size {symbol}")

@@ -9,14 +9,16 @@ import functools
 import math
 import operator
 import textwrap
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.functions import Max
 
 from graphopt import _core
@@ -64,6 +66,18 @@ def default_dtype() -> str:
     return str(torch.get_default_dtype()).removeprefix("torch.")
 
 
+@functools.cache
+def _known_name(dtype: torch.dtype) -> str:
+    if not _core.is_dtype(dtype_name(dtype)):
+        raise UnsupportedError(f"the dtype {dtype} is not supported")
+    return dtype_name(dtype)
+
+
+def device_of(tensor: Any) -> torch.device:
+    """A fake tensor's `device` goes through the dispatcher."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+
+
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     times = functools.partial(_core.combine_sizes, _MUL)
     return tuple(functools.reduce(times, shape[dim + 1 :], 1) for dim in range(len(shape)))
@@ -85,6 +99,24 @@ def symbols_in(sizes: Iterable[int]) -> dict[int, Symbol]:
         else:
             found |= symbols_in(part for part in parts[1:] if isinstance(part, int))
     return found
+
+
+_of_thread = threading.local()
+
+
+def static_mode() -> FakeTensorMode:
+    """For tensors without symbolic sizes. A new mode takes longer than a small trace."""
+    if not hasattr(_of_thread, "mode"):
+        _of_thread.mode = FakeTensorMode(allow_non_fake_inputs=True)
+    return _of_thread.mode
+
+
+def static_tensor(
+    mode: FakeTensorMode, dtype: torch.dtype, shape: Any, strides: Any, device: Any
+) -> torch.Tensor:
+    with no_dispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(mode, meta, torch.device(device))
 
 
 class Fakes:
@@ -132,7 +164,7 @@ class Fakes:
     def assume_guards_of(self, other: "Fakes", may_guard: bool) -> bool:
         """Whether what code relied on there holds here too. With `may_guard` it is made to."""
         env = self._env
-        for guard in other._env.guards:
+        for guard in other._env.guards if other._own else ():
             own = {s: self.integer(size).node.expr for s, size in other._sizes.items()}
             condition = guard.expr.xreplace(own)
             # PyTorch drops the guards of a backward graph.
@@ -155,6 +187,8 @@ class Fakes:
         sizes = [*map(self.integer, shape)]
         steps = [*map(self.integer, row_major(shape) if strides is None else strides)]
         options = {"dtype": getattr(torch, dtype), "device": device or self.device}
+        if self._env is None and not offset:
+            return static_tensor(self.mode, options["dtype"], sizes, steps, options["device"])
         guardless = self._env.suppress_guards() if self._env else contextlib.nullcontext()
         with self.mode, guardless:
             if not offset:
@@ -202,14 +236,15 @@ class Fakes:
     def type_of(self, value: object) -> Type:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             raise UnsupportedError("it is not a dense tensor")
-        if not _core.is_dtype(dtype_name(value.dtype)):
-            raise UnsupportedError(f"the dtype {value.dtype} is not supported")
-        return dtype_name(value.dtype), tuple(map(self.size, value.shape))
+        return _known_name(value.dtype), self._all(value.shape)
 
     def layout_of(self, tensor: Any) -> Layout:
         dtype, shape = self.type_of(tensor)
-        strides, offset = tuple(map(self.size, tensor.stride())), tensor.storage_offset()
-        return Layout(dtype, shape, strides, self.size(offset), str(tensor.device))
+        strides, offset = self._all(tensor.stride()), tensor.storage_offset()
+        return Layout(dtype, shape, strides, self.size(offset), str(device_of(tensor)))
+
+    def _all(self, sizes: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([size if type(size) is int else self.size(size) for size in sizes])
 
     def strides_of(self, tensor: Any) -> tuple[int, ...]:
         """Those that make no difference are row-major, so that equal layouts compare equal."""

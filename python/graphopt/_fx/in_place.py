@@ -1,4 +1,4 @@
-"""Gives calls of mutating ops one pure form while rules run, and makes them write in place again."""
+"""Gives calls of mutating ops one pure form while rules run, and puts them in place again."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -173,20 +173,28 @@ class Opening:
         if any(node._erased for node in (*group.views, *group.scatters)):
             return
         parts = [scatter.all_input_nodes for scatter in group.scatters]
-        parts = [[n for n in nodes if isinstance(n.meta["val"], torch.Tensor)][-1] for nodes in parts]
+        parts = [
+            [n for n in nodes if isinstance(n.meta["val"], torch.Tensor)][-1] for nodes in parts
+        ]
         node, base = parts[0].args[0] if parts[0].args else None, group.views[0].args[0]
         if not isinstance(node, Node) or not (kernel := functionalized.read(node)):
             return
         olds = functionalized.versions(node, kernel)
         places = [kernel.bases.index(view) for view in group.views if view in kernel.bases]
-        if len(places) < len(parts) or not all(map(list.__contains__, (olds[i] for i in places), parts)):
+        if len(places) < len(parts) or not all(
+            map(list.__contains__, (olds[i] for i in places), parts)
+        ):
             return
         kept = [i for i in range(len(kernel.bases)) if i not in places]
         moved = {old: Written(len(kept), w) for old, w in zip(places, group.windows, strict=True)}
-        named = kernel.map_written(lambda w: moved.get(w.base) or w._replace(base=kept.index(w.base)))
+        named = kernel.map_written(
+            lambda w: moved.get(w.base) or w._replace(base=kept.index(w.base))
+        )
         emitter, first = self._emitter, kernel.first_version()
         with emitter.at(node, node):
-            new = self._call_again(node, Kernel(kernel.op, named, [*(kernel.bases[i] for i in kept), base]))
+            new = self._call_again(
+                node, Kernel(kernel.op, named, [*(kernel.bases[i] for i in kept), base])
+            )
             whole = emitter.item(new, first + len(kept))
             group.scatters[-1].replace_all_uses_with(whole)
             for scatter in reversed(group.scatters):
@@ -194,7 +202,11 @@ class Opening:
             for i, old in enumerate(olds):
                 if any(item.users for item in old):
                     window = moved[i].window if i in moved else None
-                    version = _view(emitter, whole, window) if window else emitter.item(new, first + kept.index(i))
+                    version = (
+                        _view(emitter, whole, window)
+                        if window
+                        else emitter.item(new, first + kept.index(i))
+                    )
                     _replace(old, version)
         _erase_with_items(node)
         for view in group.views:

@@ -32,7 +32,9 @@ def mutates(node: Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return bool(_WRITING.search(name))
     in_place = name.endswith("_") and getattr(node.target, "__module__", "") != "_operator"
-    return node.op == "call_module" or in_place or "out" in node.kwargs or bool(_WRITING.search(name))
+    return (
+        node.op == "call_module" or in_place or "out" in node.kwargs or bool(_WRITING.search(name))
+    )
 
 
 def is_collective(node: Node) -> bool:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from graphopt import _core
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx import calls, declared, functions
-from graphopt._fx.fakes import Fakes, Layout, Type, row_major
+from graphopt._fx.fakes import Fakes, Layout, Type, device_of, row_major
 from graphopt._registry import registry
 
 _aten = torch.ops.aten
@@ -142,7 +142,9 @@ class Recording:
         by_id = dict(zip(map(id, call.results), values, strict=True))
 
         def placed(value: Any) -> Any:
-            return [*map(placed, value)] if isinstance(value, list | tuple) else by_id.get(id(value))
+            return (
+                [*map(placed, value)] if isinstance(value, list | tuple) else by_id.get(id(value))
+            )
 
         self.values[node] = placed(node.meta["val"])
 
@@ -164,7 +166,7 @@ class Recording:
         operands = [n.meta.get("val") for n in node.all_input_nodes]
         placed = [t for t in operands if isinstance(t, torch.Tensor) and t.dim()]
         placed += [t for t in results if t is not None and (self._to_run or t.dim())]
-        if not any(layouts) or any(tensor.device != self.fakes.device for tensor in placed):
+        if not any(layouts) or any(device_of(tensor) != self.fakes.device for tensor in placed):
             raise UnsupportedError(f"it does not compute a tensor on {self.fakes.device} alone")
 
         takes_statistics = _NORM.search(op.name()) and "backward" in op.name()

@@ -16,13 +16,22 @@ from ._fx import aten, value
 
 # In a wrapper's meta: the positions of the bases that the graph no longer needs.
 _SPENT = "graphopt_spent"
-_VIEWS = ("aten.reshape.", "aten.permute.", "aten.slice.", "aten.expand.", "aten.select.", "aten.view.")
+_VIEWS = (
+    "aten.reshape.",
+    "aten.permute.",
+    "aten.slice.",
+    "aten.expand.",
+    "aten.select.",
+    "aten.view.",
+)
 
 
 def is_buffer(node: Node) -> bool:
     """Whether it only allocates what a kernel writes."""
     wrappers = (functionalized.V1, functionalized.V2)
-    return declared.is_empty(node.target) and all(r.target in wrappers for r in memory.readers_of(node))
+    return declared.is_empty(node.target) and all(
+        r.target in wrappers for r in memory.readers_of(node)
+    )
 
 
 def _write_back(node: Node, base: Node, versions: Collection[Node]) -> Node | None:
@@ -64,7 +73,9 @@ def _allocate_alone(buffer: Node, emitter: Emitter) -> None:
     try:
         with emitter.at(buffer, buffer):
             layout = list(like.shape), list(like.stride())
-            alone = emitter.node(aten.empty_strided.default, *layout, dtype=like.dtype, device=like.device)
+            alone = emitter.node(
+                aten.empty_strided.default, *layout, dtype=like.dtype, device=like.device
+            )
     except Error:  # A size depends on a tensor's values.
         return
     buffer.replace_all_uses_with(alone)

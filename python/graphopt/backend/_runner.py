@@ -82,7 +82,9 @@ def compile_module(
     work = Work(nodes=sum(map(_is_counted, module.graph.nodes)))
     view, plans = division.recording.draft, None
     if division.computed:
-        graph = optimize_by_engine(graphopt.Graph(view.graph()), **options.rules.for_plan, freeze=True)
+        graph = optimize_by_engine(
+            graphopt.Graph(view.graph()), **options.rules.for_plan, freeze=True
+        )
         assert graph.report is not None
         view, work.rules = _core.Draft(graph._core), Counter(graph.report.rules)
         targets = [view.unknown_call(n)[0] for n in view.nodes() if view.op(n) == "graphopt.opaque"]

@@ -22,7 +22,9 @@ class UserRules:
 
     def __init__(self, rewriting: Mapping[str, Any]) -> None:
         files = rewriting.get("rules") or ()
-        self._registry = _registry.registry([files] if isinstance(files, str | os.PathLike) else files)
+        self._registry = _registry.registry(
+            [files] if isinstance(files, str | os.PathLike) else files
+        )
         self._numerics = rewriting.get("numerics") or "rounding"
         self._python: list[Any] = []
         only, disable = rewriting["only"], rewriting["disable"]

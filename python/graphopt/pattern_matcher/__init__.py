@@ -20,13 +20,12 @@ from torch._inductor.pattern_matcher import (
 )
 
 from graphopt.pattern_matcher._checking import RuleCheck, check_rule
+from graphopt.pattern_matcher._definition import fwd_only, joint_fwd_bwd
 from graphopt.pattern_matcher._handlers import register_graph_pattern
 from graphopt.pattern_matcher._match import Match
 from graphopt.pattern_matcher._registration import (
     PatternMatcherPass,
     clear_replacements,
-    fwd_only,
-    joint_fwd_bwd,
     register_replacement,
 )
 

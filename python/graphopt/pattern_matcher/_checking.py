@@ -10,14 +10,20 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import InvalidError
+from graphopt.pattern_matcher._definition import define
 from graphopt.pattern_matcher._instances import draw, instances
 from graphopt.pattern_matcher._match import Match
-from graphopt.pattern_matcher._registration import define, registered
+from graphopt.pattern_matcher._registration import registered
 from graphopt.pattern_matcher._rule import Leaves, Rule
 from graphopt.pattern_matcher._tracing import TensorType
 
 # A few roundings. That of f32 leaves room for long sums in another order.
-_TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
+_TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 2e-5,
+    torch.float16: 2**-8,
+    torch.bfloat16: 2**-5,
+}
 _MAGNITUDES = (1.0, 1e-4, 30.0)
 _FEWEST_INSTANCES = 3
 
@@ -52,7 +58,8 @@ def _fires(rule: Rule, leaves: Leaves) -> bool:
     try:
         rule.replacement(leaves, rule.dialect, searched)
     except Exception:
-        return False
+        # It is refused there, but on its example that is a mistake, which running it will show.
+        return leaves is rule.example
     return True
 
 
@@ -64,7 +71,9 @@ def _run(rule: Rule, function: Callable[..., Any], inputs: Sequence[Any]) -> lis
     starts = [x.requires_grad_() for x, t in zip(tensors, types, strict=False) if t.requires_grad]
     with torch.random.fork_rng([]), torch.set_grad_enabled(rule.definition.joint):
         torch.manual_seed(0)
-        results = [x for x in pytree.tree_leaves(function(*rule.arguments(args).values())) if x is not None]
+        results = [
+            x for x in pytree.tree_leaves(function(*rule.arguments(args).values())) if x is not None
+        ]
         if rule.definition.joint:
             ends = [result for result in results if result.requires_grad]
             tangents = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in ends]
@@ -107,13 +116,15 @@ def _wrong_values(
     return a.isfinite() & ~((a - b).abs() <= allowed)
 
 
-def _differences(
-    rule: Rule, inputs: Sequence[Any], generator: torch.Generator
-) -> Iterator[str]:
+def _differences(rule: Rule, inputs: Sequence[Any], generator: torch.Generator) -> Iterator[str]:
     definition = rule.definition
     try:
         olds = _run(rule, definition.search_fn, inputs)
-        moved = _run(rule, definition.search_fn, pytree.tree_map_only(torch.Tensor, lambda x: _nudged(x, generator), [*inputs]))
+        moved = _run(
+            rule,
+            definition.search_fn,
+            pytree.tree_map_only(torch.Tensor, lambda x: _nudged(x, generator), [*inputs]),
+        )
     except Exception:  # No model runs on these inputs.
         return
     try:
@@ -131,7 +142,8 @@ def _differences(
             wrong = _wrong_bits(old, new) if exact else _wrong_values(old, new, moved[i], tolerance)
             if wrong.any():
                 at = tuple(wrong.nonzero()[0].tolist())
-                yield f"result {i} has {new[at].item()!r} in place of {old[at].item()!r} at {list(at)}"
+                found, wanted = new[at].item(), old[at].item()
+                yield f"result {i} has {found!r} in place of {wanted!r} at {list(at)}"
     yield ""
 
 
@@ -166,7 +178,9 @@ def _check(rule: Rule, seed: int) -> RuleCheck:
     return RuleCheck(True, count)
 
 
-def check_rule(rule: str | Callable[..., Any], /, *args: Any, seed: int = 0, **options: Any) -> RuleCheck:
+def check_rule(
+    rule: str | Callable[..., Any], /, *args: Any, seed: int = 0, **options: Any
+) -> RuleCheck:
     """Runs both sides of a rule on many sizes, dtypes, strides and values, and compares them.
 
     Give it the name of a registered rule, or the arguments of `register_replacement`.

@@ -27,7 +27,9 @@ class _HandBack:
     def __init__(self, mirror: Mirror, draft: _core.Draft, emitter: Emitter) -> None:
         self._draft, self._emitter = draft, emitter
         now = dict(sorted(mirror.follow(draft).items()))
-        self._changed = {n: value for n, (value, changed) in now.items() if changed and n in mirror.nodes}
+        self._changed = {
+            n: value for n, (value, changed) in now.items() if changed and n in mirror.nodes
+        }
         # Only the first holder of a value is sure not to be computed from one that has changed.
         first = {value: node for node, (value, _) in reversed(now.items())}
         self._nodes = {value: node for value, node in first.items() if node not in self._changed}
@@ -49,7 +51,8 @@ class _HandBack:
                 continue
             fresh.update(self._emitter.made[before:])
             is_needed_copy = old.target is torch.ops.aten.clone.default and (
-                layouts.needs_copy(old, new) or not memory.same_strides(old.meta["val"], new.meta["val"])
+                layouts.needs_copy(old, new)
+                or not memory.same_strides(old.meta["val"], new.meta["val"])
             )
             if new is not old and not is_needed_copy:
                 layouts.hand_over(old, new, old.users)
@@ -66,14 +69,18 @@ class _HandBack:
         results = emit(self._emitter, draft, node, lambda operand: self._node_of(operand, place))
         for result, own in zip(results, draft.results(node), strict=False):
             if self._emitter.fakes.type_of(result.meta["val"]) != draft.type(own):
-                raise UnsupportedError(f"in PyTorch, {draft.op(node)} does not give {draft.type_text(own)}")
+                raise UnsupportedError(
+                    f"in PyTorch, {draft.op(node)} does not give {draft.type_text(own)}"
+                )
         self._nodes |= zip(draft.results(node), results, strict=False)
         if value not in self._nodes:
             raise UnsupportedError(f"in PyTorch, {draft.op(node)} has fewer results")
         return self._nodes[value]
 
 
-def _emit(emitter: Emitter, view: _core.View, node: int, node_of: Callable[[int], Node]) -> list[Node]:
+def _emit(
+    emitter: Emitter, view: _core.View, node: int, node_of: Callable[[int], Node]
+) -> list[Node]:
     op, given = calls.find_op(view.op(node)), view.args(node)
     if isinstance(op, str):
         raise UnsupportedError(f"PyTorch has no {op}")

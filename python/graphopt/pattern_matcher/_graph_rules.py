@@ -61,7 +61,9 @@ class _Callbacks:
             leaves = rule.leaves(binding, {i: TensorType(*view.type(v)) for i, v in values.items()})
             for dialect in self._dialects:
                 try:
-                    searched = _for_every_size(rule.sound_trace("search_fn", leaves, dialect, device))
+                    searched = _for_every_size(
+                        rule.sound_trace("search_fn", leaves, dialect, device)
+                    )
                     draft = searched.draft("canonical")
                 except Exception as error:  # These are not types that the function is for.
                     reason = f"search_fn fails on these inputs: {error}"
@@ -88,7 +90,11 @@ class _Callbacks:
                 return False
             is_size = kind == "int" and _core.is_symbolic(held)
             arguments.append(
-                match._node(held) if kind == "value" else match._fakes.integer(held) if is_size else held
+                match._node(held)
+                if kind == "value"
+                else match._fakes.integer(held)
+                if is_size
+                else held
             )
         match.kwargs = self._rule.arguments(arguments)
         view.explain("extra_check is false")
@@ -131,7 +137,9 @@ class _Callbacks:
             made = iter(view.inline(graph, wanted, site.values))
         except Error as error:
             return [], str(error)
-        return [root if same else next(made) for root, same in zip(site.roots, kept, strict=True)], ""
+        return [
+            root if same else next(made) for root, same in zip(site.roots, kept, strict=True)
+        ], ""
 
 
 def with_rules(registry: _core.Registry, rules: Sequence[Rule]) -> _core.Registry:

@@ -36,11 +36,19 @@ def _other_types(example: Leaves, generator: torch.Generator) -> Iterator[Leaves
     changes = [{size: new} for size in sizes for new in (1, size + 1, 2 * size)]
     changes += [{size: _pick(_SIZES, generator) for size in sizes} for _ in range(_RESIZINGS)]
     for new in changes:
-        yield _each(example, lambda t, new=new: {"shape": tuple(new.get(n, n) for n in t.shape), "strides": None})
+        yield _each(
+            example,
+            lambda t, new=new: {"shape": tuple(new.get(n, n) for n in t.shape), "strides": None},
+        )
 
     rank = max(len(tensor.shape) for tensor in tensors)
     for reshape in (lambda shape: (3, *shape)), (lambda shape: shape[1:]):
-        yield _each(example, lambda t, f=reshape: {"shape": f(t.shape), "strides": None} if len(t.shape) == rank else {})
+        yield _each(
+            example,
+            lambda t, f=reshape: (
+                {"shape": f(t.shape), "strides": None} if len(t.shape) == rank else {}
+            ),
+        )
 
     own = next((tensor.dtype for tensor in tensors if tensor.dtype in _FLOATS), None)
     for dtype in _FLOATS:
@@ -59,7 +67,11 @@ def instances(
     """The example, and then others that differ in sizes, rank, dtype, strides or one number."""
     found = [example, *_other_types(example, generator)]
     for position, number in variables.items():
-        others = () if isinstance(number, str) else (number * 2, number * 100, number + 1, -number, number * 0)
+        others = (
+            ()
+            if isinstance(number, str)
+            else (number * 2, number * 100, number + 1, -number, number * 0)
+        )
         found += [(*example[:position], other, *example[position + 1 :]) for other in others]
 
     def is_small(leaves: Leaves) -> bool:
@@ -88,7 +100,11 @@ def _values(type_: TensorType, magnitude: float, generator: torch.Generator) -> 
 
 
 def draw(
-    leaves: Leaves, magnitude: float, positive: bool, device: torch.device, generator: torch.Generator
+    leaves: Leaves,
+    magnitude: float,
+    positive: bool,
+    device: torch.device,
+    generator: torch.Generator,
 ) -> list[Any]:
     """An infinite magnitude gives the extreme values of each dtype."""
 

@@ -20,7 +20,9 @@ _ANY_LAYOUT = {
 
 def _is_written(owner: Node) -> bool:
     def writes(user: Node, view: Node) -> bool:
-        return memory.mutates(user) and (user.target is not aten.copy_.default or user.args[0] is view)
+        return memory.mutates(user) and (
+            user.target is not aten.copy_.default or user.args[0] is view
+        )
 
     return any(writes(user, view) for view in memory.views_of(owner) for user in view.users)
 
@@ -35,7 +37,8 @@ def _is_exposed(node: Node) -> bool:
 def _is_addressed(node: Node) -> bool:
     """Whether a user counts from the start of its storage."""
     return any(
-        "as_strided" in str(user.target) or any(key.endswith("_storage_offset") for key in user.kwargs)
+        "as_strided" in str(user.target)
+        or any(key.endswith("_storage_offset") for key in user.kwargs)
         for view in memory.views_of(node)
         for user in view.users
     )
@@ -60,9 +63,13 @@ class Layouts:
             raise UnsupportedError(f"what would stand for {old.name} has another type or device")
         if owner is old or (owner is memory.owner_of(new) and memory.same_layout(like, given)):
             return
-        if _is_addressed(old) and not (memory.is_dense(like) and memory.same_sizes(like.storage_offset(), 0)):
+        if _is_addressed(old) and not (
+            memory.is_dense(like) and memory.same_sizes(like.storage_offset(), 0)
+        ):
             raise UnsupportedError(f"a user of {old.name} addresses the tensor that it views")
-        others = owner not in dying and (_is_written(owner) or (memory.is_input(owner) and _is_exposed(old)))
+        others = owner not in dying and (
+            _is_written(owner) or (memory.is_input(owner) and _is_exposed(old))
+        )
         if others:
             raise UnsupportedError(f"{old.name} must stay a view of {owner.name}")
 
@@ -88,7 +95,8 @@ class Layouts:
             new = self._copy(old, new) if users else new
         for user in users:
             user.replace_input_with(old, new)
-            self._refresh(user, new)
+            if memory.viewed(old) or memory.viewed(new):
+                self._refresh(user, new)
 
     def _copy(self, old: Node, new: Node) -> Node:
         with self._emitter.at(max(new, old).next, old):
@@ -117,7 +125,7 @@ class Layouts:
         return True
 
     def _refresh(self, user: Node, operand: Node) -> None:
-        """Inductor tells from their values which nodes share memory."""
+        """A view's value tells where it begins, and whose memory it is."""
         if memory.viewed(user) is operand and "val" in user.meta:
             for view in memory.views_of(user):
                 if not memory.mutates(view):
@@ -134,7 +142,9 @@ def erase_dead(nodes: Iterable[Node], matched: Collection[Node] = ()) -> None:
         for item in [u for u in node.users if u.target is operator.getitem and not u.users]:
             node.graph.erase_node(item)
         is_number = isinstance(node.meta.get("val"), torch.SymInt)
-        is_pure = node.target is operator.getitem or is_number or memory.is_op(functionalized.op_of(node))
+        is_pure = (
+            node.target is operator.getitem or is_number or memory.is_op(functionalized.op_of(node))
+        )
         if not node.users and is_pure and (node in matched or not memory.is_ordered(node)):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

@@ -7,7 +7,17 @@ from torch.fx import Graph, Node
 
 from graphopt._fx import memory
 
-_REARRANGING = ("view", "_unsafe_view", "reshape", "permute", "t", "transpose", "alias", "squeeze", "unsqueeze")
+_REARRANGING = (
+    "view",
+    "_unsafe_view",
+    "reshape",
+    "permute",
+    "t",
+    "transpose",
+    "alias",
+    "squeeze",
+    "unsqueeze",
+)
 
 
 class Match:
@@ -33,7 +43,7 @@ class Match:
     def output_node(self) -> Node:
         return next(root for root in self._roots if root is not None)
 
-    def depends_on(self, node: object, source: object) -> bool:
+    def depends_on(self, node: Any, source: Any) -> bool:
         """Whether `node` is `source` or is computed from it, at any distance.
 
         If `source` is a reshape or permute, what it views counts too: it has the same elements.

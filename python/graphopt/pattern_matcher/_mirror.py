@@ -67,7 +67,9 @@ class Mirror:
             if isinstance(node.meta.get("val"), _NUMBERS):
                 continue
             for operand in node._input_nodes:
-                if operand not in recording.values and isinstance(operand.meta.get("val"), torch.Tensor):
+                if operand not in recording.values and isinstance(
+                    operand.meta.get("val"), torch.Tensor
+                ):
                     recording.add_input(operand)
             if not _is_on_side_stream(node):
                 with contextlib.suppress(Error):

@@ -1,6 +1,7 @@
 """Writes the loose pattern that finds a traced graph at any sizes, in the rule language."""
 
 import collections
+import ctypes
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,14 @@ class Pattern:
 
 def root_name(position: int) -> str:
     return f"r{position}"
+
+
+def _shows(example: Any, held: Any) -> bool:
+    """Some of PyTorch's ops pass a number on as an f32, as rms_norm does its epsilon."""
+    return held in (
+        example,
+        ctypes.c_float(example).value if isinstance(example, float) else example,
+    )
 
 
 class _Writer:
@@ -60,7 +69,7 @@ class _Writer:
 
     def _variable(self, held: Any) -> str:
         """Each place has a name of its own, since it may have the example's value by chance."""
-        positions = [i for i, example in self._variables.items() if example == as_given(held)]
+        positions = [i for i, example in self._variables.items() if _shows(example, as_given(held))]
         return self._name(positions) if positions else "_"
 
     def _argument(self, node: int, index: int, kind: str, held: Any) -> str:
@@ -73,7 +82,9 @@ class _Writer:
         if kind == "str" and held in self._variables.values():
             return self._variable(held)
         if kind == "ints":
-            is_layout = self._graph.declared_target(node) and index + 1 == len(self._graph.args(node))
+            is_layout = self._graph.declared_target(node) and index + 1 == len(
+                self._graph.args(node)
+            )
             items = [] if is_layout else [self._variable(item) for item in held]
             return f"[{', '.join(items)}]" if set(items) - {"_"} else "_"
         # Numbers and wide dtypes may come from the arguments' types. The rest hardly do.
@@ -83,7 +94,10 @@ class _Writer:
 
 
 def write_pattern(
-    graph: _core.Draft, tensors: Sequence[int], variables: Mapping[int, Any], schemas: frozenset[str]
+    graph: _core.Draft,
+    tensors: Sequence[int],
+    variables: Mapping[int, Any],
+    schemas: frozenset[str],
 ) -> Pattern:
     """`tensors` has the position of each input, and `variables` the examples of other arguments."""
     writer = _Writer(graph, tensors, variables)

@@ -1,7 +1,6 @@
 """The replacements of the process."""
 
 import functools
-import inspect
 import itertools
 import logging
 import re
@@ -11,19 +10,18 @@ from typing import Any, Literal
 
 import torch
 from torch._inductor import pattern_matcher as inductor
-from torch.utils import _pytree as pytree
 
 from graphopt import _core, _registry
 from graphopt._errors import InvalidError, UnsupportedError
+from graphopt.pattern_matcher._definition import bare, define, fwd_only
 from graphopt.pattern_matcher._fingerprint import fingerprint
 from graphopt.pattern_matcher._graph_rules import with_rules
 from graphopt.pattern_matcher._match import Match
 from graphopt.pattern_matcher._rewriting import Host, apply_rules
-from graphopt.pattern_matcher._rule import Definition, Rule, bind_examples
-from graphopt.pattern_matcher._tracing import INDUCTOR, Dialect
+from graphopt.pattern_matcher._rule import Rule
+from graphopt.pattern_matcher._tracing import INDUCTOR
 
 logger = logging.getLogger("graphopt")
-NUMERICS = ("exact", "rounding", "lossy")
 _lock = threading.RLock()
 # Those of the process, each with the fingerprint that it had when it was registered.
 _rules: dict[Rule, str | None] = {}
@@ -69,30 +67,6 @@ class PatternMatcherPass:
             self._handlers.clear()
 
 
-def fwd_only(fn: Callable[..., Any], args: Sequence[Any], **options: Any) -> torch.fx.GraphModule:
-    """The `trace_fn` of a rule for forward and backward graphs alike. Called, it traces `fn`."""
-    return inductor.fwd_only(fn, args, **options)
-
-
-def joint_fwd_bwd(fn: Callable[..., Any], args: Sequence[Any], **options: Any) -> torch.fx.GraphModule:
-    """The `trace_fn` of a rule for a function together with its backward pass."""
-    return inductor.joint_fwd_bwd(fn, args, **options)
-
-
-def _is_joint(trace_fn: Any) -> bool:
-    """A function of the user's own may only call one of the two, and respell the graph."""
-    if _bare(trace_fn) in (fwd_only, inductor.fwd_only, joint_fwd_bwd, inductor.joint_fwd_bwd):
-        return bool(_bare(trace_fn).__name__ == "joint_fwd_bwd")
-    with torch._subclasses.FakeTensorMode():
-        probe = torch.empty(2, requires_grad=True)
-        try:
-            inputs = trace_fn(lambda x: x.sin(), [probe]).graph.find_nodes(op="placeholder")
-        except Exception as error:
-            expected = "expected fwd_only, joint_fwd_bwd or a function that calls one"
-            raise UnsupportedError(f"trace_fn: {expected}, found {trace_fn!r}") from error
-    return len(inputs) > 1
-
-
 def _groups(pass_dicts: Any) -> list[dict[Rule, str | None]]:
     """Those that a rule joins."""
     passes = list(pass_dicts) if isinstance(pass_dicts, Sequence) else [pass_dicts]
@@ -112,66 +86,17 @@ def _warn_of_inductor_pass() -> None:
     )
 
 
-def _bare(function: Any) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
-
-
 def _default_name(search_fn: Callable[..., Any], others: Sequence[Rule]) -> str:
     """Rules made from one function share a name, and others of that name are numbered."""
 
     def code(function: Any) -> object:
-        return getattr(_bare(function), "__code__", type(_bare(function)))
+        return getattr(bare(function), "__code__", type(bare(function)))
 
-    word = getattr(_bare(search_fn), "__name__", type(_bare(search_fn)).__name__)
+    word = getattr(bare(search_fn), "__name__", type(bare(search_fn)).__name__)
     stem, own = "python." + re.sub(r"\W", "", word), code(search_fn)
     taken = {rule.name for rule in others if code(rule.definition.search_fn) is not own}
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken)
-
-
-def define(
-    search_fn: Callable[..., Any],
-    replace_fn: Callable[..., Any],
-    example_inputs: Sequence[Any],
-    trace_fn: Callable[..., Any] = fwd_only,
-    extra_check: Callable[[Match], object] | None = None,
-    scalar_workaround: Mapping[str, float] | None = None,
-    exclusive_arg_names: Sequence[str] = (),
-    get_decomp_fn: Callable[[], Mapping[Any, Any]] | None = None,
-    numerics: str = "rounding",
-    shared: bool = False,
-) -> Definition:
-    joint = _is_joint(trace_fn)
-    if not isinstance(example_inputs, list | tuple):
-        raise TypeError(f"example_inputs: expected a list, found {type(example_inputs).__name__}")
-    if extra_check is not None and not callable(extra_check):
-        raise TypeError(f"extra_check: expected a function, found {extra_check!r}")
-    if numerics not in NUMERICS:
-        raise InvalidError(f"numerics: expected one of exact, rounding, lossy, found {numerics!r}")
-    examples = bind_examples(search_fn, example_inputs, scalar_workaround or {}, joint)
-    for name in set(exclusive_arg_names) - examples.keys():
-        raise InvalidError(f"exclusive_arg_names: search_fn has no parameter '{name}'")
-    try:
-        inspect.signature(replace_fn).bind(*examples)
-    except TypeError as error:
-        raise InvalidError(f"replace_fn must take {list(examples)}: {error}") from None
-
-    tensors = [x for x in pytree.tree_leaves(example_inputs) if isinstance(x, torch.Tensor)]
-    return Definition(
-        search_fn,
-        replace_fn,
-        extra_check,
-        examples,
-        tensors[0].device if tensors else torch.device("cpu"),
-        joint,
-        tuple(scalar_workaround or ()),
-        tuple(exclusive_arg_names),
-        (Dialect(get_decomp_fn),) if get_decomp_fn else (),
-        numerics,
-        shared,
-    )
 
 
 def register_replacement(
@@ -193,7 +118,8 @@ def register_replacement(
 ) -> bool:
     """Replaces what `search_fn` computes by what `replace_fn` does.
 
-    It fires in the passes of `pass_dicts`, or without any wherever graphopt rewrites. The parameters before `numerics` are Inductor's; docs/python-rules.md has each. Gives False, and
+    It fires in the passes of `pass_dicts`, or without any wherever graphopt rewrites. The
+    parameters before `numerics` are Inductor's; docs/python-rules.md has each. Gives False, and
     changes nothing, if the rule is already registered.
     """
     groups = _groups(pass_dicts)

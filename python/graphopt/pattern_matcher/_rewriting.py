@@ -44,7 +44,9 @@ def edit(
         return Counts()
     if fakes is None:
         return Counts()
-    emitter = Emitter(graph, fakes, host.dialect.decompositions(), reshapes=host.dialect is INDUCTOR)
+    emitter = Emitter(
+        graph, fakes, host.dialect.decompositions(), reshapes=host.dialect is INDUCTOR
+    )
     opening = in_place.Opening(graph, emitter, opens)
     try:
         return work(emitter)
@@ -92,10 +94,8 @@ class _Round:
     def may_have_helped(self, rule: Rule, sieve: _sieve.Sieve) -> bool:
         return rule in self._unsettled or not sieve.kinds.isdisjoint(self._new_kinds)
 
-    def sweep(self, nodes: Sequence[Node], searches: Collection[Search]) -> None:
-        kinds = {"", *(kind for *_, sieve in searches for kind in sieve.kinds)}
-        kinds |= {"add"} if "product" in kinds else set()
-        mirror = Mirror([n for n in nodes if _sieve.kind_of(n) in kinds], self._emitter.fakes)
+    def sweep(self, census: _sieve.Census, searches: Collection[Search]) -> None:
+        mirror = Mirror(census.around([sieve for *_, sieve in searches]), self._emitter.fakes)
         reflections = [Reflection(mirror, "literal"), Reflection(mirror, "canonical")]
         found = [
             candidate
@@ -114,20 +114,28 @@ class _Round:
 
     def _try(self, rule: Rule, site: Site) -> bool:
         definition = rule.definition
-        key = rule, *site.roots, *(arg if isinstance(arg, Node) else repr(arg) for arg in site.arguments)
+        key = (
+            rule,
+            *site.roots,
+            *(arg if isinstance(arg, Node) else repr(arg) for arg in site.arguments),
+        )
         if key in self._asked or (not self._host.is_compiler and _drops_detach(rule, site)):
             return False
         self._asked.add(key)
         for position, label in rule.labels.items():
             arg = site.arguments[position]
             if label in definition.exclusive and isinstance(arg, Node) and len(arg.users) > 1:
-                return _miss(rule, site, f"{label} is in exclusive_arg_names, and has several users")
+                return _miss(
+                    rule, site, f"{label} is in exclusive_arg_names, and has several users"
+                )
         match = Match(rule.arguments(site.arguments), site.nodes, site.roots)
         if definition.extra_check is not None and not definition.extra_check(match):
             return _miss(rule, site, "extra_check is false")
         made_by = _made_by(site.nodes) | {rule.name}
         try:
-            new = rule.replacement(site.leaves, (*definition.dialects, self._host.dialect)[0], site.searched)
+            new = rule.replacement(
+                site.leaves, (*definition.dialects, self._host.dialect)[0], site.searched
+            )
         except Exception as error:
             return not site.skips_copy and self._refuse(rule, f"replace_fn fails: {error}")
         if site.skips_copy and new.reads_layouts:
@@ -135,10 +143,14 @@ class _Round:
         splice = Splice(site, new, self._emitter)
         if not definition.shared and (wasted := splice.wasted()):
             self._unsettled.add(rule)
-            return _miss(rule, site, f"{wasted[-1].name} has another user, and the rule is not shared")
+            return _miss(
+                rule, site, f"{wasted[-1].name} has another user, and the rule is not shared"
+            )
         for traced in site.searched, new:
             if not self._emitter.fakes.assume_guards_of(traced.fakes, self._host.is_compiler):
-                return _miss(rule, site, f"it is traced only for sizes at which {traced.fakes.guarded()}")
+                return _miss(
+                    rule, site, f"it is traced only for sizes at which {traced.fakes.guarded()}"
+                )
         try:
             made = splice.apply()
         except (Error, RuntimeError) as error:
@@ -163,7 +175,9 @@ def _miss(rule: Rule, site: Site, reason: str) -> bool:
 
 def _drops_detach(rule: Rule, site: Site) -> bool:
     detach = torch.ops.aten.detach.default
-    own, found = (sum(n.target is detach for n in side) for side in (site.searched.nodes, site.nodes))
+    own, found = (
+        sum(n.target is detach for n in side) for side in (site.searched.nodes, site.nodes)
+    )
     return found > own and not rule.definition.joint
 
 
@@ -175,16 +189,16 @@ def _rounds(graph: Graph, rules: Sequence[Rule], host: Host, emitter: Emitter) -
     while last is None or last.fired:
         this, before, searches = _Round(emitter, host, warned), set(seen), _searches(graph, rules)
         for nodes in stretches(graph) if searches else ():
-            edges, kinds = _sieve.edges_of(nodes), set(map(_sieve.kind_of, nodes))
-            seen |= edges
+            census = _sieve.Census(nodes)
+            seen.update(census.edges)
             possible = [
                 (rule, dialect, sieve)
                 for rule, dialect, sieve in searches
-                if sieve.kinds <= kinds and sieve.edges <= edges
+                if census.may_have(sieve)
                 if last is None or last.may_have_helped(rule, sieve) or not sieve.edges <= before
             ]
             if possible:
-                this.sweep(nodes, possible)
+                this.sweep(census, possible)
         fired, last = fired + this.fired, this
     return fired
 

@@ -6,7 +6,7 @@ trace is made once, and only when it is needed.
 """
 
 import dataclasses
-import inspect
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -17,12 +17,19 @@ from torch.utils import _pytree as pytree
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
 from graphopt._fx import declared, memory
-from graphopt._fx.fakes import Fakes, symbols_in
-from graphopt._torch.arrays import dtype_name
-from graphopt.pattern_matcher._match import Match
+from graphopt._fx.fakes import Fakes, static_mode, symbols_in
+from graphopt.pattern_matcher._definition import Definition
 from graphopt.pattern_matcher._pattern import Pattern, write_pattern
 from graphopt.pattern_matcher._sieve import Sieve, sieve_of
-from graphopt.pattern_matcher._tracing import INDUCTOR, Dialect, Form, Size, TensorType, Trace, trace
+from graphopt.pattern_matcher._tracing import (
+    INDUCTOR,
+    Dialect,
+    Form,
+    Size,
+    TensorType,
+    Trace,
+    trace,
+)
 
 Leaves = tuple[Any, ...]
 Side = Literal["search_fn", "replace_fn"]
@@ -33,51 +40,6 @@ _NARROW = ("float16", "bfloat16")
 _MAX_SMALL_CASES = 81
 
 
-@dataclasses.dataclass(frozen=True)
-class Definition:
-    """What register_replacement was given."""
-
-    search_fn: Callable[..., Any]
-    replace_fn: Callable[..., Any]
-    extra_check: Callable[[Match], object] | None
-    # By parameter, with a TensorType for each tensor.
-    examples: Mapping[str, Any]
-    device: torch.device
-    joint: bool
-    scalars: tuple[str, ...]
-    exclusive: tuple[str, ...]
-    dialects: tuple[Dialect, ...]
-    numerics: str
-    shared: bool
-
-
-def bind_examples(
-    search_fn: Callable[..., Any], inputs: Sequence[Any], scalars: Mapping[str, float], joint: bool
-) -> dict[str, Any]:
-    params = inspect.signature(search_fn).parameters.values()
-    # Those that functools.partial has set are keyword-only.
-    names = [p.name for p in params if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    optional = {p.name for p in params if p.default is not p.empty} - scalars.keys()
-    while len({*names} - scalars.keys()) > len(inputs) and names[-1] in optional:
-        names.pop()
-    for name in scalars.keys() - set(names):
-        raise InvalidError(f"scalar_workaround: search_fn has no parameter '{name}'")
-    # An example may be given for a number too.
-    wanted = names if len(inputs) == len(names) else [n for n in names if n not in scalars]
-    if len(inputs) < len(wanted):
-        raise InvalidError(f"example_inputs: expected {wanted}, found {len(inputs)} inputs")
-    if any(p.kind == p.VAR_POSITIONAL for p in params):
-        raise UnsupportedError("search_fn must name each parameter, and cannot take *args")
-    given = dict(zip(wanted, inputs, strict=False)) | dict(scalars)
-
-    def type_of(tensor: torch.Tensor) -> TensorType:
-        strides = None if tensor.is_contiguous() else tuple(map(int, tensor.stride()))
-        shape, needs_grad = tuple(map(int, tensor.shape)), joint and tensor.requires_grad
-        return TensorType(dtype_name(tensor.dtype), shape, strides, requires_grad=needs_grad)
-
-    return {name: pytree.tree_map_only(torch.Tensor, type_of, given[name]) for name in names}
-
-
 def _variations(leaves: Leaves, dtypes: Collection[str] | None) -> Iterator[Leaves]:
     """The example, and the float widths and ranks at which a trace most often has other nodes.
 
@@ -86,7 +48,9 @@ def _variations(leaves: Leaves, dtypes: Collection[str] | None) -> Iterator[Leav
     tensors = [leaf for leaf in leaves if isinstance(leaf, TensorType)]
     narrow = any(tensor.dtype in _NARROW for tensor in tensors)
     others = dict.fromkeys(_NARROW, "float32") if narrow else {"float32": "bfloat16"}
-    wanted = dtypes is None or any(d in dtypes for d in (("float32", "float64") if narrow else _NARROW))
+    wanted = dtypes is None or any(
+        d in dtypes for d in (("float32", "float64") if narrow else _NARROW)
+    )
     first = tensors[0].shape
     shapes = first, first[-2:] if len(first) > 2 else (3, *first)
 
@@ -103,8 +67,10 @@ def _variations(leaves: Leaves, dtypes: Collection[str] | None) -> Iterator[Leav
         yield tuple(changed(leaf, shape, widths) for leaf in leaves)
 
 
-def _text(traced: Trace) -> list[str]:
-    return [str(node.format_node()) for node in traced.nodes]
+def _is_symbolic(leaf: Any) -> bool:
+    if isinstance(leaf, TensorType):
+        return any(map(_core.is_symbolic, (*leaf.shape, *(leaf.strides or ()), leaf.offset)))
+    return isinstance(leaf, Size)
 
 
 class Rule:
@@ -121,65 +87,65 @@ class Rule:
         self._patterns: dict[object, Pattern | None] = {}
         self._sieves: dict[Dialect, Sieve | None] = {}
         self.picks: list[int] = []  # the results of a trace that are the roots
-        self.variables: dict[int, Any] = {}  # the examples of the numbers and strings that may vary
+        self._scalars = {
+            i: x for i, x in enumerate(self.example) if self.labels[i] in definition.scalars
+        }
         if not any(isinstance(leaf, TensorType) for leaf in self.example):
             raise InvalidError(f"{name}: example_inputs must hold a tensor")
 
     def validate(self, registry: _core.Registry) -> None:
-        """Raises if the rule could not fire on its own example, or join `registry`."""
-        side: Side = "search_fn"
+        """Raises if the pattern could not be found in its own example, or join `registry`."""
         try:
-            searched = self._on_example(side)
-            side = "replace_fn"
-            try:
-                new = self._on_example(side)
-            except RuntimeError:  # It may be for other types, which extra_check lets through.
-                new = None
-            self._pick(searched, new)
-            if new is not None:
-                new.keep(self.picks)
-                _check_types(new, searched)
-            side = "search_fn"
-            self._find_variables(new)
-            pattern = self._pattern(self.example, self.dialect, "literal")
+            self._pick(self._on_example("search_fn"))
+            pattern = self._pattern(self.example, self.dialect, "literal", self._scalars)
             for schema in pattern.schemas:
                 registry = _core.with_op(registry, schema)
-            _core.with_traced_rule(registry, self.name, "exact", pattern.text, bool, list)
+            _core.with_traced_rule(
+                registry, self.name, "exact", pattern.text, bool, lambda _: ([], "")
+            )
         except Error as error:
-            raise type(error)(f"{self.name}: {side}: {error}") from error
+            raise type(error)(f"{self.name}: search_fn: {error}") from error
 
-    def _on_example(self, side: Side) -> Trace:
-        return self.traced(side, self.example, self.dialect, self.definition.device)
+    def _on_example(self, side: Side, leaves: Leaves = ()) -> Trace:
+        return self.traced(side, leaves or self.example, self.dialect, self.definition.device)
 
-    def _pick(self, searched: Trace, new: Trace | None) -> None:
-        """The roots are the new tensors that it returns, and the arguments that both sides write."""
+    def _pick(self, searched: Trace) -> None:
+        """The roots are the new tensors that it returns, and the arguments that both write."""
         returned = len(searched.results) - len(searched.inputs)
-        if new is not None and len(new.results) != len(searched.results):
-            found = len(new.results) - len(new.inputs)
-            raise InvalidError(f"it gives {found} tensors in place of {returned}")
+        writes = any(searched.results[returned:])
+        new = self._on_example("replace_fn").results[-len(searched.inputs) :] if writes else []
         for i, node in enumerate(searched.results):
-            is_new = node is not None and node.op != "placeholder" and node not in searched.results[:i]
-            if is_new and (i < returned or new is None or new.results[i] is not None):
+            is_new = (
+                node is not None and node.op != "placeholder" and node not in searched.results[:i]
+            )
+            if is_new and (i < returned or new[i - returned] is not None):
                 self.picks.append(i)
         if not self.picks:
-            raise UnsupportedError("search_fn gives nothing but its arguments")
+            raise UnsupportedError("it gives nothing but its arguments")
+        self._traces = {key: held for key, held in self._traces.items() if held[0] is searched}
         searched.keep(self.picks)
 
-    def _find_variables(self, new: Trace | None) -> None:
-        """A plain number or string is a variable if the replacement is made with it."""
-        for position, leaf in enumerate(self.example):
-            if self.labels[position] in self.definition.scalars:
-                self.variables[position] = leaf
-            elif type(leaf) in (int, float, str) and new is not None:
-                other = [*self.example]
-                other[position] = leaf + ("_" if isinstance(leaf, str) else abs(leaf) + 1)
+    @functools.cached_property
+    def variables(self) -> dict[int, Any]:
+        """The examples of the numbers and strings that the replacement is made with."""
+
+        def matters(position: int, leaf: Any) -> bool:
+            other = [*self.example]
+            other[position] = leaf + ("_" if isinstance(leaf, str) else abs(leaf) + 1)
+            texts = []
+            for leaves in self.example, (*other,):
                 try:
-                    device = self.definition.device
-                    if _text(self.traced("replace_fn", (*other,), self.dialect, device)) == _text(new):
-                        continue
-                except Exception:  # Then it looks at the value.
-                    pass
-                self.variables[position] = leaf
+                    texts.append(
+                        [n.format_node() for n in self._on_example("replace_fn", leaves).nodes]
+                    )
+                except Exception as error:  # It may look at the value, or be for other types.
+                    texts.append([repr(error)])
+            return texts[0] != texts[1]
+
+        plain = {i: x for i, x in enumerate(self.example) if type(x) in (int, float, str)}
+        return self._scalars | {
+            i: x for i, x in plain.items() if i not in self._scalars and matters(i, x)
+        }
 
     def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         """By parameter."""
@@ -195,7 +161,7 @@ class Rule:
     def sieve(self, dialect: Dialect) -> Sieve | None:
         if dialect not in self._sieves:
             searched = self.searched(dialect)
-            self._sieves[dialect] = searched and sieve_of(searched.nodes)
+            self._sieves[dialect] = sieve_of(searched.nodes) if searched else None
         return self._sieves[dialect]
 
     def patterns(
@@ -206,27 +172,30 @@ class Rule:
             key = repr(leaves), dialect, form
             if key not in self._patterns:
                 try:
-                    self._patterns[key] = self._pattern(leaves, dialect, form)
+                    self._patterns[key] = self._pattern(leaves, dialect, form, self.variables)
                 except Exception:  # The function need not take the types that we made up.
                     self._patterns[key] = None
             found.append(self._patterns[key])
         return [pattern for pattern in dict.fromkeys(found) if pattern]
 
-    def _pattern(self, leaves: Leaves, dialect: Dialect, form: Form) -> Pattern:
+    def _pattern(
+        self, leaves: Leaves, dialect: Dialect, form: Form, variables: Mapping[int, Any]
+    ) -> Pattern:
         searched = self.traced("search_fn", leaves, dialect, self.definition.device)
         if searched.unknown:
             raise UnsupportedError(searched.unknown[0])
         tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, TensorType)]
         tensors += range(len(leaves), len(leaves) + len(searched.inputs) - len(tensors))
-        pattern = write_pattern(searched.draft(form), tensors, self.variables, searched.schemas)
-        needed = {*tensors, *(i for i in self.variables if self.labels[i] in self.definition.scalars)}
-        for position in sorted(needed - dict(pattern.names).keys()):
+        pattern = write_pattern(searched.draft(form), tensors, variables, searched.schemas)
+        for position in sorted({*tensors, *self._scalars} - dict(pattern.names).keys()):
             label = self.labels.get(position, "a tangent")
             raise UnsupportedError(f"no op takes '{label}', so no match could bind it")
         return pattern
 
-    def bindings(self, pattern: Pattern, bound: Callable[[str], Bound]) -> Iterator[tuple[Bound, ...]]:
-        """Each way to read the arguments off a match. What it does not bind has the kind "fixed"."""
+    def bindings(
+        self, pattern: Pattern, bound: Callable[[str], Bound]
+    ) -> Iterator[tuple[Bound, ...]]:
+        """Each way to read the arguments off a match. What is not bound has the kind "fixed"."""
         choices = {position: [("fixed", leaf)] for position, leaf in enumerate(self.example)}
         for position, names in pattern.names:
             leaf = self.example[position] if position < len(self.example) else None
@@ -237,7 +206,7 @@ class Rule:
             # By text, since 1 and 1.0 are equal.
             held = ((kind, declared.as_given(x)) for kind, x in map(bound, names) if kind in kinds)
             found = {repr(one): one for one in held}
-            is_plain = position in self.variables and self.labels[position] not in self.definition.scalars
+            is_plain = position in self.variables and position not in self._scalars
             choices[position] = [*found.values(), *(choices[position] if is_plain else ())]
         return itertools.product(*(choices[position] for position in sorted(choices)))
 
@@ -248,7 +217,11 @@ class Rule:
             if kind != "value":
                 return Size(held) if kind == "int" and _core.is_symbolic(held) else held
             needs_grad = position < len(self.example) and self.example[position].requires_grad
-            return dataclasses.replace(types[position], requires_grad=True) if needs_grad else types[position]
+            return (
+                dataclasses.replace(types[position], requires_grad=True)
+                if needs_grad
+                else types[position]
+            )
 
         return tuple(leaf(position, *bound) for position, bound in enumerate(binding))
 
@@ -276,10 +249,13 @@ class Rule:
             def call(args: list[Any]) -> Any:
                 return function(*self.arguments(args).values())
 
+            mode = None if any(map(_is_symbolic, leaves)) else static_mode()
             # They hold the symbols in the key.
-            fakes = Fakes(device, least=2, fixed=dict(fixed or {}))
+            fakes = Fakes(device, mode, least=2, fixed=dict(fixed or {}))
             try:
-                traced = trace(call, leaves, dialect, fakes, len(self.example) * self.definition.joint)
+                traced = trace(
+                    call, leaves, dialect, fakes, len(self.example) * self.definition.joint
+                )
                 traced.keep(self.picks)
                 self._traces[key] = traced, fakes
             except Exception as error:
@@ -332,6 +308,9 @@ class Rule:
 
 
 def _check_types(new: Trace, old: Trace) -> None:
+    if len(new.results) != len(old.results):
+        counts = [len(side.results) - len(side.inputs) for side in (new, old)]
+        raise InvalidError(f"it gives {counts[0]} tensors in place of {counts[1]}")
     if new.output_types() != old.output_types():
         found, wanted = (
             ", ".join(map(draft.type_text, draft.outputs()))

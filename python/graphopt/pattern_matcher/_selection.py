@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from graphopt import _core
-from graphopt.pattern_matcher._registration import NUMERICS, registered
+from graphopt.pattern_matcher._definition import NUMERICS
+from graphopt.pattern_matcher._registration import registered
 from graphopt.pattern_matcher._rule import Rule
 
 

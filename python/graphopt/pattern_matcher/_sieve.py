@@ -4,9 +4,10 @@ It must never stop a match. So ops that canonicalizing turns into one another, o
 would give, are of one kind, and those that it may remove or merge are seen through.
 """
 
+import collections
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,29 +65,83 @@ def is_composite(target: Any) -> bool:
     )
 
 
-def edges_of(nodes: Iterable[Node], kinds: dict[Node, str] | None = None) -> set[Edge]:
-    """From the kind that gives a tensor to the kind that reads it."""
-    origins: dict[Node, str] = {}
-    edges = set()
+def _links(nodes: Iterable[Node], kinds: Mapping[Node, str]) -> Iterator[tuple[Node, Node]]:
+    """From the node that gives a tensor to one that reads it, past all that are seen through."""
+    origins: dict[Node, Node] = {}
     for node in nodes:
-        if kind := kinds[node] if kinds else kind_of(node):
-            edges.update((origins.get(operand, ""), kind) for operand in node._input_nodes)
-            origins[node] = kind
-        elif node.args and isinstance(node.args[0], Node) and not memory.reads_only_shape(node.target):
-            origins[node] = origins.get(node.args[0], "")
-    return edges
+        if kinds[node]:
+            yield from ((origins[x], node) for x in node._input_nodes if x in origins)
+            origins[node] = node
+        elif (operand := _passed_on(node)) in origins:
+            origins[node] = origins[operand]
+
+
+def _passed_on(node: Node) -> Any:
+    first = node.args[0] if node.args else None
+    return first if isinstance(first, Node) and not memory.reads_only_shape(node.target) else None
 
 
 class Sieve(NamedTuple):
     kinds: frozenset[str]
     edges: frozenset[Edge]
+    loose: frozenset[str]  # the kinds of the nodes that are on none of the edges
 
 
 def sieve_of(nodes: list[Node]) -> Sieve:
     kinds = {node: kind_of(node) for node in nodes}
     # A bias is a part of its product at some ranks and strides, and a node of its own at others.
     for node, kind in kinds.items():
-        if kind == "add" and any(kinds.get(memory.owner_of(x)) == "product" for x in node.all_input_nodes):
+        if kind == "add" and any(
+            kinds.get(memory.owner_of(x)) == "product" for x in node.all_input_nodes
+        ):
             kinds[node] = "product"
-    edges = {(a, b) for a, b in edges_of(nodes, kinds) if a not in ("", "product") and b != "product" and (a, b) != ("bound", "bound")}
-    return Sieve(frozenset(kinds.values()) - {""}, frozenset(edges))
+    links = [
+        (a, b)
+        for a, b in _links(nodes, kinds)
+        if "product" not in (kinds[a], kinds[b]) and not kinds[a] == kinds[b] == "bound"
+    ]
+    edges, linked = (
+        {(kinds[a], kinds[b]) for a, b in links},
+        {node for link in links for node in link},
+    )
+    # A bound may be several nodes in another spelling, not all of which have its edges.
+    loose = {kind for node, kind in kinds.items() if kind == "bound" or node not in linked} - {""}
+    return Sieve(frozenset(kinds.values()) - {""}, frozenset(edges), frozenset(loose))
+
+
+class Census:
+    """Of a stretch of a graph."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._kinds = kinds = {node: kind_of(node) for node in nodes}
+        self.kinds = set(kinds.values())
+        self.edges: dict[Edge, list[Node]] = collections.defaultdict(list)
+        for link in _links(nodes, kinds):
+            self.edges[kinds[link[0]], kinds[link[1]]] += link
+
+    def may_have(self, sieve: Sieve) -> bool:
+        return sieve.kinds <= self.kinds and sieve.edges <= self.edges.keys()
+
+    def around(self, sieves: Collection[Sieve]) -> list[Node]:
+        """The nodes that a match of one of them may have, in their order."""
+        kinds = self._kinds
+        loose = {kind for sieve in sieves for kind in sieve.loose}
+        loose |= {"add"} if "product" in loose else set()
+        if not all(sieve.kinds for sieve in sieves):
+            loose.add("")
+        kept = {
+            node
+            for edge in {e for sieve in sieves for e in sieve.edges}
+            for node in self.edges[edge]
+        }
+        kept.update(node for node, kind in kinds.items() if kind in loose)
+        pending = list(kept)
+        while pending:
+            node = pending.pop()
+            near = [x for x in node._input_nodes if x not in kept and kinds.get(x) == ""]
+            pending += near
+            kept.update(near)
+        for node, kind in kinds.items():
+            if not kind and _passed_on(node) in kept:
+                kept.add(node)
+        return [node for node in kinds if node in kept]

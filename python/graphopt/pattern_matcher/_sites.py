@@ -43,7 +43,12 @@ class Reflection:
     def heads(self, value: int) -> list[Node]:
         """Those that compute it, as against copying another."""
         held = {*self.holders.get(value, ())}
-        return sorted(n for n in held if n in self.mirror.nodes and not (n.args and isinstance(n.args[0], Node) and n.args[0] in held))
+        return sorted(
+            n
+            for n in held
+            if n in self.mirror.nodes
+            and not (n.args and isinstance(n.args[0], Node) and n.args[0] in held)
+        )
 
     @functools.cached_property
     def dtypes(self) -> set[str]:
@@ -120,7 +125,9 @@ class Candidate:
             for operand in () if memory.reads_only_shape(node.target) else node._input_nodes:
                 if operand in ends:
                     reached.add(operand)
-                elif operand not in inner and isinstance(operand.meta.get("val"), torch.Tensor | list | tuple):
+                elif operand not in inner and isinstance(
+                    operand.meta.get("val"), torch.Tensor | list | tuple
+                ):
                     if operand in bases:
                         continue
                     if operand not in known and MADE_BY in operand.meta:

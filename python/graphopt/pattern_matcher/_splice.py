@@ -43,7 +43,11 @@ def hoist(nodes: Sequence[Node], place: Node) -> None:
 
 def _key(node: Node, fakes: Fakes, stands_for: Any) -> str:
     def one(operand: Node) -> Any:
-        return fakes.size(operand.meta["val"]) if is_size(operand) else ("node", id(stands_for(operand)))
+        return (
+            fakes.size(operand.meta["val"])
+            if is_size(operand)
+            else ("node", id(stands_for(operand)))
+        )
 
     target = aten.reshape.default if node.target in _VIEWS else node.target
     return repr((target, torch.fx.map_arg((node.args, sorted(node.kwargs.items())), one)))
@@ -53,7 +57,8 @@ def _real_users(node: Node) -> list[Node]:
     return [
         user
         for user in node.users
-        if not memory.reads_only_shape(user.target) and (user.users or user.target is not operator.getitem)
+        if not memory.reads_only_shape(user.target)
+        and (user.users or user.target is not operator.getitem)
     ]
 
 
@@ -76,7 +81,9 @@ class Splice:
         self._kept = {self._has[node] for node in needed if node in self._has}
         self._dying: set[Node] = set()
         for node in reversed(site.nodes):
-            if node not in self._kept and (node in self._changed or self._dying.issuperset(_real_users(node))):
+            if node not in self._kept and (
+                node in self._changed or self._dying.issuperset(_real_users(node))
+            ):
                 self._dying.add(node)
 
     def _find_equals(self) -> None:
@@ -160,10 +167,14 @@ class Splice:
             raise
         layouts = Layouts(emitter, set(emitter.made[start:]))
         for root, result in self._changed.items():
-            layouts.hand_over(root, self._has[result], [u for u in users[root] if root in u._input_nodes])
+            layouts.hand_over(
+                root, self._has[result], [u for u in users[root] if root in u._input_nodes]
+            )
         made = emitter.made[start:]
         erase_dead([*self._site.nodes, *layouts.touched, *made], {*self._site.nodes, *made})
-        return [node for node in (*made, *self._kept.intersection(self._site.nodes)) if not node._erased]
+        return [
+            node for node in (*made, *self._kept.intersection(self._site.nodes)) if not node._erased
+        ]
 
     def _add(self, node: Node) -> Node:
         def own(operand: Node) -> Any:

@@ -291,7 +291,7 @@ def _by_tracer(call: _Call, dialect: Dialect) -> tuple[Graph, set[Any]]:
 
 
 def _by_make_fx(call: _Call, dialect: Dialect, tangents: Sequence[torch.Tensor]) -> Graph:
-    """It is slower, but it keeps composite ops whole, or else takes the writes out of a function."""
+    """It is slower, but it keeps composite ops whole, or else makes a function pure."""
 
     def run(function: Callable[..., Any], tensors: list[torch.Tensor]) -> GraphModule:
         table = dialect.decompositions()
