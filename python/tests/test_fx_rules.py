@@ -101,6 +101,13 @@ def test_a_returned_amax_is_taken_by_rows():
     assert targets(module).count(aten.abs.default) == 1 and group.apply(module) == 0
 
 
+def test_a_result_may_be_only_a_cast():
+    group = group_of(
+        lambda x: (x.half(), x.sum()), lambda x: (x.double().half(), x.sum(0).sum()), MATRIX
+    )
+    assert apply(group, lambda x: ((y := x.exp()).half(), y.sum()), torch.randn(6, 8))[1] == 1
+
+
 def test_an_argument_that_comes_after_a_result_is_moved_up():
     def model(x, y):
         early = x.sin().exp()

@@ -141,7 +141,9 @@ class Census:
             near = [x for x in node._input_nodes if x not in kept and kinds.get(x) == ""]
             pending += near
             kept.update(near)
+        # A result may be a view or a cast of an argument.
+        operands = {operand for node in kept for operand in node._input_nodes}
         for node, kind in kinds.items():
-            if not kind and _passed_on(node) in kept:
+            if not kind and ((operand := _passed_on(node)) in kept or operand in operands):
                 kept.add(node)
         return [node for node in kinds if node in kept]
