@@ -12,9 +12,11 @@ struct NearMisses {
   std::vector<Explanation::Site> sites;  // nearest first
 };
 
-// For each rule that `options` let Optimize() run, users' first: the places in the optimized graph
-// where it did not fire although its root matched, and for a built-in rule another node too.
-std::vector<NearMisses> FindNearMisses(Graph graph, const Registry& registry,
-                                       const OptimizeOptions& options);
+// For each rule that `options` let Optimize() run, users' first: the places in the graph, as the
+// rule's phase left it, where it did not fire although its root matched, and for a built-in rule
+// another node too.
+absl::StatusOr<std::vector<NearMisses>> FindNearMisses(const Graph& original,
+                                                       const Registry& registry,
+                                                       const OptimizeOptions& options);
 
 }  // namespace graphopt

@@ -26,6 +26,9 @@ struct Pattern {
     kList,    // one child for each item, of which one may be kRest
     kRest,    // the child matches a run of a list's items
     kViews,   // the child matches behind any number of view ops
+    // The first child matches each item of a list of tensors, or at a root each sibling. Pairs
+    // follow: a name that is new for each item, and a pattern for the list of all that it binds.
+    kEach,
   };
   // Whether a call's node may have users outside the match.
   enum class Sharing : uint8_t { kAsTheRuleSays, kShared, kSingle };
@@ -187,7 +190,18 @@ struct RegistryContents {
         functions.contains(name) || definitions.contains(name) || patterns.contains(name);
     return hidden ? OpId{} : ops->Find(name);
   }
+
+  // The first rule that lowers the op, or null.
+  const Rule* LoweringOf(OpId op) const;
 };
+
+// Whether `slot` is new for each item of a kEach pattern.
+inline bool IsNameOfItem(const Pattern& each, int slot) {
+  for (size_t i = 1; i < each.children.size(); i += 2) {
+    if (each.children[i].slot == slot) return true;
+  }
+  return false;
+}
 
 // Calls `visit` on each kCall pattern that can be the top of `pattern`.
 template <typename F>
@@ -196,6 +210,8 @@ void ForEachTopCall(const Pattern& pattern, const F& visit) {
     visit(pattern);
   } else if (pattern.kind == Pattern::Kind::kAll || pattern.kind == Pattern::Kind::kEither) {
     for (const Pattern& child : pattern.children) ForEachTopCall(child, visit);
+  } else if (pattern.kind == Pattern::Kind::kEach) {
+    ForEachTopCall(pattern.children[0], visit);
   }
 }
 

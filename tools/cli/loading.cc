@@ -57,8 +57,7 @@ absl::StatusOr<Rewritten> Load(const Flags& flags) {
     GO_ASSIGN_OR_RETURN(inputs, LoadTensors(flags.inputs));
   }
   std::filesystem::path weights_file;
-  GO_ASSIGN_OR_RETURN(Graph graph,
-                      LoadGraph(flags.input, OpTable::Builtin(), inputs, weights_file));
+  GO_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags.input, registry.ops(), inputs, weights_file));
   GO_RETURN_IF_ERROR(CheckWeightsSpared(flags, weights_file));
   Rewritten result{registry, std::move(graph)};
   result.load_seconds = stopwatch.Lap();

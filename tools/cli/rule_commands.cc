@@ -82,9 +82,9 @@ absl::Status ExplainCommand(const Flags& flags) {
                                : Cat(" fired ", fired, " times"));
   constexpr size_t kMostFired = 20;
   PrintSites(explanation.fired, std::max(kMostFired, flags.misses));
-  if (!explanation.misses.empty()) Say("nearest misses, in the rewritten graph:");
+  if (!explanation.misses.empty()) Say("nearest misses, in the graph as its phase left it:");
   if (explanation.misses.empty() && fired == 0)
-    Say("no node of the rewritten graph has the op of a root of its pattern");
+    Say("its phase left no node with the op of a root of its pattern");
   PrintSites(explanation.misses, flags.misses);
   return absl::OkStatus();
 }

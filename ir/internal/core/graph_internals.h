@@ -13,6 +13,12 @@ struct GraphInternals {
   static auto& LineageOf(Graph& graph) { return graph.lineage_; }
   static const auto& LineageOf(const Graph& graph) { return graph.lineage_; }
   static auto& OpsOf(Graph& graph) { return graph.ops_; }
+  // Each distinct one, once.
+  static auto& TypesOf(Graph& graph) { return graph.types_.items; }
+  static auto& ConstantsOf(Graph& graph) { return graph.constants_.items; }
+  static void RemoveWriteBack(Graph& graph, int input) {
+    graph.UnlinkUse({graph.write_backs_.extract(input).mapped().index});
+  }
   // The op with the id `first + i` becomes `ids[i]`.
   static void RenumberOps(Graph& graph, uint32_t first, const std::vector<OpId>& ids) {
     for (Graph::Node& node : graph.nodes_) {

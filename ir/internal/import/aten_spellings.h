@@ -26,6 +26,14 @@ struct RecordedTensor {
   TensorType type() const { return {dtype, general_layout().shape}; }
 };
 
+// A storage as an unknown op leaves it.
+struct RecordedVersion {
+  size_t operand = 0;   // of the op's node
+  uint32_t tensor = 0;  // that the storage began as
+  uint32_t storage = 0;
+  std::string key;  // of its label, if the call names it
+};
+
 // A value in `arg` is an index into the importer's recorded tensors.
 struct NamedArg {
   std::string name;
@@ -69,6 +77,12 @@ struct Spelling {
   // Whether results that are vectors are cut to their recorded lengths.
   bool crops_vectors = false;
 };
+
+// Whether the target is torch.empty or one of its kin. The graph has zeros for their results.
+inline bool GivesEmptyTensor(std::string_view target) {
+  return target.starts_with("torch.ops.aten.empty") ||
+         target.starts_with("torch.ops.aten.new_empty");
+}
 
 // For a name that we derive from a recorded one, so a built-in op comes before a user's.
 OpId FindRecordedOp(const OpTable& ops, std::string_view name);

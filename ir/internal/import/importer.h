@@ -94,6 +94,7 @@ class Importer {
   // What the calls so far have written: storages, and a norm's running statistics with their keys.
   const std::vector<Purifier::TensorId>& written() const { return written_; }
   const std::vector<std::pair<ValueId, std::string>>& updated() const { return updated_; }
+  const std::map<NodeId, std::vector<RecordedVersion>>& versions() const { return versions_; }
 
   // PyTorch's, which no file records. A call whose result shows it sets it for those that follow.
   DType default_dtype = DType::kF32;
@@ -230,6 +231,9 @@ class Importer {
   std::map<Purifier::TensorId, std::set<Symbol>> fragile_;
   std::vector<Purifier::TensorId> written_;
   std::vector<std::pair<ValueId, std::string>> updated_;
+  std::map<NodeId, std::vector<RecordedVersion>> versions_;
+  std::map<std::string, int> version_counts_;
+  std::set<ValueId> blanks_;  // the values of the graph that stand for torch.empty
   int64_t position_ = 0;
   std::vector<Branch> branches_;
   std::vector<Autocast> autocasts_;

@@ -53,6 +53,9 @@ class Purifier {
   std::vector<ImpureTensor> tensors_;
 };
 
+// Whether the node can be among a tensor's Recipes().
+bool IsViewRecipe(const Graph& graph, NodeId node);
+
 // Adds to `graph` the node that computes `value` in `from`, with other arguments.
 absl::StatusOr<ValueId> AddLike(Graph& graph, const Graph& from, ValueId value, Args args);
 

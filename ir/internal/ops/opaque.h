@@ -5,6 +5,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "graphopt/ir/graph.h"
@@ -26,6 +27,10 @@ struct OpaqueCall {
   //   has memory of its own, even if it is the same value.
   // - "views", if present, is the text of a graph of views over the first operands, and "%N" is its
   //   output N. `sizes` ends with its symbols, so that it can be specialized with the node.
+  // - "empty" lists the operands that are as torch.empty left them. Release 0.1.0 does not write
+  // it,
+  //   nor the strides of the views' outputs, nor "offset".
+  // - "offset", if present, lists each N whose tensor does not begin its storage.
   std::string call = {};
   Ints sizes = {};
   // As recorded: those of each operand, then of each of the op's own results.
@@ -36,6 +41,15 @@ struct OpaqueCall {
 // Missing strides are row-major.
 absl::StatusOr<NodeId> AddOpaque(Graph& graph, const OpaqueCall& call);
 OpaqueCall ReadOpaque(const Graph& graph, NodeId node);
+
+// The call by which the importer keeps a write in place: it copies "%1" into "%0".
+inline constexpr std::string_view kCopyInPlace =
+    R"({"inputs":[{"name":"self","arg":{"as_tensor":{"name":"%0"}},"kind":1},)"
+    R"({"name":"src","arg":{"as_tensor":{"name":"%1"}},"kind":1}],)"
+    R"("outputs":[{"as_tensor":{"name":"=0"}}]})";
+inline bool IsCopyInPlace(const OpaqueCall& call) {
+  return call.target == "aten.copy_.default" && call.call.find(kCopyInPlace) != std::string::npos;
+}
 
 // The result types of a graphopt.opaque node: `declared`, if that fits the call.
 absl::StatusOr<ResultTypes> CheckOpaque(const Call& call, const ResultTypes* declared);

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/formats/recognition.h"
 #include "ir/internal/support/file.h"
 #include "ir/internal/support/out_of_memory.h"
 #include "ir/src/formats/native/stored_lineage.h"
@@ -112,6 +113,7 @@ absl::StatusOr<Graph> LoadGraph(const std::filesystem::path& path,
   GO_ASSIGN_OR_RETURN(Graph graph, ReadGraphFile(path, {std::move(ops), inputs}));
   GO_ASSIGN_OR_RETURN(weights_file, At(AttachWeights(graph, path), path.string()));
   GO_RETURN_IF_ERROR(At(RestoreLineage(graph), path.string()));
+  GO_RETURN_IF_ERROR(At(RecognizeDeclaredCalls(graph).status(), path.string()));
   return graph;
 } catch (const std::bad_alloc&) {
   return OutOfMemory();

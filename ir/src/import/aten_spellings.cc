@@ -5,6 +5,7 @@
 #include <map>
 #include <ranges>
 
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/support/status.h"
 
 namespace graphopt {
@@ -70,13 +71,16 @@ std::optional<Spelling> FindOutOfPlace(const OpTable& ops, std::string_view name
 
 OpId FindRecordedOp(const OpTable& ops, std::string_view name) {
   const OpId builtin = OpTable::Builtin()->Find(name);
-  return builtin ? builtin : ops.Find(name);
+  const OpId op = builtin ? builtin : ops.Find(name);
+  // The call of a declared op is imported as an unknown one, and recognized afterwards.
+  return op && DeclarationOf(ops[op]) != nullptr ? OpId{} : op;
 }
 
 std::optional<Spelling> FindSpelling(const OpTable& ops, std::string_view target) {
   constexpr std::string_view kAten = "torch.ops.aten.";
   constexpr std::string_view kDefault = ".default";
-  if (const OpId own = ops.Find(target); own && OpOf(own) == Op::kCustom)
+  if (const OpId own = ops.Find(target);
+      own && OpOf(own) == Op::kCustom && DeclarationOf(ops[own]) == nullptr)
     return Spelling{.op = own};
   if (!target.starts_with(kAten)) return FindOutOfPlace(ops, target);
   target.remove_prefix(kAten.size());

@@ -58,6 +58,7 @@ absl::StatusOr<std::string> Importer::TryCall(const RecordedCall& call) {
     if (absl::IsUnimplemented(node.status())) return Cat(node.status().message());
     GO_RETURN_IF_ERROR(node.status());
     GO_RETURN_IF_ERROR(ImportCall(call, *spelling, *tensors, *node));
+    if (op == Op::kFull && GivesEmptyTensor(call.target)) blanks_.insert(graph_.result(*node));
   }
   SetSources(last, call.source);
   return "";

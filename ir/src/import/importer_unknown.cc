@@ -4,17 +4,13 @@
 #include <utility>
 
 #include "graphopt/ir/io.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/import/importer.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/src/formats/pt2/writer/json_text.h"
 
 namespace graphopt {
 namespace {
-
-constexpr std::string_view kCopyInPlace =
-    R"({"inputs":[{"name":"self","arg":{"as_tensor":{"name":"%0"}},"kind":1},)"
-    R"({"name":"src","arg":{"as_tensor":{"name":"%1"}},"kind":1}],)"
-    R"("outputs":[{"as_tensor":{"name":"=0"}}]})";
 
 // How the tensors that a call names come from the operands of its node: the "views" of opaque.h.
 class OperandViews {
@@ -29,7 +25,7 @@ class OperandViews {
     return views_.AddInput(Cat("operand_", operands_.size() - 1), graph_.type(value));
   }
 
-  absl::Status AddView(size_t operand, const std::vector<ValueId>& recipes) {
+  absl::Status AddView(size_t operand, const std::vector<ValueId>& recipes, Ints strides) {
     ValueId view = views_.inputs()[operand].value;
     for (const ValueId recipe : recipes) {
       Args args = graph_.args(graph_.producer(recipe));
@@ -40,7 +36,7 @@ class OperandViews {
       }
       GO_ASSIGN_OR_RETURN(view, AddLike(views_, graph_, recipe, std::move(args)));
     }
-    views_.AddOutput({view});
+    views_.AddOutput({view, std::move(strides)});
     return absl::OkStatus();
   }
 
@@ -96,9 +92,14 @@ absl::StatusOr<OpaqueCall> Importer::OpaqueCallFor(const UnknownCall& call, cons
     GO_ASSIGN_OR_RETURN(const ValueId value, Read(roots_.at(storage)));
     GO_RETURN_IF_ERROR(views.AddOperand(value).status());
   }
-  for (const ValueId tensor : call.operands) {
+  std::vector<std::string> offset;
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    const ValueId tensor = call.operands[i];
+    const StridedView& layout = recorded(tensor).general_layout();
+    if (layout.offset != 0) offset.push_back(Cat(i));
     GO_RETURN_IF_ERROR(views.AddView(std::ranges::find(named, StorageOf(tensor)) - named.begin(),
-                                     purifier_.Recipes(tensors_[tensor.index].id)));
+                                     purifier_.Recipes(tensors_[tensor.index].id),
+                                     recorded(tensor).layout.IsDense() ? Ints{} : layout.strides));
   }
   constexpr std::string_view kPrefix = "torch.ops.";
   OpaqueCall opaque{.target = std::string(
@@ -114,8 +115,10 @@ absl::StatusOr<OpaqueCall> Importer::OpaqueCallFor(const UnknownCall& call, cons
   }
 
   std::vector<std::string> same;
+  std::vector<std::string> empty;
   for (size_t i = 0; i < operands.size(); ++i) {
     if (may_be_.contains(operands[i])) same.push_back(Cat(i));
+    if (blanks_.contains(opaque.operands[i])) empty.push_back(Cat(i));
     opaque.strides.push_back(operands[i] ? recorded(roots_.at(operands[i])).general_layout().strides
                                          : Ints{});
   }
@@ -123,7 +126,9 @@ absl::StatusOr<OpaqueCall> Importer::OpaqueCallFor(const UnknownCall& call, cons
     opaque.strides.push_back(recorded(tensor).general_layout().strides);
     opaque.results.push_back(recorded(tensor).type());
   }
-  pt2::Members members = {{"node", call.text}, {"same", pt2::List(same)}};
+  pt2::Members members = {
+      {"node", call.text}, {"same", pt2::List(same)}, {"empty", pt2::List(empty)}};
+  if (!offset.empty()) members.emplace_back("offset", pt2::List(offset));
   views.Describe(members, opaque.sizes);
   opaque.call = pt2::Object(members);
   return opaque;
@@ -145,7 +150,18 @@ absl::Status Importer::ImportUnknown(const UnknownCall& call) {
 
   const auto own = static_cast<int>(call.results.size());
   for (int i = 0; i < std::ssize(operands); ++i) {
-    if (operands[i]) GO_RETURN_IF_ERROR(Store(operands[i], graph_.result(node, own + i)));
+    if (!operands[i]) continue;
+    const ValueId version = graph_.result(node, own + i);
+    GO_RETURN_IF_ERROR(Store(operands[i], version));
+    const ValueId root = roots_.at(operands[i]);
+    std::string key;
+    if (Lineage* lineage = EditLineage(graph_); lineage != nullptr && i < std::ssize(named)) {
+      key = Cat(KeyOf(root), "=", opaque.target);
+      Append(key, "#", version_counts_[key]++);
+      lineage->Add(key, {version});
+    }
+    versions_[node].push_back(
+        {static_cast<size_t>(i), root.index, operands[i].index, std::move(key)});
   }
   std::set<Purifier::TensorId> memory = MemoryOf(named);
   for (const Purifier::TensorId storage : named) may_be_.try_emplace(storage, std::set{storage});

@@ -18,6 +18,13 @@ bool ChangesNothing(const Graph& graph, ValueId recipe) {
 
 }  // namespace
 
+bool IsViewRecipe(const Graph& graph, NodeId node) {
+  if (IsView(OpOf(graph, node)) || OpOf(graph, node) == Op::kBitcast) return true;
+  return graph.op(node) == OpTable::Builtin()->Find("index") && graph.num_operands(node) == 2 &&
+         graph.type(graph.operand(node, 1)) == TensorType{DType::kI64, {}} &&
+         !graph.arg(node, 2).is_none();
+}
+
 absl::StatusOr<ValueId> AddLike(Graph& graph, const Graph& from, ValueId value, Args args) {
   const NodeId node = from.producer(value);
   ResultTypes types;

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "ir/internal/core/graph_internals.h"
+#include "ir/internal/core/limits.h"
+#include "ir/internal/core/lineage.h"
+#include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 
@@ -52,8 +55,55 @@ absl::StatusOr<ResultTypes> Declaration::Check(const Call& call, const ResultTyp
   return given;
 }
 
+std::string Declaration::WhyNotCallable() const {
+  if (std::ranges::count(results, Result::kOther) > 0)
+    return "expected results that are new tensors or lists of them, and no aliases";
+  if (std::ranges::count(results, Result::kTensors) > 1) return "it gives several lists";
+  return results.empty() && written.empty() ? "it neither gives nor writes a tensor" : "";
+}
+
+bool Declaration::Gives(size_t count) const {
+  const size_t singles = std::ranges::count(results, Result::kTensor);
+  return singles == results.size() ? count == singles : count >= singles;
+}
+
 const Declaration* DeclarationOf(const Graph& graph, NodeId node) {
   return OpOf(graph, node) == Op::kCustom ? DeclarationOf(graph.op_def(node)) : nullptr;
+}
+
+bool NamesCollective(std::string_view target) {
+  return (target.starts_with("_c10d_functional") || target.starts_with("c10d") ||
+          target.starts_with("_dtensor.") || target.starts_with("symm_mem.")) &&
+         target.find(".wait_tensor") == std::string_view::npos;
+}
+
+bool IsCollective(const Graph& graph, NodeId node) {
+  if (OpOf(graph, node) == Op::kOpaque) return NamesCollective(TargetOf(graph, node));
+  const Declaration* declaration = DeclarationOf(graph, node);
+  return declaration != nullptr && declaration->collective;
+}
+
+bool IsEmptyBuffer(const Graph& graph, NodeId node) {
+  const Declaration* declaration = DeclarationOf(graph, node);
+  return declaration != nullptr && declaration->schema == kEmptySchema;
+}
+
+std::vector<const Declaration*> DeclarationsIn(const Graph& graph, bool to_store) {
+  std::vector<const Declaration*> all;
+  if (graph.ops().size() == kNumBuiltinOps) return all;
+  std::vector<bool> called(graph.ops().size());
+  for (NodeId node = graph.first(); node; node = graph.next(node))
+    called[graph.op(node).index] = true;
+  const Lineage* lineage = to_store ? LineageOf(graph) : nullptr;
+  const std::string_view program = lineage != nullptr ? lineage->program.view() : "";
+  for (OpId op{kNumBuiltinOps}; op.index < called.size(); ++op.index) {
+    const Declaration* declaration = DeclarationOf(graph.ops()[op]);
+    if (declaration != nullptr &&
+        (called[op.index] ||
+         program.find(Cat("\"torch.ops.", declaration->target, '"')) != std::string_view::npos))
+      all.push_back(declaration);
+  }
+  return all;
 }
 
 absl::StatusOr<OpId> Declare(std::shared_ptr<const OpTable>& ops, const OpSpec& spec) {
@@ -73,6 +123,16 @@ absl::StatusOr<OpId> Declare(std::shared_ptr<const OpTable>& ops, const OpSpec& 
 
 absl::StatusOr<OpId> Declare(Graph& graph, const OpSpec& spec) {
   return Declare(GraphInternals::OpsOf(graph), spec);
+}
+
+absl::Status DeclareStored(Graph& graph, std::string_view schema, bool collective) {
+  // Each declaration copies the table.
+  constexpr int64_t kMostOps = 4096;
+  if (graph.ops().size() >= kNumBuiltinOps + kMostOps)
+    return AboveLimit("the graph", kMostOps, "declared ops");
+  GO_ASSIGN_OR_RETURN(OpSpec spec, SpecOfSchema(schema));
+  spec.infer.target<Declaration>()->collective |= collective;
+  return Declare(graph, spec).status();
 }
 
 absl::Status AdoptOps(Graph& graph, const std::shared_ptr<const OpTable>& ops) {

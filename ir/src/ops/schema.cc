@@ -30,6 +30,7 @@ constexpr auto kKinds = std::to_array<std::pair<std::string_view, std::string_vi
 struct SchemaType {
   std::string text;  // without alias annotations and lengths
   bool written = false;
+  bool annotated = false;
 };
 
 // Takes tokens up to one of `ends` that is outside brackets. Gives whether one of them was '!'.
@@ -59,6 +60,7 @@ absl::StatusOr<SchemaType> ParseType(Lexer& lexer) {
       GO_ASSIGN_OR_RETURN(const bool writes, SkipTo(lexer, list ? "]" : ")"));
       lexer.Next();
       type.written = type.written || writes;
+      type.annotated = type.annotated || !list;
       if (list) type.text += "[]";
     } else {
       return type;
@@ -72,21 +74,50 @@ bool IsSignature(const std::string& text) {
   return ParseSignature(def).ok();
 }
 
+// Null for a type that a signature lacks.
+const std::string_view* KindOfType(const SchemaType& type) {
+  const std::string_view stem(type.text.data(),
+                              type.text.size() - (type.text.ends_with('?') ? 1 : 0));
+  const auto* kind = std::ranges::find(kKinds, stem, [](const auto& pair) { return pair.first; });
+  return kind == kKinds.end() ? nullptr : &kind->second;
+}
+
 // As a signature spells it. A default that it cannot hold, such as an enum's name, is left out.
 absl::StatusOr<std::string> ParseParam(Lexer& lexer, const SchemaType& type) {
   GO_ASSIGN_OR_RETURN(const Token name, lexer.ExpectName("a parameter's name"));
   const bool optional = type.text.ends_with('?');
-  const std::string_view stem(type.text.data(), type.text.size() - (optional ? 1 : 0));
-  const auto* kind = std::ranges::find(kKinds, stem, [](const auto& pair) { return pair.first; });
-  const bool known = kind != kKinds.end();
+  const std::string_view* kind = KindOfType(type);
+  const bool known = kind != nullptr;
   std::string param =
-      Cat(known ? kind->second : "str", optional || !known ? "? " : " ", SpellName(name.text));
+      Cat(known ? *kind : "str", optional || !known ? "? " : " ", SpellName(name.text));
   if (!lexer.Accept("=")) return param;
   const Token first = lexer.peek();
   GO_RETURN_IF_ERROR(SkipTo(lexer, ",)").status());
   if (!known) return param + "=None";
   const std::string with_default = Cat(param, "=", lexer.TextSince(first));
   return IsSignature(Cat("op(", with_default, ")")) ? with_default : param;
+}
+
+absl::Status ParseResults(Lexer& lexer, std::vector<Declaration::Result>& results) {
+  const auto parse_one = [&]() -> absl::Status {
+    using enum Declaration::Result;
+    if (lexer.Accept("...")) {
+      results.push_back(kOther);
+      return absl::OkStatus();
+    }
+    // A result may be a tuple itself.
+    const bool tuple = lexer.Sees("(");
+    GO_ASSIGN_OR_RETURN(const SchemaType type, tuple ? SchemaType() : ParseType(lexer));
+    if (tuple) GO_RETURN_IF_ERROR(SkipTo(lexer, ",)").status());
+    if (lexer.peek().is_name()) lexer.Next();
+    const bool is_new = !type.written && !type.annotated;
+    results.push_back(is_new && type.text == "Tensor"     ? kTensor
+                      : is_new && type.text == "Tensor[]" ? kTensors
+                                                          : kOther);
+    return absl::OkStatus();
+  };
+  GO_RETURN_IF_ERROR(lexer.Accept("(") ? lexer.List(")", parse_one) : parse_one());
+  return lexer.peek().kind == Token::Kind::kEnd ? absl::OkStatus() : lexer.Expected("nothing more");
 }
 
 absl::StatusOr<ResultTypes> EmptyType(const Call& call) {
@@ -110,12 +141,16 @@ absl::StatusOr<OpSpec> SpecOfSchema(std::string_view schema) {
     if (lexer.Accept("*")) return absl::OkStatus();
     GO_ASSIGN_OR_RETURN(const SchemaType type, ParseType(lexer));
     if (type.written) declaration.written.push_back(static_cast<int>(params.size()));
+    if (KindOfType(type) == nullptr)
+      declaration.verbatim.push_back(static_cast<int>(params.size()));
     GO_ASSIGN_OR_RETURN(params.emplace_back(), ParseParam(lexer, type));
     return absl::OkStatus();
   }));
   if (!lexer.Accept("->") && !(lexer.Accept("-") && lexer.Accept(">")))
     return lexer.Expected("'->' and the results");
 
+  GO_RETURN_IF_ERROR(ParseResults(lexer, declaration.results));
+  declaration.collective = NamesCollective(declaration.target);
   // The schema may use the name itself.
   std::string strides = "strides";
   const auto is_taken = [&](const std::string& param) {

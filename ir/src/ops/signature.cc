@@ -90,14 +90,16 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
     }
   }
   const bool opaque = !def.pure && &def == &graph.ops()[IdOf(Op::kOpaque)];
-  const Declaration* schema = declared == nullptr ? nullptr : DeclarationOf(def);
+  const Declaration* schema = DeclarationOf(def);
   const bool symbolic = HasSymbolicSizes(graph) ? !SymbolicSizesIn(graph, args).empty()
                                                 : std::ranges::any_of(args, IsSymbolicArg);
-  GO_ASSIGN_OR_RETURN(ResultTypes types, opaque ? CheckOpaque(Call(graph, args), declared)
-                                         : schema != nullptr
-                                             ? schema->Check(Call(graph, args), *declared)
-                                         : symbolic ? InferSymbolic(graph, def, args, declared)
-                                                    : def.infer(Call(graph, args)));
+  const bool given = declared != nullptr && !declared->empty();
+  // A declared op's inference takes symbolic sizes as they are.
+  GO_ASSIGN_OR_RETURN(ResultTypes types,
+                      opaque                          ? CheckOpaque(Call(graph, args), declared)
+                      : schema != nullptr && given    ? schema->Check(Call(graph, args), *declared)
+                      : schema == nullptr && symbolic ? InferSymbolic(graph, def, args, declared)
+                                                      : def.infer(Call(graph, args)));
   for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
   return types;
 }

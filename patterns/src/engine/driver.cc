@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/internal/formats/recognition.h"
 #include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
@@ -46,6 +47,11 @@ class Driver final : private Rewriter::Listener {
 
   // Keeps canonicalizing rules from replacing the nodes that this rule makes, or has made.
   void Protect(const Rule& rule) { protected_.insert(rule.info.name); }
+
+  void Refuse(const std::string& name, const std::string& reason) {
+    Report::Refusals& refusals = report_.refusals[name];
+    if (refusals.count++ == 0) refusals.first_reason = reason;
+  }
 
   Report Finish() {
     rewriter_.folder().RemoveOrphans();
@@ -193,8 +199,7 @@ class Driver final : private Rewriter::Listener {
 
   void Refused(const Rule& rule, NodeId node, const absl::Status& why) override {
     if (!refused_.emplace(&rule, node).second) return;
-    Report::Refusals& refusals = report_.refusals[rule.info.name];
-    if (refusals.count++ == 0) refusals.first_reason = Cat(why.message());
+    Refuse(rule.info.name, Cat(why.message()));
   }
 
   void WillRewrite(const Rewrite& rewrite) override {
@@ -231,7 +236,10 @@ absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase f
                                  const OptimizeOptions& options) {
   GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
   GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
+  GO_ASSIGN_OR_RETURN(const Recognition recognition, RecognizeDeclaredCalls(graph));
   Driver driver(graph, options);
+  for (const auto& [target, reason] : recognition.refusals)
+    driver.Refuse(Cat("op ", target), reason);
   std::vector<const Rule*> traced;
   for (const auto& rule : RegistryContents::Of(registry).rules) {
     if (!rule->traced || last == Phase::kLower || !WhyDisabled(rule->info, options).empty())

@@ -1,7 +1,9 @@
-// Says why a rule did not fire, by running the same matcher again on the graph at its fixpoint.
+// Says why a rule did not fire, by running the same matcher again on the graph as the rule's
+// phase left it. Later phases take apart what it nearly matched.
 #include "patterns/internal/explain.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "ir/internal/formats/formats.h"
@@ -61,24 +63,50 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::s
   return sites;
 }
 
+// The first phase in which it runs.
+Phase OwnPhase(const Rule& rule) {
+  return rule.traced ? Phase::kCanonicalize : std::ranges::min(rule.info.phases);
+}
+
+// The graph at the fixpoint of a phase before lowering.
+absl::StatusOr<Graph> GraphAfter(Phase phase, Graph graph, const Registry& registry,
+                                 OptimizeOptions options) {
+  options.max_rewrites = std::nullopt;
+  options.on_rewrite = nullptr;
+  GO_RETURN_IF_ERROR(RunPhases(graph, registry, Phase::kCanonicalize, phase, options).status());
+  return graph;
+}
+
+// The other roots have something to say only where the first is nowhere to be seen.
+std::vector<Explanation::Site> MissesAtAnyRoot(Graph& graph, const std::vector<const Rule*>& forms,
+                                               const OptimizeOptions& options) {
+  const std::vector<std::string> names = UniqueNames(graph);
+  std::vector<Explanation::Site> misses;
+  for (int root = 0; root < std::ssize(forms[0]->roots) && misses.empty(); ++root)
+    misses = FindMisses(graph, names, forms, root, options, 0);
+  return misses;
+}
+
 }  // namespace
 
-std::vector<NearMisses> FindNearMisses(Graph graph, const Registry& registry,
-                                       const OptimizeOptions& options) {
+absl::StatusOr<std::vector<NearMisses>> FindNearMisses(const Graph& original,
+                                                       const Registry& registry,
+                                                       const OptimizeOptions& options) {
   std::vector<NearMisses> all;
-  std::vector<std::string> names = UniqueNames(graph);
-  for (const bool built_in : {false, true}) {
+  std::vector<NearMisses> of_built_ins;
+  for (const Phase phase : {Phase::kCanonicalize, Phase::kRewrite, Phase::kDecompose}) {
+    GO_ASSIGN_OR_RETURN(Graph graph, GraphAfter(phase, original, registry, options));
+    std::vector<std::string> names = UniqueNames(graph);
     for (const auto& rule : RegistryContents::Of(registry).rules) {
-      if (rule->built_in != built_in || std::ranges::min(rule->info.phases) == Phase::kLower ||
-          !WhyDisabled(rule->info, options).empty())
-        continue;
+      if (OwnPhase(*rule) != phase || !WhyDisabled(rule->info, options).empty()) continue;
       // A user's rule is of interest wherever its root is.
-      const int least = built_in ? 2 * NearestMiss::kProgressOfNode : 0;
+      const int least = rule->built_in ? 2 * NearestMiss::kProgressOfNode : 0;
       NearMisses misses{&rule->info, FindMisses(graph, names, {rule.get()}, 0, options, least)};
-      if (!misses.sites.empty()) all.push_back(std::move(misses));
+      if (!misses.sites.empty()) (rule->built_in ? of_built_ins : all).push_back(std::move(misses));
       if (names.size() != graph.value_id_limit()) names = UniqueNames(graph);
     }
   }
+  std::ranges::move(of_built_ins, std::back_inserter(all));
   return all;
 }
 
@@ -88,7 +116,7 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
   if (found == RegistryContents::Of(registry).rules_by_name.end())
     return Invalid("there is no rule named '", rule, "'", SuggestRule(registry, rule));
   const Rule& wanted = *found->second;
-  const bool lowering = std::ranges::min(wanted.info.phases) == Phase::kLower;
+  const bool lowering = OwnPhase(wanted) == Phase::kLower;
 
   Explanation explanation;
   if (!lowering) explanation.disabled = WhyDisabled(wanted.info, options);
@@ -108,20 +136,15 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
             .status());
   }
   std::vector<const Rule*> forms = {&wanted};
-  if (wanted.traced) {
-    for (const auto& other : RegistryContents::Of(registry).rules) {
-      if (other->info.name == rule && other.get() != &wanted) forms.push_back(other.get());
-    }
-    // Later rules take apart what it nearly matched.
-    copy = graph;
-    GO_RETURN_IF_ERROR(
-        RunPhases(copy, registry, Phase::kCanonicalize, Phase::kCanonicalize, options).status());
+  for (const auto& other : RegistryContents::Of(registry).rules) {
+    if (other->info.name == rule && other.get() != &wanted) forms.push_back(other.get());
   }
-  const std::vector<std::string> names = UniqueNames(copy);
-  // The other roots have something to say only where the first is nowhere to be seen.
-  for (int root = 0; root < std::ssize(wanted.roots) && explanation.misses.empty(); ++root) {
-    explanation.misses = FindMisses(copy, names, forms, root, options, 0);
+  if (OwnPhase(wanted) < Phase::kDecompose) {
+    GO_ASSIGN_OR_RETURN(Graph then, GraphAfter(OwnPhase(wanted), graph, registry, options));
+    explanation.misses = MissesAtAnyRoot(then, forms, options);
   }
+  // The rule stays active, and only a later phase may make the op of its root.
+  if (explanation.misses.empty()) explanation.misses = MissesAtAnyRoot(copy, forms, options);
   return explanation;
 }
 

@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/pt2_convention.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 
@@ -53,7 +54,8 @@ std::optional<Folder::Cone> Folder::ConeOf(ValueId value) const {
   // NOLINTNEXTLINE(modernize-loop-convert): the list grows.
   for (size_t next = 0; next < cone.nodes.size(); ++next) {
     const NodeId node = cone.nodes[next];
-    if (!graph_.op_def(node).pure) return std::nullopt;
+    // A declared op may be random.
+    if (!graph_.op_def(node).pure || DeclarationOf(graph_, node) != nullptr) return std::nullopt;
     for (int i = 0; i < graph_.num_operands(node); ++i) {
       if (!reach(graph_.operand(node, i))) return std::nullopt;
     }

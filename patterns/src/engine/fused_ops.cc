@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "ir/internal/formats/recognition.h"
 #include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/declared.h"
 #include "ir/internal/support/status.h"
@@ -13,6 +14,7 @@ namespace graphopt {
 
 absl::StatusOr<Report> LowerFusedOps(Graph& graph, const Registry& registry) {
   GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
+  GO_RETURN_IF_ERROR(RecognizeDeclaredCalls(graph).status());
   std::vector<const Rule*> rules;
   for (const auto& rule : RegistryContents::Of(registry).rules) {
     bool fused = false;

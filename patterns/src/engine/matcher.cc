@@ -1,6 +1,7 @@
 #include "patterns/src/engine/matcher.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/ops/ops.h"
@@ -22,6 +23,7 @@ std::string Summary(const Pattern& pattern, const OpTable& ops) {
                  pattern.op       ? ops[pattern.op].short_name
                  : pattern.any_op ? "a pure op"
                                   : "a pointwise op");
+    case Kind::kEach:
     case Kind::kAll: return Summary(pattern.children[0], ops);
     case Kind::kEither:
       for (const Pattern& child : pattern.children) {
@@ -31,6 +33,17 @@ std::string Summary(const Pattern& pattern, const OpTable& ops) {
       return Join(parts, " or ");
     default: return "another value";
   }
+}
+
+// A default id, unless `list` is all the results of one node, in order.
+ValueId FirstOfAllResults(const Graph& graph, const Arg& list) {
+  if (list.kind() != Arg::Kind::kValues || list.values().empty()) return {};
+  const NodeId node = graph.producer(list.values()[0]);
+  if (!node || graph.num_results(node) != std::ssize(list.values())) return {};
+  for (int i = 0; i < graph.num_results(node); ++i) {
+    if (list.values()[i] != graph.result(node, i)) return {};
+  }
+  return list.values()[0];
 }
 
 bool IsViewResult(const Graph& graph, ValueId value) {
@@ -44,6 +57,8 @@ bool Matcher::Run(const Rule& rule, int root, NodeId node, absl::FunctionRef<boo
   accept_ = &accept;
   bindings_.assign(rule.names.size(), {});
   roots_.assign(rule.roots.size(), {});
+  if (std::exchange(has_siblings_, false)) siblings_.clear();
+  if (siblings_.size() < roots_.size()) siblings_.resize(roots_.size());
   Pop(0);
   steps_ = 0;
   dispatches_ = 0;
@@ -76,6 +91,7 @@ void Matcher::Pop(size_t size) {
 
 bool Matcher::Solve(const Goal* goal) {
   if (goal == nullptr) return SolveOtherRoots();
+  if (goal->then != nullptr) return (*goal->then)();
   ++steps_;
   const bool matched = Dispatch(*goal);
   --steps_;
@@ -110,6 +126,7 @@ bool Matcher::Dispatch(const Goal& goal) {
     case Kind::kList: return SolveList(goal);
     case Kind::kRest: return SolveWith(goal, pattern.children[0], goal.subject);
     case Kind::kViews: return SolveViews(goal);
+    case Kind::kEach: return SolveEach(goal);
   }
   return false;
 }
@@ -198,14 +215,23 @@ bool Matcher::SolveViews(const Goal& goal) {
 
 bool Matcher::SolveCall(const Goal& goal) {
   const Pattern& pattern = *goal.pattern;
-  const NodeId node = goal.subject.value ? graph_.producer(goal.subject.value) : NodeId{};
-  const bool fits = node &&
-                    (pattern.op ? graph_.op(node) == pattern.op
-                                : (pattern.any_op || graph_.op_def(node).pointwise) &&
-                                      graph_.op_def(node).pure) &&
-                    goal.subject.value.index - graph_.result(node).index ==
-                        static_cast<uint32_t>(std::max(pattern.result, 0));
-  if (!fits) return Fail([&] { return Mismatch(goal, Summary(pattern, graph_.ops())); });
+  const ValueId value = goal.subject.value   ? goal.subject.value
+                        : pattern.result < 0 ? FirstOfAllResults(graph_, *goal.subject.other)
+                                             : ValueId{};
+  const NodeId node = value ? graph_.producer(value) : NodeId{};
+  const bool fits =
+      node &&
+      (pattern.op
+           ? graph_.op(node) == pattern.op
+           : (pattern.any_op || graph_.op_def(node).pointwise) && graph_.op_def(node).pure) &&
+      value.index - graph_.result(node).index == static_cast<uint32_t>(std::max(pattern.result, 0));
+  if (!fits) {
+    return Fail([&] {
+      const bool list = !goal.subject.value && goal.subject.other->kind() == Arg::Kind::kValues;
+      return Mismatch(
+          goal, Cat(list ? "all the results, in order, of " : "", Summary(pattern, graph_.ops())));
+    });
+  }
 
   const size_t size = nodes_.size();
   Push(node, pattern);
@@ -239,15 +265,24 @@ bool Matcher::SolveArguments(const Goal& goal, NodeId node, bool swap) {
   return Solve(next);
 }
 
-bool Matcher::SolveRoot(int root, NodeId node) {
+// Whether the node has what that root picks, and no other root has taken it.
+bool Matcher::IsFree(int root, NodeId node) const {
   const int result = rule_->roots[root].result;
   if (std::max(result, 0) >= graph_.num_results(node)) return false;
   // Replacing a result that nobody uses would change nothing, for ever.
   if (result >= 0 && graph_.num_uses(graph_.result(node, result)) == 0) return false;
   for (size_t other = 0; other < roots_.size(); ++other) {
     const int picked = rule_->roots[other].result;
-    if (roots_[other] == node && (result < 0 || picked < 0 || picked == result)) return false;
+    if ((result < 0 || picked < 0 || picked == result) &&
+        std::ranges::count(NodesOfRoot(other), node) > 0)
+      return false;
   }
+  return true;
+}
+
+bool Matcher::SolveRoot(int root, NodeId node) {
+  if (!IsFree(root, node)) return false;
+  const int result = rule_->roots[root].result;
   roots_[root] = node;
   const Goal goal{
       &rule_->roots[root].pattern, {graph_.result(node, std::max(result, 0))}, nullptr, {}, 0};
@@ -322,16 +357,31 @@ void Matcher::Climb(const Pattern& pattern, int slot, ValueId value, std::vector
 }
 
 bool Matcher::Finish() {
+  // Only the items of a list, and siblings, can be so many that a scan is slow.
+  constexpr size_t kManyNodes = 64;
+  std::vector<NodeId> sorted;
+  if (nodes_.size() > kManyNodes) sorted = nodes_;
+  std::ranges::sort(sorted);
+  const auto is_matched = [&](NodeId node) {
+    return sorted.empty() ? std::ranges::count(nodes_, node) > 0
+                          : std::ranges::binary_search(sorted, node);
+  };
+  const auto is_sibling = [&](NodeId node) {
+    const auto earlier = [&](NodeId a, NodeId b) { return graph_.ComesBefore(a, b); };
+    return has_siblings_ && std::ranges::any_of(siblings_, [&](const auto& siblings) {
+             return std::ranges::binary_search(siblings, node, earlier);
+           });
+  };
   for (size_t i = 0; i < nodes_.size(); ++i) {
     const bool shared = sharing_[i] == Pattern::Sharing::kAsTheRuleSays
                             ? rule_->info.shared
                             : sharing_[i] == Pattern::Sharing::kShared;
-    if (shared || std::ranges::count(roots_, nodes_[i]) > 0) continue;
+    if (shared || std::ranges::count(roots_, nodes_[i]) > 0 || is_sibling(nodes_[i])) continue;
     for (int result = 0; result < graph_.num_results(nodes_[i]); ++result) {
       const ValueId value = graph_.result(nodes_[i], result);
       for (UseId use = graph_.first_use(value); use; use = graph_.next_use(use)) {
         const NodeId user = graph_.user(use);
-        if (std::ranges::count(nodes_, user) > 0) continue;
+        if (is_matched(user)) continue;
         failed_far_ = true;
         return Fail(
             [&] {

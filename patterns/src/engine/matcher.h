@@ -34,6 +34,10 @@ class Matcher {
   // These describe the match during `accept`.
   void CopyBindings(std::span<Arg> frame) const;
   std::span<const NodeId> roots() const { return roots_; }
+  // The nodes that the root of that number matched: its own, or all siblings, in the graph's order.
+  std::span<const NodeId> NodesOfRoot(size_t root) const {
+    return siblings_[root].empty() ? roots().subspan(root, 1) : siblings_[root];
+  }
   std::span<const NodeId> nodes() const { return nodes_; }
 
   // Whether the last Run() met a failure that an edit far from the node could undo.
@@ -67,6 +71,8 @@ class Matcher {
     // For messages: whose argument this is.
     NodeId owner;
     int position;
+    // If set, the goal is only that this gives true.
+    const absl::FunctionRef<bool()>* then = nullptr;
   };
 
   int progress() const {
@@ -82,9 +88,17 @@ class Matcher {
   bool SolveViews(const Goal& goal);
   bool SolveCall(const Goal& goal);
   bool SolveArguments(const Goal& goal, NodeId node, bool swap);
+  bool IsFree(int root, NodeId node) const;
   bool SolveRoot(int root, NodeId node);
   bool SolveOtherRoots();
   bool Finish();
+
+  // matcher_items.cc
+  struct Item;
+  bool SolveEach(const Goal& goal);
+  bool SolveOtherItems(const Goal& goal, ValueId first);
+  std::vector<ValueId> PossibleSiblings(int root);
+  bool SolveListsOfItems(const Goal& goal, const std::vector<Item>& items);
 
   void Push(NodeId node, const Pattern& pattern);
   void Pop(size_t size);
@@ -100,6 +114,8 @@ class Matcher {
   const absl::FunctionRef<bool()>* accept_ = nullptr;
   std::vector<Subject> bindings_;
   std::vector<NodeId> roots_;
+  std::vector<std::vector<NodeId>> siblings_;  // by root
+  bool has_siblings_ = false;
   std::vector<NodeId> nodes_;
   std::vector<Pattern::Sharing> sharing_;  // beside nodes_
   int steps_ = 0;

@@ -1,6 +1,7 @@
 #include "patterns/src/engine/rewriter.h"
 
 #include <algorithm>
+#include <iterator>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
+#include "patterns/src/engine/size_probes.h"
 
 namespace graphopt {
 namespace {
@@ -112,20 +114,15 @@ bool Rewriter::PassesChecks() {
   }
   if (!rule_->extra_check) return true;
   explanation_.clear();
-  // A callback would take a symbolic size for a number.
-  const auto is_symbolic = [&](NodeId node) {
-    return !SymbolicSizesIn(graph_, graph_.args(node)).empty();
-  };
-  if (HasSymbolicSizes(graph_) && std::ranges::any_of(matcher_.nodes(), is_symbolic))
-    return matcher_.Fail(
-        [] { return std::string("extra_check is not asked about symbolic sizes"); }, step + 1);
   evaluator_.asked_far = true;
-  return rule_->extra_check(*this) ||
-         matcher_.Fail(
-             [&] {
-               return Cat("extra_check is false", explanation_.empty() ? "" : ": ", explanation_);
-             },
-             step + 1);
+  const std::optional<std::string> sizes =
+      SizesWhereFalse(graph_, frame_, [&] { return rule_->extra_check(*this); });
+  return !sizes || matcher_.Fail(
+                       [&] {
+                         return Cat("extra_check is false", sizes->empty() ? "" : " at ", *sizes,
+                                    explanation_.empty() ? "" : ": ", explanation_);
+                       },
+                       step + 1);
 }
 
 std::string Rewriter::WhyNot(const Statement& check, const absl::Status& status) {
@@ -134,11 +131,17 @@ std::string Rewriter::WhyNot(const Statement& check, const absl::Status& status)
 }
 
 bool Rewriter::Replace() {
-  first_root_ = *std::ranges::min_element(
-      matcher_.roots(), [&](NodeId a, NodeId b) { return graph_.ComesBefore(a, b); });
+  roots_.clear();
+  for (size_t root = 0; root < rule_->roots.size(); ++root) {
+    for (const NodeId node : matcher_.NodesOfRoot(root)) {
+      if (roots_.empty() || graph_.ComesBefore(node, first_root_)) first_root_ = node;
+      roots_.emplace_back(node, rule_->roots[root].result);
+    }
+  }
   added_.clear();
   replacements_.clear();
   absl::Status status = Build();
+  if (status.ok()) status = KeepOrderOfCollectives();
   if (status.ok()) status = RestoreOrder();
   if (status.ok()) {
     Commit();
@@ -173,9 +176,7 @@ absl::Status Rewriter::Build() {
 // None keeps a result as it is, and may also stand for one that this node does not have.
 absl::Status Rewriter::PairWithRoots(const Args& values) {
   size_t next = 0;
-  for (size_t root = 0; root < rule_->roots.size(); ++root) {
-    const NodeId node = matcher_.roots()[root];
-    const int picked = rule_->roots[root].result;
+  for (const auto& [node, picked] : roots_) {
     for (int i = std::max(picked, 0); i < (picked < 0 ? graph_.num_results(node) : picked + 1);
          ++i) {
       if (next == values.size())
@@ -199,6 +200,38 @@ absl::Status Rewriter::PairWithRoots(const Args& values) {
     return Invalid("it gives ", values.size(), " values for ", next, " results");
   }
   return replacements_.empty() ? Invalid("it changes nothing") : absl::OkStatus();
+}
+
+// A new collective stands for those that were matched, so it must pass no other on its way from
+// their place. It moves up if it can.
+absl::Status Rewriter::KeepOrderOfCollectives() {
+  const auto is_collective = [&](NodeId node) { return IsCollective(graph_, node); };
+  if (std::ranges::none_of(added_, is_collective)) return absl::OkStatus();
+  std::vector<NodeId> places;
+  std::ranges::copy_if(matcher_.nodes(), std::back_inserter(places), is_collective);
+  if (places.empty()) return absl::OkStatus();
+  const auto earlier = [&](NodeId a, NodeId b) { return graph_.ComesBefore(a, b); };
+  const NodeId start = std::min(std::ranges::min(places, earlier), first_root_, earlier);
+  for (const NodeId node : added_) {
+    for (int i = 0; i < graph_.num_operands(node); ++i) {
+      const NodeId source = graph_.producer(graph_.operand(node, i));
+      if (source && std::ranges::count(added_, source) == 0) places.push_back(source);
+    }
+  }
+  const NodeId needed = std::ranges::max(places, earlier);
+  const NodeId end = graph_.next(std::max(needed, first_root_, earlier));
+  for (NodeId node = start; node != end; node = graph_.next(node)) {
+    if (!is_collective(node) || std::ranges::count(matcher_.nodes(), node) > 0 ||
+        std::ranges::count(added_, node) > 0)
+      continue;
+    if (!earlier(needed, node)) return Invalid("it would change the order of collectives");
+    for (const NodeId added : added_) {
+      dependence_.Forget(added);
+      graph_.MoveBefore(added, node);
+    }
+    break;
+  }
+  return absl::OkStatus();
 }
 
 // The new nodes stand before the first root. If they need a value that comes later, they move
@@ -235,6 +268,7 @@ absl::Status Rewriter::RestoreOrder() {
       const NodeId user = graph_.user(use);
       if (!user || graph_.ComesBefore(last, user) || !dependent.insert(user).second) continue;
       if (!graph_.op_def(user).pure) return Invalid("it would move an op that is not pure");
+      if (IsCollective(graph_, user)) return Invalid("it would move a collective");
       for (int i = 0; i < graph_.num_results(user); ++i) pending.push_back(graph_.result(user, i));
     }
   }
@@ -276,6 +310,11 @@ void Rewriter::Commit() {
   Change change = rule_->info.respells || only_lowers ? Change::kNone : Change::kImproved;
   if (const Lineage* lineage = LineageOf(graph_)) {
     for (const NodeId node : matcher_.nodes()) change = std::max(change, lineage->ChangeOf(node));
+    // Whoever fuses into a kernel must not get the old calls back in silence.
+    const auto is_declared = [&](NodeId node) { return DeclarationOf(graph_, node) != nullptr; };
+    if (std::ranges::any_of(added_, is_declared) ||
+        std::ranges::any_of(matcher_.nodes(), is_declared))
+      change = Change::kRequired;
   }
   for (const auto [from, to] : replacements_) ReplaceUses(from, to, change);
   for (const NodeId node : std::views::reverse(added_)) {
@@ -284,7 +323,7 @@ void Rewriter::Commit() {
     listener_.NodeChanged(node);
   }
   for (const NodeId node : std::views::reverse(added_)) EraseIfDead(node);
-  for (const NodeId node : matcher_.roots()) EraseIfDead(node);
+  for (const auto& [node, picked] : roots_) EraseIfDead(node);
 }
 
 void Rewriter::ReplaceUses(ValueId from, ValueId to, Change change) {

@@ -74,6 +74,7 @@ class Rewriter final : public FoldingMatch {
   bool Replace();
   absl::Status Build();
   absl::Status PairWithRoots(const Args& values);
+  absl::Status KeepOrderOfCollectives();
   absl::Status RestoreOrder();
   void Commit();
   void ReplaceUses(ValueId from, ValueId to, Change change);
@@ -91,7 +92,8 @@ class Rewriter final : public FoldingMatch {
   // Of the match in progress.
   const Rule* rule_ = nullptr;
   std::vector<Arg> storage_;
-  std::span<Arg> frame_;  // the start of storage_
+  std::span<Arg> frame_;                       // the start of storage_
+  std::vector<std::pair<NodeId, int>> roots_;  // with the result that each picks
   NodeId first_root_;
   std::vector<NodeId> added_;
   std::vector<Replacement> replacements_;

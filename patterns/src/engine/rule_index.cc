@@ -100,7 +100,9 @@ RuleIndex::Signatures RuleIndex::SignaturesOfCall(const Pattern& call, const Pat
   for (int swap = 0; swap < orders; ++swap) {
     Signatures all = {{}};
     for (int i = 0; i < std::ssize(call.children); ++i) {
-      if (IsFree(call.children[i])) continue;
+      // A path does not go into a list of tensors.
+      if (IsFree(call.children[i]) || ops_[call.op].params[i].kind == Param::Kind::kTensors)
+        continue;
       Path below = path;
       below.push_back(i < 2 ? i ^ swap : i);
       Require(all, SignaturesOf(call.children[i], below));

@@ -24,6 +24,13 @@ Result Argument(const Match& match, ValueId value, const Arg& name) {
   return index < 0 ? Arg() : match.graph().arg(node, index);
 }
 
+Result AllResults(const Match& match, ValueId value) {
+  GO_ASSIGN_OR_RETURN(const NodeId node, Producer(match, value));
+  std::vector<ValueId> results(match.graph().num_results(node));
+  for (int i = 0; i < std::ssize(results); ++i) results[i] = match.graph().result(node, i);
+  return Arg(std::move(results));
+}
+
 Result SpatialDims(const Match& match, ValueId value) {
   GO_ASSIGN_OR_RETURN(const NodeId node, Producer(match, value));
   const std::string& name = match.graph().op_def(node).name;
@@ -69,6 +76,7 @@ Result CommonType(const Match& match, ValueId value) {
 
 void AddProducerFunctions(RegistryContents& contents) {
   DefineFunction(contents, "argument", Argument, kTakesSymbols);
+  DefineFunction(contents, "results", AllResults, kTakesSymbols);
   DefineFunction(contents, "spatial_dims", SpatialDims);
   DefineFunction(contents, "permutation", Permutation, kTakesSymbols);
   DefineFunction(contents, "reduced_dims", ReducedDimList, kTakesSymbols);

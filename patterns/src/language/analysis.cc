@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "ir/internal/support/status.h"
 
@@ -65,10 +66,31 @@ const Pattern* FindUnreachable(const Pattern& pattern, const RegistryContents& c
   return first;
 }
 
+void CollectOps(const Expr& expr, const OpTable& ops, std::set<std::string>& names) {
+  if (expr.op) names.insert(ops[expr.op].short_name);
+  for (const Expr& child : expr.children) CollectOps(child, ops, names);
+  if (!expr.definition) return;
+  for (const Statement& let : expr.definition->lets) CollectOps(let.expr, ops, names);
+  CollectOps(expr.definition->result, ops, names);
+}
+
+// What a rule leaves: its own words, unless those need its lets to be understood.
+std::string Outcome(const Rule& rule, const OpTable& ops) {
+  std::set<std::string> names;
+  for (const Statement& let : rule.lets) CollectOps(let.expr, ops, names);
+  std::vector<std::string> texts;
+  for (const Expr& expr : rule.replacements) {
+    CollectOps(expr, ops, names);
+    texts.push_back(expr.kind == Expr::Kind::kLiteral ? ToString(expr.literal) : expr.text);
+  }
+  return rule.lets.empty() || names.empty() ? Join(texts) : Cat("calls of ", Join(names));
+}
+
 }  // namespace
 
 absl::Status AnalyzeRoot(Root& root, const OpTable& ops) {
-  if (!IsAlwaysACall(root.pattern))
+  const bool of_siblings = root.pattern.kind == Kind::kEach;
+  if (!IsAlwaysACall(of_siblings ? root.pattern.children[0] : root.pattern))
     return Invalid("a root must be a call of an op, in every alternative");
   std::optional<int> result;
   absl::Status status;
@@ -90,6 +112,7 @@ bool AlwaysBinds(const Pattern& pattern, int slot) {
   switch (pattern.kind) {
     case Kind::kName: return pattern.slot == slot;
     case Kind::kEither: return std::ranges::all_of(pattern.children, binds);
+    case Kind::kEach: return !IsNameOfItem(pattern, slot) && binds(pattern.children[0]);
     case Kind::kDType:
     case Kind::kShape:
     case Kind::kRest: return false;
@@ -108,7 +131,7 @@ absl::Status CheckReachable(const Rule& rule, const RegistryContents& contents) 
     const Rule& replacer = *FindReplacer(call->op, contents);
     return Invalid(rule.file_name, ":", call->line, ":", call->column, ": '",
                    (*contents.ops)[call->op].short_name, "' can never match, because ",
-                   replacer.info.name, " first turns it into ", replacer.replacements[0].text);
+                   replacer.info.name, " first turns it into ", Outcome(replacer, *contents.ops));
   }
   return absl::OkStatus();
 }

@@ -88,8 +88,12 @@ absl::StatusOr<Expr> RuleParser::ParseFor(const Token& name) {
 // Most expressions pass through here and through ParsePostfix() as they are. With one named result,
 // they are not moved on the way.
 absl::StatusOr<Expr> RuleParser::ParseExpr() {
+  const Token first = {.text = {}, .offset = lexer_.peek().offset};
   absl::StatusOr<Expr> expr = ParseOperators(0);
-  if (expr.ok() && lexer_.Accept("if")) expr = ParseConditional(*std::move(expr));
+  if (expr.ok() && lexer_.Accept("if")) {
+    expr = ParseConditional(*std::move(expr));
+    if (expr.ok()) expr->text = lexer_.TextSince(first).substr(0, kShownBytes);
+  }
   return expr;
 }
 

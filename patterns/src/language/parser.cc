@@ -91,8 +91,10 @@ absl::Status RuleParser::ParseFile(const ExtraCheck& extra_check) {
       GO_RETURN_IF_ERROR(ParseNamedPattern());
     } else if (lexer_.Accept("def")) {
       GO_RETURN_IF_ERROR(ParseDefinition());
+    } else if (lexer_.Sees("op")) {
+      GO_RETURN_IF_ERROR(ParseOp());
     } else {
-      return lexer_.Expected("'rule', 'phase', 'pattern' or 'def'");
+      return lexer_.Expected("'rule', 'phase', 'pattern', 'def' or 'op'");
     }
   }
   return absl::OkStatus();
@@ -152,15 +154,30 @@ absl::Status RuleParser::ParseDefinition() {
 
 absl::Status RuleParser::ParseRule(const ExtraCheck& extra_check) {
   const Token first = lexer_.Next();
+  GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a rule's name"));
   Rule rule;
-  rule.built_in = contents_.loading_built_ins;
-  rule.file_name = file_name_;
   rule.extra_check = extra_check;
-  GO_RETURN_IF_ERROR(ParseRuleHead(rule.info));
+  GO_RETURN_IF_ERROR(StartRule(rule, name));
+  GO_RETURN_IF_ERROR(ParseRuleHead(rule.info, name));
   GO_RETURN_IF_ERROR(ParseRoots(rule));
   GO_RETURN_IF_ERROR(ParseStatements(rule));
-  DeferArithmetic(rule);
   if (!lexer_.Accept("replace")) return lexer_.Expected("'where', 'let' or 'replace'");
+  return FinishRule(std::move(rule), first);
+}
+
+absl::Status RuleParser::StartRule(Rule& rule, const Token& name) {
+  if (const Rule* old = contents_.ForgetBuiltInRule(name.text))
+    return lexer_.Error(name, "a rule named '", name.text, "' is already defined at ",
+                        old->info.place);
+  rule.info.name = name.text;
+  rule.built_in = contents_.loading_built_ins;
+  rule.file_name = file_name_;
+  return absl::OkStatus();
+}
+
+// Parses from the replacement to the end, and adds the rule.
+absl::Status RuleParser::FinishRule(Rule rule, const Token& first) {
+  DeferArithmetic(rule);
   do {
     GO_ASSIGN_OR_RETURN(rule.replacements.emplace_back(), ParseExpr());
   } while (lexer_.Accept(","));
@@ -171,18 +188,14 @@ absl::Status RuleParser::ParseRule(const ExtraCheck& extra_check) {
   rule.names = names_;
   rule.info.place = lexer_.Place(first);
   rule.info.text = lexer_.TextSince(first);
+  GO_RETURN_IF_ERROR(CheckKinds(rule, *contents_.ops));
   GO_RETURN_IF_ERROR(CheckReachable(rule, contents_));
   contents_.rules.push_back(std::make_shared<const Rule>(std::move(rule)));
   contents_.rules_by_name[contents_.rules.back()->info.name] = contents_.rules.back();
   return absl::OkStatus();
 }
 
-absl::Status RuleParser::ParseRuleHead(RuleInfo& info) {
-  GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a rule's name"));
-  if (const Rule* old = contents_.ForgetBuiltInRule(name.text))
-    return lexer_.Error(name, "a rule named '", name.text, "' is already defined at ",
-                        old->info.place);
-  info.name = name.text;
+absl::Status RuleParser::ParseRuleHead(RuleInfo& info, const Token& name) {
   info.phases = phases_;
   GO_ASSIGN_OR_RETURN(info.numerics, ParseChoice(lexer_, Numerics::kLossy));
   if (info.numerics == Numerics::kLossy && std::ranges::count(phases_, Phase::kLower) > 0) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/support/lexer.h"
 #include "patterns/internal/rule.h"
@@ -28,7 +29,9 @@ class RuleParser {
   absl::Status ParseNamedPattern();
   absl::Status ParseDefinition();
   absl::Status ParseRule(const ExtraCheck& extra_check);
-  absl::Status ParseRuleHead(RuleInfo& info);
+  absl::Status StartRule(Rule& rule, const Token& name);
+  absl::Status FinishRule(Rule rule, const Token& first);
+  absl::Status ParseRuleHead(RuleInfo& info, const Token& name);
   absl::Status ParseRoots(Rule& rule);
   absl::Status ParseStatements(Rule& rule);
   absl::StatusOr<Statement> ParseLet();
@@ -77,12 +80,19 @@ class RuleParser {
     return AtToken(binder.template Finish<std::vector<T>>(missing), name);
   }
 
+  // op_parser.cc
+  absl::Status ParseOp();
+  absl::StatusOr<OpSpec> ParseSchema();
+  absl::StatusOr<std::vector<Expr>> ParseResultTypes(const Declaration& declaration);
+  absl::Status DeclareEmpty();
+
   // pattern_parser.cc
   absl::StatusOr<Pattern> ParsePattern();
   absl::StatusOr<Pattern> ParseConstrained();
   absl::StatusOr<Pattern> ParseAtom();
   absl::StatusOr<Pattern> ParseLeaf();
   absl::StatusOr<Pattern> ParseListPattern();
+  absl::Status ParseEach(Pattern& each, size_t names_before);
   absl::StatusOr<Pattern> ParseCallPattern();
   absl::StatusOr<Pattern> ParseOpPattern(const Token& name, OpId op);
   absl::StatusOr<Pattern> ParseNamedUse(const Token& name, const NamedPattern& named);

@@ -10,6 +10,17 @@ namespace {
 
 using Kind = Pattern::Kind;
 
+// Joins the parts of a name that a rule cannot spell.
+constexpr std::string_view kOfHiddenName = "'s ";
+
+// Says whether the pattern had the name.
+bool Rename(Pattern& pattern, int from, int to) {
+  bool found = pattern.kind == Kind::kName && pattern.slot == from;
+  if (found) pattern.slot = to;
+  for (Pattern& child : pattern.children) found = Rename(child, from, to) || found;
+  return found;
+}
+
 Pattern Wrap(Kind kind, Pattern child) {
   Pattern pattern{kind};
   pattern.children.push_back(std::move(child));
@@ -114,18 +125,21 @@ absl::StatusOr<Pattern> RuleParser::ParseLeaf() {
 
 absl::StatusOr<Pattern> RuleParser::ParseListPattern() {
   const Token first = lexer_.Next();
+  const size_t names_before = names_.size();
   Pattern list{Kind::kList};
   GO_RETURN_IF_ERROR(lexer_.List("]", [&]() -> absl::Status {
     if (lexer_.Accept("...")) {
       list.children.push_back(Wrap(Kind::kRest, {}));
     } else if (lexer_.Accept("*")) {
-      GO_ASSIGN_OR_RETURN(Pattern rest, ParseLeaf());
+      GO_ASSIGN_OR_RETURN(Pattern rest, ParsePattern());
       list.children.push_back(Wrap(Kind::kRest, std::move(rest)));
     } else {
       GO_ASSIGN_OR_RETURN(list.children.emplace_back(), ParsePattern());
+      if (list.children.size() == 1 && lexer_.Accept("for")) return ParseEach(list, names_before);
     }
     return absl::OkStatus();
   }));
+  if (list.kind == Kind::kEach) return list;
   if (std::ranges::count(list.children, Kind::kRest, &Pattern::kind) > 1) {
     return lexer_.Error(first, "a list can have only one '...' or '*name'");
   }
@@ -136,6 +150,29 @@ absl::StatusOr<Pattern> RuleParser::ParseListPattern() {
     ints.push_back(item.literal.integer());
   }
   return Pattern{.kind = Kind::kLiteral, .literal = std::move(ints)};
+}
+
+// The names after 'for' go on to mean lists, so the item gets others in their place.
+absl::Status RuleParser::ParseEach(Pattern& each, size_t names_before) {
+  each.kind = Kind::kEach;
+  for (size_t slot = names_before; slot < names_.size(); ++slot) {
+    if (names_[slot].find(kOfHiddenName) == std::string::npos) continue;
+    each.children.push_back({.kind = Kind::kName, .slot = static_cast<int>(slot)});
+    each.children.emplace_back();
+  }
+  if (lexer_.Accept("_")) return absl::OkStatus();
+  do {
+    GO_ASSIGN_OR_RETURN(const Token name, lexer_.ExpectName("a name"));
+    const int list = FindName(name.text);
+    const auto item = static_cast<int>(names_.size());
+    if (!Rename(each.children[0], list, item))
+      return lexer_.Error(name, "expected a name of the item's pattern, found '", name.text, "'");
+    GO_RETURN_IF_ERROR(Spend(2));
+    names_.push_back(Cat("an item", kOfHiddenName, name.text));
+    each.children.push_back({.kind = Kind::kName, .slot = item});
+    each.children.push_back({.kind = Kind::kName, .slot = list});
+  } while (lexer_.Accept(","));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
@@ -197,7 +234,7 @@ absl::StatusOr<Pattern> RuleParser::ParseNamedUse(const Token& name, const Named
   // The pattern's own names are new at each use, and hidden from the rule.
   for (size_t local = meanings.size(); local < named.names.size(); ++local) {
     meanings.push_back({.kind = Kind::kName, .slot = static_cast<int>(names_.size())});
-    names_.push_back(Cat(name.text, "'s ", named.names[local]));
+    names_.push_back(Cat(name.text, kOfHiddenName, named.names[local]));
   }
   return Instantiate(named.pattern, meanings, name);
 }

@@ -17,12 +17,14 @@ struct EmbeddedFile {
 
 absl::Status Parse(RegistryContents& contents, std::string_view text, std::string_view file_name,
                    const ExtraCheck& extra_check) {
+  auto ops = contents.ops;
   auto rules = contents.rules;
   auto functions = contents.functions;
   auto definitions = contents.definitions;
   auto patterns = contents.patterns;
   const absl::Status status = RuleParser(text, file_name, contents).ParseFile(extra_check);
   if (status.ok()) return status;
+  contents.ops = std::move(ops);
   contents.functions = std::move(functions);
   contents.definitions = std::move(definitions);
   contents.patterns = std::move(patterns);
@@ -40,6 +42,16 @@ absl::Status AddCallable(RegistryContents& contents, std::string name, FunctionD
 }
 
 }  // namespace
+
+const Rule* RegistryContents::LoweringOf(OpId op) const {
+  for (const auto& rule : rules) {
+    bool is_root = false;
+    ForEachTopCall(rule->roots[0].pattern,
+                   [&](const Pattern& call) { is_root = is_root || call.op == op; });
+    if (is_root && rule->InPhase(Phase::kLower)) return rule.get();
+  }
+  return nullptr;
+}
 
 std::string ToString(Numerics numerics) {
   return std::array{"exact", "rounding", "lossy"}[static_cast<size_t>(numerics)];

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/signature.h"
 #include "ir/internal/support/status.h"
 #include "patterns/internal/rule_index.h"
 
@@ -43,15 +45,18 @@ class Maker {
     // A check that compares with a constant is best tested at that constant.
     for (const Statement& check : rule.checks) CollectLiterals(check.expr, hints_);
     for (const Expr& expr : rule.replacements) CollectLiterals(expr, hints_);
+    for (const Root& root : rule.roots) AddHintsOfDeclaredOps(root.pattern, registry);
   }
 
   std::optional<Graph> Run() {
     for (const Root& root : rule_.roots) {
       const std::optional<Arg> top = Make(root.pattern, {});
       if (!top) return std::nullopt;
-      const NodeId node = graph_.producer(top->value());
-      for (int i = 0; i < graph_.num_results(node); ++i) {
-        if (root.result < 0 || root.result == i) graph_.AddOutput({graph_.result(node, i)});
+      for (const ValueId value : ValuesIn(*top)) {
+        const NodeId node = graph_.producer(value);
+        for (int i = 0; i < graph_.num_results(node); ++i) {
+          if (root.result < 0 || root.result == i) graph_.AddOutput({graph_.result(node, i)});
+        }
       }
     }
     return std::move(graph_);
@@ -67,6 +72,17 @@ class Maker {
     std::optional<Ints> shape = {};
   };
 
+  // Only its meaning tells which strings a declared op takes.
+  void AddHintsOfDeclaredOps(const Pattern& pattern, const Registry& registry) {
+    for (const Pattern& child : pattern.children) AddHintsOfDeclaredOps(child, registry);
+    if (!pattern.op || DeclarationOf(graph_.ops()[pattern.op]) == nullptr) return;
+    const Rule* meaning = RegistryContents::Of(registry).LoweringOf(pattern.op);
+    if (meaning == nullptr) return;
+    for (const Statement& check : meaning->checks) CollectLiterals(check.expr, hints_);
+    for (const Statement& let : meaning->lets) CollectLiterals(let.expr, hints_);
+    for (const Expr& expr : meaning->replacements) CollectLiterals(expr, hints_);
+  }
+
   std::optional<Arg> Make(const Pattern& pattern, const Want& want) {
     switch (pattern.kind) {
       case Kind::kLiteral: return pattern.literal;
@@ -79,6 +95,7 @@ class Maker {
       case Kind::kCall: return MakeCall(pattern, want);
       case Kind::kList: return MakeList(pattern, want);
       case Kind::kViews: return MakeViews(pattern, want);
+      case Kind::kEach: return MakeEach(pattern, want);
       default: return Fresh(want, "arg");
     }
   }
@@ -154,6 +171,18 @@ class Maker {
     return tensors ? Arg(std::move(values)) : Arg(std::move(ints));
   }
 
+  std::optional<Arg> MakeEach(const Pattern& each, const Want& want) {
+    std::vector<ValueId> items;
+    for (int64_t count = random_.Between(1, 3); count > 0; --count) {
+      for (size_t i = 1; i < each.children.size(); i += 2) bound_[each.children[i].slot].reset();
+      const std::optional<Arg> item =
+          Make(each.children[0], {Param::Kind::kTensor, nullptr, want.subject});
+      if (!item || !item->is_value()) return std::nullopt;
+      items.push_back(item->value());
+    }
+    return items;
+  }
+
   std::optional<Arg> MakeViews(const Pattern& pattern, const Want& want) {
     Pattern wrapped = pattern.children[0];
     for (int64_t count = random_.Between(0, 2); count > 0; --count) {
@@ -207,7 +236,11 @@ class Maker {
         std::swap(args[0], args[1]);
       const absl::StatusOr<NodeId> node = graph_.AddNode(pattern.op, std::move(args));
       const int result = std::max(pattern.result, 0);
-      if (node.ok() && result < graph_.num_results(*node)) return graph_.result(*node, result);
+      if (!node.ok() || result >= graph_.num_results(*node)) continue;
+      if (outer.kind != Param::Kind::kTensors) return graph_.result(*node, result);
+      std::vector<ValueId> all(graph_.num_results(*node));
+      for (int i = 0; i < std::ssize(all); ++i) all[i] = graph_.result(*node, i);
+      return all;
     }
     return std::nullopt;
   }
@@ -288,6 +321,11 @@ class Maker {
       return want.param->default_value;
     if (want.param != nullptr && want.param->optional && random_.Chance(0.2)) return Arg();
     const Ints& shape = (want.subject != nullptr ? *want.subject : theme_.type).shape;
+    if (want.param != nullptr && want.param->name == "split_sizes" && !shape.empty()) {
+      const int64_t whole = random_.Pick(shape);
+      const int64_t first = random_.Between(0, whole);
+      return Ints{first, whole - first};
+    }
     switch (want.kind) {
       case Param::Kind::kOperand:
         if (want.subject != nullptr && (theme_.strict || random_.Chance(0.5))) return Number();

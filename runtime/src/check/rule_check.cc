@@ -12,6 +12,7 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/runtime/executable.h"
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/scalar_ranges.h"
 #include "ir/internal/ops/signature.h"
@@ -125,6 +126,11 @@ int64_t FindDifference(const Tensor& before, const Tensor& after, std::optional<
   return -1;
 }
 
+bool HasDeclaredOps(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(),
+                             [&](NodeId node) { return DeclarationOf(graph, node) != nullptr; });
+}
+
 bool IsPointwise(const Graph& graph) {
   return std::ranges::all_of(graph.nodes(),
                              [&](NodeId node) { return graph.op_def(node).pointwise; });
@@ -211,7 +217,9 @@ class Checker {
                check_.exhaustive > 0 ? Cat(", ", check_.exhaustive, " on every input value") : "",
                rule_.info.numerics == Numerics::kLossy ? "; lossy, so only types were checked"
                : defines_ ? "; it defines its op, so only types were checked"
-                          : "");
+               : !undefined_.empty()
+                   ? Cat("; ", undefined_, " has no 'means', so only types were checked")
+                   : "");
   }
 
   absl::StatusOr<bool> TryTheme(const Theme& theme) {
@@ -235,8 +243,11 @@ class Checker {
   absl::StatusOr<bool> Try(const Graph& before, bool exhaustive) {
     Graph after = before;
     const auto note_root = [&](const Graph& graph, const Rewrite& rewrite) {
-      defines_ = IsLibraryOp(OpOf(graph, rewrite.matched[0])) && rule_.built_in &&
-                 rule_.InPhase(Phase::kLower);
+      const NodeId root = rewrite.matched[0];
+      defines_ =
+          DeclarationOf(graph, root) != nullptr
+              ? RegistryContents::Of(registry_).LoweringOf(graph.op(root)) == &rule_
+              : IsLibraryOp(OpOf(graph, root)) && rule_.built_in && rule_.InPhase(Phase::kLower);
     };
     GO_ASSIGN_OR_RETURN(const Report report,
                         RunRules(after, {&rule_},
@@ -250,10 +261,17 @@ class Checker {
     met_pointwise_ = met_pointwise_ || IsPointwise(before);
     if (rule_.info.numerics == Numerics::kLossy) return true;
     // The reference device would run the first graph by this very rule.
-    if (defines_) return true;
+    if (defines_ || HasUndefinedOp(before) || HasUndefinedOp(after)) return true;
 
     constexpr RunOptions kReference{.device = Device::kReference};
-    GO_ASSIGN_OR_RETURN(Executable original, Executable::Compile(before, registry_, kReference));
+    absl::StatusOr<Executable> compiled = Executable::Compile(before, registry_, kReference);
+    // Chance gives a declared op arguments for which it means nothing.
+    if (absl::IsUnimplemented(compiled.status()) && HasDeclaredOps(before)) {
+      refusal_ = Cat(": ", compiled.status().message());
+      --check_.instances;
+      return false;
+    }
+    GO_ASSIGN_OR_RETURN(Executable original, std::move(compiled));
     GO_ASSIGN_OR_RETURN(Executable rewritten, Executable::Compile(after, registry_, kReference));
     // An intermediate's overflow may come and go under `rounding`, so extremes prove nothing there.
     const bool exact = rule_.info.numerics == Numerics::kExact;
@@ -271,6 +289,15 @@ class Checker {
       Compare(before, after, inputs, *expected, got);
     }
     return true;
+  }
+
+  bool HasUndefinedOp(const Graph& graph) {
+    for (const NodeId node : graph.nodes()) {
+      if (DeclarationOf(graph, node) != nullptr &&
+          RegistryContents::Of(registry_).LoweringOf(graph.op(node)) == nullptr)
+        undefined_ = graph.op_def(node).short_name;
+    }
+    return !undefined_.empty();
   }
 
   TensorMap MakeInputs(const Graph& graph, Values values) {
@@ -325,6 +352,7 @@ class Checker {
 
   // Whether the rule replaces a library op, which has no other meaning.
   bool defines_ = false;
+  std::string undefined_;  // a declared op that cannot be run
   bool met_pointwise_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/formats/recognition.h"
 #include "ir/internal/support/out_of_memory.h"
 #include "runtime/internal/interface.h"
 #include "runtime/src/check/random.h"
@@ -174,7 +175,10 @@ bool Verification::ok() const { return Agrees(*this) && plan.refused.empty(); }
 absl::StatusOr<Verification> VerifyRewrites(const Graph& graph, const Registry& registry,
                                             const TensorMap& inputs,
                                             const VerifyOptions& options) try {
-  return Verifier(graph, registry, inputs, options).Run();
+  // Until its ops are known, the graph seems to write all their operands.
+  Graph known = graph;
+  GO_RETURN_IF_ERROR(UseDeclaredOps(known, registry.ops()));
+  return Verifier(known, registry, inputs, options).Run();
 } catch (const std::bad_alloc&) {
   return OutOfMemory();
 }

@@ -7,6 +7,7 @@
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/ops/conds.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/scalar_ranges.h"
 #include "patterns/internal/driver.h"
@@ -23,10 +24,12 @@ absl::Status CheckOps(const Graph& graph, Device device, bool has_host,
                       const Report& lowering = {}) {
   const auto can_run = device == Device::kReference ? reference::CanEvaluate : IsCoreOp;
   std::set<std::string> refused;
+  bool has_declared = false;
   for (const NodeId node : graph.nodes()) {
     if (can_run(graph, node) || graph.op(node) == CondOp() ||
         (has_host && OpOf(graph, node) == Op::kOpaque))
       continue;
+    has_declared = has_declared || DeclarationOf(graph, node) != nullptr;
     const std::string& target = TargetOf(graph, node);
     const auto reason = graph.metadata().find(ReasonKey(target));
     refused.insert(reason == graph.metadata().end() ? target
@@ -37,6 +40,8 @@ absl::Status CheckOps(const Graph& graph, Device device, bool has_host,
       Cat("no lowering rule takes these ops to what ", device, " runs: ", Join(refused));
   for (const auto& [rule, refusals] : lowering.refusals)
     Append(message, "; ", rule, " was refused: ", refusals.first_reason);
+  if (has_declared && lowering.refusals.empty())
+    message += "; a declared op runs only by the 'means' in its rule file";
   return Unimplemented(message);
 }
 
@@ -58,7 +63,7 @@ absl::Status LowerByRules(Graph& graph, const Registry& registry, Device device,
   // The reference device lowers only what it must, so that it is no party to what it checks.
   if (device == Device::kReference) {
     if (CheckOps(graph, device, has_host).ok()) return absl::OkStatus();
-    if (graph.shared_ops() == registry.ops())
+    if (AdoptOps(graph, registry.ops()).ok())
       GO_RETURN_IF_ERROR(RunRules(graph, DefiningRules(registry), {}).status());
     if (CheckOps(graph, device, has_host).ok()) return absl::OkStatus();
   }

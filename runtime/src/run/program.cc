@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/views.h"
+#include "ir/internal/formats/recognition.h"
 #include "runtime/internal/interface.h"
 #include "runtime/src/backends/reference/reference.h"
 #include "runtime/src/plan/draws.h"
@@ -111,6 +112,7 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Make(Graph graph, const Regist
                                                        ChosenDevice device,
                                                        ProgramOptions options) {
   GO_RETURN_IF_ERROR(Verify(graph));
+  GO_RETURN_IF_ERROR(UseDeclaredOps(graph, registry.ops()));
   GO_RETURN_IF_ERROR(CheckCarried(graph, options.carried));
   GO_RETURN_IF_ERROR(AddGenerator(graph, options.seed));
   const auto has_data = [](const Input& input) { return static_cast<bool>(input.data); };

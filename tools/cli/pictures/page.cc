@@ -112,8 +112,9 @@ void WriteRules(JsonWriter& json, const Rewritten& rewritten,
 absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
                                      const Rewritten& rewritten, const History& history) {
   ShowProgress("looking for near misses");
-  const std::vector<NearMisses> misses =
-      FindNearMisses(rewritten.graph, rewritten.registry, WithFolding(flags, rewritten.registry));
+  GO_ASSIGN_OR_RETURN(
+      const std::vector<NearMisses> misses,
+      FindNearMisses(original, rewritten.registry, WithFolding(flags, rewritten.registry)));
   ShowProgress("planning");
   // A graph with ops that do not run can still be rewritten, and has a page.
   const absl::StatusOr<PlanSummary> plan =

@@ -69,7 +69,7 @@ function wholeView() {
 }
 
 function missesView() {
-  if (!data.misses.length) return [make("p", "No rule came close to matching the rewritten graph.")];
+  if (!data.misses.length) return [make("p", "No rule came close to matching.")];
   return data.misses.flatMap(({ rule, count: total, sites }) => [
     make("details", [make("summary", make("b", `${rule}: ${count(total, "place")}`)), ruleText(rule)]),
     table(["Node", "Source", "Why not"], sites.map((site) => [make("code", site.node), site.source, site.reason])),

@@ -14,6 +14,7 @@
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/internal/support/lexer.h"
@@ -132,6 +133,11 @@ class Encoder {
   proto::Graph Run() {
     proto::Graph out;
     for (const Input& input : graph_.inputs()) Encode(input, *out.add_inputs());
+    for (const Declaration* declaration : DeclarationsIn(graph_, true)) {
+      proto::DeclaredOp& stored = *out.add_declared_ops();
+      stored.set_schema(declaration->schema);
+      stored.set_collective(declaration->collective);
+    }
     for (const NodeId node : graph_.nodes()) Encode(node, *out.add_nodes());
     for (const Output& output : graph_.outputs()) {
       proto::Output& stored = *out.add_outputs();
@@ -292,6 +298,9 @@ using InputData = std::vector<std::optional<Bytes>>;
 absl::StatusOr<Graph> Decode(const proto::Graph& stored, const InputData& data,
                              std::shared_ptr<const OpTable> ops) {
   Graph graph(std::move(ops));
+  for (const proto::DeclaredOp& op : stored.declared_ops())
+    GO_RETURN_IF_ERROR(
+        At(DeclareStored(graph, op.schema(), op.collective()), "op ", Arg(op.schema())));
   for (int i = 0; i < stored.inputs_size(); ++i) {
     const proto::Input& input = stored.inputs(i);
     GO_RETURN_IF_ERROR(At(DecodeInput(input, data[i], graph), "input '", input.name(), "'"));

@@ -7,6 +7,7 @@
 #include "graphopt/ir/io.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/internal/support/lexer.h"
@@ -25,6 +26,11 @@ class Parser {
     if (const Token first = lexer_.peek(); lexer_.Accept("version")) {
       GO_ASSIGN_OR_RETURN(const int64_t version, lexer_.ExpectInteger());
       GO_RETURN_IF_ERROR(At(CheckFormatVersion(version), lexer_.Place(first)));
+    }
+    while (lexer_.Accept("op")) {
+      const std::string place = lexer_.Place(lexer_.peek());
+      GO_ASSIGN_OR_RETURN(const std::string schema, lexer_.ExpectString());
+      GO_RETURN_IF_ERROR(At(DeclareStored(graph_, schema, lexer_.Accept("collective")), place));
     }
     while (lexer_.Accept("symbol")) GO_RETURN_IF_ERROR(ParseSymbol());
     GO_RETURN_IF_ERROR(lexer_.Expect("graph"));

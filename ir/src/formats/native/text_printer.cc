@@ -6,6 +6,7 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/ir/sizes.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/support/lexer.h"
 
@@ -37,6 +38,8 @@ class Printer {
 
   std::string Run() {
     if (options_.stored) Append(out_, "version ", kFormatVersion, "\n");
+    for (const auto* op : DeclarationsIn(graph_, options_.stored))
+      Append(out_, "op ", Quoted(op->schema), op->collective ? " collective\n" : "\n");
     for (const Symbol& symbol : SymbolsOf(graph_)) {
       Append(out_, "symbol ", symbol.name, " in [", symbol.min, ", ",
              symbol.max == INT64_MAX ? "inf" : Cat(symbol.max), "] = ", symbol.example, "\n");
@@ -103,7 +106,7 @@ class Printer {
       by_keyword = by_keyword || params[i].default_value || params[i].kind == Param::Kind::kDType ||
                    params[i].kind == Param::Kind::kBool;
       if (params[i].default_value == arg) continue;
-      parts.push_back(by_keyword ? Cat(params[i].name, "=", Text(arg)) : Text(arg));
+      parts.push_back(by_keyword ? Cat(SpellName(params[i].name), "=", Text(arg)) : Text(arg));
     }
     return Join(parts);
   }

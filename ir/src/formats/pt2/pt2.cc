@@ -63,6 +63,7 @@ absl::StatusOr<Graph> Pt2Reader::Run() {
   }
   GO_RETURN_IF_ERROR(ReadNodes(0));
   NoteNames();
+  if (reading_ != nullptr) reading_->versions = importer_.versions();
   GO_ASSIGN_OR_RETURN(const auto outputs,
                       Paired(module["signature"]["output_specs"], module["graph"]["outputs"]));
   for (const auto& [spec, arg] : outputs) GO_RETURN_IF_ERROR(At(ReadOutput(spec, arg), "output"));

@@ -45,24 +45,14 @@ absl::StatusOr<Arg> Pt2Reader::ReadArg(const Json& arg) const {
   GO_ASSIGN_OR_RETURN(const Json held, arg.Choice());
   const std::string_view tag = held.key();
   if (tag == "as_tensor") return Lookup(held["name"]);
-  if (tag == "as_none" || tag == "as_device" || tag == "as_layout" || tag == "as_memory_format")
-    return Arg();
-  if (tag == "as_int") return held.Int();
-  if (tag == "as_bool") return held.Bool();
-  if (tag == "as_float") return ReadFloat(held);
-  if (tag == "as_scalar_type") return ReadDType(held);
+  if (tag == "as_device" || tag == "as_layout" || tag == "as_memory_format") return Arg();
   if (tag == "as_sym_int" || tag == "as_sym_bool" || tag == "as_sym_float") {
     if (held["as_name"]) return Lookup(held["as_name"]);
     return held["as_float"] ? ReadFloat(held["as_float"]) : sizes_.Read(held);
   }
-  if (tag == "as_ints") return held.IntList(&Json::Int);
-  if (tag == "as_bools") return held.IntList(&Json::Bool);
   if (tag == "as_sym_ints" || tag == "as_tensors" || tag == "as_optional_tensors")
     return ReadList(held);
-  if (tag != "as_string")
-    return Unimplemented("arguments of the kind '", tag, "' are not supported");
-  GO_ASSIGN_OR_RETURN(const std::string_view text, held.String());
-  return Arg(std::string(text));
+  return ReadConstant(held);
 }
 
 // Leaves out a None.

@@ -30,6 +30,7 @@ struct Pt2Reading {
   // By the JSON of a graph, and of a node. The branches of a cond are left out.
   std::map<const JsonValue*, std::unordered_map<std::string, uint32_t>> names = {};
   std::unordered_map<const JsonValue*, Call> calls = {};
+  std::map<NodeId, std::vector<RecordedVersion>> versions = {};
 };
 
 absl::StatusOr<Pt2Reading> Reread(const Pt2Archive& archive, std::shared_ptr<const OpTable> ops);

@@ -23,6 +23,21 @@ absl::StatusOr<Arg> ReadFloat(const Json& json) {
   return json.Number();
 }
 
+absl::StatusOr<Arg> ReadConstant(const Json& held) {
+  const std::string_view tag = held.key();
+  if (tag == "as_none") return Arg();
+  if (tag == "as_int") return held.Int();
+  if (tag == "as_bool") return held.Bool();
+  if (tag == "as_float") return ReadFloat(held);
+  if (tag == "as_scalar_type") return ReadDType(held);
+  if (tag == "as_ints") return held.IntList(&Json::Int);
+  if (tag == "as_bools") return held.IntList(&Json::Bool);
+  if (tag != "as_string")
+    return Unimplemented("arguments of the kind '", tag, "' are not supported");
+  GO_ASSIGN_OR_RETURN(const std::string_view text, held.String());
+  return Arg(std::string(text));
+}
+
 absl::StatusOr<RecordedTensor> ReadTensorMeta(std::string_view name, const Json& meta,
                                               const Pt2Sizes* sizes) {
   const auto read_size = [&](const Json& size) {

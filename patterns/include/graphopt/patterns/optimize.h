@@ -58,7 +58,7 @@ struct Report {
 };
 
 // Takes each phase before lowering to its fixpoint, and removes dead and repeated nodes. The graph
-// must use the registry's op table. After an error it is still valid, and computes the same.
+// must use the registry's ops, or lack only declared ones. After an error it computes the same.
 absl::StatusOr<Report> Optimize(Graph& graph, const Registry& registry,
                                 const OptimizeOptions& options = {});
 

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/import/purifier.h"
 #include "ir/internal/ops/conds.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/src/formats/pt2/writer/gemm_calls.h"
@@ -180,7 +182,7 @@ void WriteGuard(Program& program, const Args& args) {
 bool CanWrite(const Graph& graph, NodeId node) {
   const Op op = OpOf(graph, node);
   return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm || op == Op::kCheck ||
-         op == Op::kOpaque || graph.op(node) == CondOp();
+         op == Op::kOpaque || graph.op(node) == CondOp() || DeclarationOf(graph, node) != nullptr;
 }
 
 TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args) {
@@ -243,10 +245,7 @@ absl::StatusOr<TensorIds> WriteView(Program& program, const Graph& graph, NodeId
     return TensorIds{ViewAs(program, args[0].value(), graph.type(graph.result(node)))};
   if (op == Op::kAsStrided) return TensorIds{ViewByStrides(program, args[0].value(), args)};
   if (IsView(op)) return WriteNode(program, graph, node, std::move(args));
-  if (graph.op(node) != OpTable::Builtin()->Find("index") || graph.num_operands(node) != 2 ||
-      graph.type(graph.operand(node, 1)) != TensorType{DType::kI64, {}} || args[2].is_none()) {
-    return Invalid(graph.op_def(node).short_name, " is no view");
-  }
+  if (!IsViewRecipe(graph, node)) return Invalid(graph.op_def(node).short_name, " is no view");
   return TensorIds{SelectByItem(program, args[0].value(), args[2].ints()[0], args[1].values()[0])};
 }
 

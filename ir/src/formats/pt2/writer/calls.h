@@ -1,6 +1,7 @@
 // Turns the nodes of a graph into the calls that PyTorch has for them.
 #pragma once
 
+#include "absl/functional/function_ref.h"
 #include "graphopt/ir/graph.h"
 #include "ir/src/formats/pt2/writer/bindings.h"
 
@@ -27,6 +28,13 @@ absl::Status CheckThatSharingIsKnown(const Graph& graph);
 // Gives a tensor for each result of a graphopt.opaque node. May bind other values to copies.
 absl::StatusOr<TensorIds> WriteUnknownCall(Program& program, const Graph& graph, NodeId node,
                                            Bindings& bindings);
+
+// Says whether the call may write the tensor itself, which is to become that result of the node. If
+// not, it gets a copy.
+using MayOverwrite = absl::FunctionRef<bool(TensorId, ValueId)>;
+// Calls a declared op in place, with the layouts that the node has. Gives a tensor for each result.
+absl::StatusOr<TensorIds> WriteDeclaredCall(Program& program, const Graph& graph, NodeId node,
+                                            Args args, MayOverwrite may_overwrite);
 
 inline bool IsUsed(const Graph& graph, NodeId node, int result) {
   return result < graph.num_results(node) && graph.num_uses(graph.result(node, result)) > 0;

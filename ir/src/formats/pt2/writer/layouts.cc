@@ -65,15 +65,8 @@ TensorId Relaid(Program& program, TensorId tensor, Ints strides, bool copy) {
     tensor = copy ? Clone(program, tensor) : Contiguous(program, tensor);
     tensor = Permute(program, tensor, InversePermutation(*order));
   } else {
-    ProgramTensor spaced = FreshLike(program[tensor], Trust::kCertain);
-    spaced.layout = wanted;
     const TensorId source = tensor;
-    tensor = program.Call("empty_strided.default",
-                          {{"size", wanted.shape},
-                           {"stride", wanted.strides},
-                           {"dtype", spaced.dtype},
-                           DeviceArgument(spaced.device)},
-                          spaced);
+    tensor = Empty(program, program[source].type(), strides, std::string(program[source].device));
     CopyInto(program, tensor, source);
   }
   return Expand(program, tensor, shape);
@@ -232,6 +225,18 @@ TensorId Full(Program& program, const TensorType& type, const Arg& number) {
        {"dtype", type.dtype},
        DeviceArgument(program.device())},
       Fresh(type, Trust::kCertain));
+}
+
+TensorId Empty(Program& program, const TensorType& type, const Ints& strides,
+               const std::string& device) {
+  ProgramTensor result = Fresh(type, Trust::kCertain);
+  result.device = device;
+  std::vector<Argument> args = {
+      {"size", type.shape}, {"dtype", type.dtype}, DeviceArgument(device)};
+  if (strides.empty()) return program.Call("empty.memory_format", args, result);
+  result.layout.strides = strides;
+  args.insert(args.begin() + 1, {"stride", strides});
+  return program.Call("empty_strided.default", args, result);
 }
 
 void CopyInto(Program& program, TensorId target, TensorId source) {

@@ -35,6 +35,9 @@ TensorId Detach(Program& program, TensorId tensor);
 TensorId Cast(Program& program, TensorId tensor, DType dtype);
 TensorId Move(Program& program, TensorId tensor, const std::string& device);
 TensorId Full(Program& program, const TensorType& type, const Arg& number);
+// Empty `strides` are row-major.
+TensorId Empty(Program& program, const TensorType& type, const Ints& strides,
+               const std::string& device);
 // Writes in place.
 void CopyInto(Program& program, TensorId target, TensorId source);
 

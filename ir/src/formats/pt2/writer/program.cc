@@ -100,11 +100,12 @@ void Program::AddCall(const ProgramCall& call) {
     return Object({{"name", Quoted(argument.name)}, {"arg", ArgumentJson(argument)}});
   });
   const std::string outputs =
-      call.returns_list
+      !call.outputs.empty() ? call.outputs
+      : call.returns_list
           ? List({ToJson(call.results)})
           : List(call.results, [&](TensorId id) { return id ? ToJson(id) : std::string(kNone); });
   // Left to itself, the loader would make up names that collide with later ones.
-  const bool single = call.results.size() == 1 && !call.returns_list;
+  const bool single = call.results.size() == 1 && outputs.starts_with(R"([{"as_tensor":)");
   const std::string name =
       single ? (*this)[call.results[0]].name : names_.ForValue(OpName(call.target));
   if (OpName(call.target).ends_with('_')) NoteWriting();

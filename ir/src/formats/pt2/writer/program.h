@@ -79,6 +79,8 @@ struct ProgramCall {
   bool returns_list = false;
   // A call that is pure is left out if nothing reads its results.
   bool pure = true;
+  // The JSON of the results, if they are not all alike.
+  std::string outputs = {};
 };
 
 class Program {

@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/src/formats/pt2/writer/calls.h"
 #include "ir/src/formats/pt2/writer/hand_back/hand_back.h"
@@ -71,6 +72,14 @@ absl::Status WriteNodes(Program& program, const Graph& graph, Bindings& bindings
     if (OpOf(graph, node) == Op::kOpaque) {
       GO_ASSIGN_OR_RETURN(
           results, At(WriteUnknownCall(program, graph, node, bindings), TargetOf(graph, node)));
+    } else if (DeclarationOf(graph, node) != nullptr) {
+      const auto is_free = [&](TensorId tensor, ValueId /*version*/) {
+        const Memory& memory = program.MemoryOf(tensor);
+        return !memory.read_only && !memory.vacated && bindings.ReadAfter(node, tensor).empty();
+      };
+      GO_ASSIGN_OR_RETURN(
+          results, At(WriteDeclaredCall(program, graph, node, bindings.ArgsOf(node), is_free),
+                      TargetOf(graph, node)));
     } else {
       results = WriteNode(program, graph, node, bindings.ArgsOf(node));
     }

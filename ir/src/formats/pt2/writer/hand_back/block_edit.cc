@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ir/internal/ops/declared.h"
 #include "ir/src/formats/pt2/writer/layouts.h"
 
 namespace graphopt::pt2 {
@@ -11,6 +12,12 @@ namespace {
 
 bool ChecksMetadata(const Original::Call& call) {
   return OpName(call.target) == "_assert_tensor_metadata";
+}
+
+bool WritesInPlace(const OpTable& ops, std::string_view target) {
+  const OpId op = ops.Find(target);
+  const Declaration* declaration = op ? DeclarationOf(ops[op]) : nullptr;
+  return declaration != nullptr ? !declaration->written.empty() : OpName(target).ends_with('_');
 }
 
 std::string TensorJson(const std::string& name) {
@@ -57,6 +64,8 @@ bool BlockEdit::Sees(uint32_t tensor) const {
 }
 
 const std::string& BlockEdit::NameOf(uint32_t tensor) {
+  if (const std::optional<uint32_t> root = original_.tensors[tensor].version_of)
+    return NameOf(*root);
   if (defined_.contains(tensor)) return own_names_.at(tensor);
   const std::string& outside = outer_->NameOf(tensor);
   const std::string& name = own_names_[tensor] = program_.names().ForValue(outside);
@@ -88,6 +97,9 @@ void BlockEdit::TakeNodes(const Original::Call* like) {
 
 void BlockEdit::Pass(const Original::Call& call, bool kept) {
   defined_.insert(call.results.begin(), call.results.end());
+  for (const uint32_t id : call.versions) {
+    if (Sees(original_.tensors[id].version_of.value_or(id))) defined_.insert(id);
+  }
   if (kept) entries_.push_back({std::move(*call.json), &call});
 }
 
@@ -138,16 +150,17 @@ std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
   }
 
   std::set<std::string> live = pinned_;
-  std::set<std::string> dropped;
+  std::set<std::string> dropped = omitted_;
   std::vector<Entry*> kept;
   for (Entry& entry : std::views::reverse(entries_)) {
     const Json node(&entry.json);
     const std::vector<std::string> results = NamesIn(node["outputs"]);
     const std::string target = TextOf(node["target"]);
     const Original::Call* call = entry.call;
-    const bool may_go = call == nullptr ? !results.empty() && !OpName(target).ends_with('_')
-                                        : call->is_plain && call->updated.empty() &&
-                                              (any_in(results, used_) || any_in(results, doomed));
+    const bool may_go = call == nullptr
+                            ? !results.empty() && !WritesInPlace(original_.graph.ops(), target)
+                            : call->is_plain && call->written.empty() && call->updated.empty() &&
+                                  (any_in(results, used_) || any_in(results, doomed));
     if (may_go && !any_in(results, live)) {
       dropped.insert(results.begin(), results.end());
       continue;
@@ -172,6 +185,8 @@ std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
   edits_.Set(*block_.json, "nodes", std::move(nodes));
   if (outer_ != nullptr) DropOperands(live, doomed);
   WriteTypes(dropped);
+  is_whole_ =
+      std::ranges::none_of(omitted_, [&](const std::string& name) { return live.contains(name); });
   return live;
 }
 

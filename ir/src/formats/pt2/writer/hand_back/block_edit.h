@@ -31,12 +31,16 @@ class BlockEdit {
   void TakeNodes(const Original::Call* like);
   // The call comes next. Without `kept`, it only makes its results' names known.
   void Pass(const Original::Call& call, bool kept);
+  // A result of the call that comes next is not computed, so nothing may come to use it.
+  void Omit(uint32_t tensor) { omitted_.insert(own_names_.at(tensor)); }
   // A result of the call that comes next is now `name`. A `fresh` one takes the result's name.
   void Redefine(uint32_t tensor, const std::string& name, bool fresh);
 
   // Drops what has become dead, and what needs the `gone` inputs of the whole graph and is not
   // needed itself. Gives the names that are still used.
   std::set<std::string> Finish(const std::set<uint32_t>& gone);
+  // After that: whether none of them was omitted.
+  bool is_whole() const { return is_whole_; }
 
  private:
   struct Entry {
@@ -62,6 +66,8 @@ class BlockEdit {
   std::set<uint32_t> defined_;
   std::map<std::string, std::string> renames_;
   std::set<std::string> new_names_;
+  std::set<std::string> omitted_;
+  bool is_whole_ = true;
   std::vector<Entry> entries_;
 };
 

@@ -27,10 +27,13 @@ class Hander {
     if (std::ssize(graph_.outputs()) != original.num_outputs) return "its outputs were changed";
     for (const auto& [id, tensor] : original.tensors) {
       const Lineage::Label* label = handing_.lineage.Find(tensor.key);
-      if (label == nullptr) continue;
+      // The graph has zeros for torch.empty, whose result must not come to stand for them.
+      if (label == nullptr || (tensor.call != nullptr && GivesEmptyTensor(tensor.call->target)))
+        continue;
       handing_.tensors_of[label->value].push_back(id);
       handing_.value_of[id] = label->value;
     }
+    FindDestinations(handing_);
     ReserveNames();
     Program program(convention_.device, names_);
     std::set<std::string> pinned;
@@ -45,7 +48,9 @@ class Hander {
     if (!MatchInputs(edit)) return "its inputs were changed";
     if (!Edit(original.blocks[0], edit, program))
       return "it has no place for a change that was made";
+    if (std::string obstacle = CheckDeclaredCalls(handing_); !obstacle.empty()) return obstacle;
     const std::set<std::string> live = edit.Finish(gone_);
+    if (!edit.is_whole()) return "it has no place for a change that was made";
     for (const uint32_t id : gone_) {
       if (const std::string& name = original.tensors[id].recorded.name; live.contains(name))
         missed_.insert(name);
@@ -140,6 +145,7 @@ class Hander {
         BlockEdit body(handing_.original, *call->body, edits_, inner, &edit, call, {});
         if (!Edit(*call->body, body, inner)) return false;
         body.Finish(gone_);
+        if (!body.is_whole()) return false;
       }
       if (!replacer.Visit(*call)) return false;
     }

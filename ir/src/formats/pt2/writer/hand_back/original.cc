@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/formats/recognition.h"
+#include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/src/formats/pt2/writer/hand_back/edits.h"
 #include "ir/src/formats/pt2/writer/layouts.h"
@@ -15,6 +17,9 @@ namespace {
 
 // In the schema's MemoryFormat.
 constexpr int64_t kPreserveFormat = 4;
+
+// Above the numbers that the reader gives to tensors, and below those of new inputs.
+constexpr uint32_t kFirstVersion = 1U << 29;
 
 // Its weights have no elements, and are tied as the graph's are.
 class BareArchive final : public Pt2Archive {
@@ -42,9 +47,16 @@ bool HasOffset(const Original::Call& call) {
   });
 }
 
+bool TakesOnlyTypes(const Original::Call& call) {
+  const std::string_view name = OpName(call.target);
+  return call.target.starts_with("torch.ops.aten.") &&
+         (name.ends_with("_like") || name.starts_with("new_"));
+}
+
 class Student {
  public:
-  Student(Original& original, Pt2Reading& reading) : original_(original), reading_(reading) {}
+  Student(Original& original, Pt2Reading& reading, const Recognition& recognition)
+      : original_(original), reading_(reading), recognition_(recognition) {}
 
   void Run(JsonValue& module, const Graph& graph) {
     for (auto& [id, tensor] : reading_.tensors)
@@ -73,6 +85,7 @@ class Student {
       original_.num_outputs += is_mutation ? 0 : 1;
       for (const uint32_t id : TensorsIn(top, outputs[i])) {
         ++original_.storages[original_.tensors[id].storage].outputs;
+        original_.outputs.push_back(id);
         if (!is_mutation) wanted.insert(PlaceOf(id));
       }
     }
@@ -89,6 +102,8 @@ class Student {
       }
     }
     FollowGradientsBack(wanted);
+    for (const auto& [id, tensor] : original_.tensors)
+      original_.storages[tensor.storage].tensors.push_back(id);
   }
 
  private:
@@ -108,18 +123,21 @@ class Student {
       static_cast<Pt2Reading::Call&>(call) = std::move(reading_.calls[node.raw()]);
       block.calls.push_back(&call);
       call.json = const_cast<JsonValue*>(node.raw());
+      call.block = &block;
       call.target = TextOf(node["target"]);
       call.time = std::ssize(original_.calls);
       call.operands = TensorsIn(block, node["inputs"]);
       call.results = TensorsIn(block, node["outputs"]);
       if (OpName(call.target).starts_with("wrap_with_") && EnterBody(block, call)) continue;
-      NoteEffects(call);
+      for (uint32_t& id : call.operands) id = LatestVersion(id);
+      const bool is_unknown = NoteEffects(call);
       call.sets_layout = OpName(call.target) == "contiguous" ||
                          std::ranges::any_of(ItemsIn(node["inputs"]), [](const Json& input) {
                            return input["arg"]["as_memory_format"].Int().value_or(
                                       kPreserveFormat) != kPreserveFormat;
                          });
       NoteResults(block, call);
+      NoteAccess(call, is_unknown);
     }
   }
 
@@ -140,22 +158,55 @@ class Student {
     return true;
   }
 
-  void NoteEffects(Original::Call& call) {
+  uint32_t LatestVersion(uint32_t tensor) {
+    const auto latest = latest_.find(tensor);
+    return latest != latest_.end() &&
+                   original_.IsIntact(original_.tensors[latest->second], INT64_MAX)
+               ? latest->second
+               : tensor;
+  }
+
+  // Corrects what the reader has assumed of a graphopt.opaque node. Says whether it stays unknown.
+  bool NoteRecognition(Original::Call& call, NodeId node) {
+    using enum Recognition::Call::Kind;
+    const auto found = recognition_.calls.find(node);
+    if (found == recognition_.calls.end()) return true;
+    const auto& [kind, written, writes_part] = found->second;
+    if (kind != kCopy && !call.target.ends_with(TargetOf(original_.graph, node))) return true;
+    call.is_declared = kind == kDirect || kind == kFunctionalized;
+    call.is_functionalized = kind == kFunctionalized && !writes_part;
+    for (const auto& [operand, root, storage, key] : reading_.versions[node]) {
+      if (!written.contains(operand)) {
+        call.written.erase(std::ranges::find(call.written, storage));
+      } else if (kind == kDirect) {
+        const uint32_t id = latest_[root] = kFirstVersion + num_versions_++;
+        original_.tensors[id] = {{original_.tensors[root].recorded, key, storage}, &call};
+        original_.tensors[id].version_of = root;
+        call.versions.push_back(id);
+      }
+    }
+    return kind == kUnknown;
+  }
+
+  // Says whether the op is unknown.
+  bool NoteEffects(Original::Call& call) {
     const Graph& graph = original_.graph;
-    const bool is_unknown = std::ranges::any_of(
-        call.nodes, [&](NodeId node) { return OpOf(graph, node) == Op::kOpaque; });
+    bool is_unknown = false;
+    for (const NodeId node : call.nodes)
+      is_unknown |= OpOf(graph, node) == Op::kOpaque && NoteRecognition(call, node);
     const std::string_view name = OpName(call.target);
     // An in-place view, such as t_, writes nothing, but changes what its operand's name means.
     // torch.tensor(...) ends in a detach_, which has nothing to do.
     const bool is_idle = name == "detach_" && !call.operands.empty() &&
                          !original_.tensors[call.operands[0]].differentiable;
-    const size_t changed = is_unknown                        ? call.operands.size()
-                           : name.ends_with('_') && !is_idle ? 1
-                                                             : 0;
+    const size_t changed = is_unknown ? call.operands.size()
+                           : name.ends_with('_') && !is_idle && !call.is_declared ? 1
+                                                                                  : 0;
     call.is_plain =
-        !call.results.empty() && changed == 0 && call.written.size() == call.updated.size() &&
-        call.target.find(".higher_order.") == std::string::npos &&
-        std::ranges::all_of(call.nodes, [&](NodeId node) { return graph.op_def(node).pure; });
+        call.is_declared ||
+        (!call.results.empty() && changed == 0 && call.written.size() == call.updated.size() &&
+         call.target.find(".higher_order.") == std::string::npos &&
+         std::ranges::all_of(call.nodes, [&](NodeId node) { return graph.op_def(node).pure; }));
     for (const uint32_t id : call.operands | std::views::take(changed))
       call.written.push_back(original_.tensors[id].storage);
     for (const uint32_t storage : call.written)
@@ -168,14 +219,37 @@ class Student {
           (HasOffset(call) || !DenseOrder(original_.tensors[id].recorded.general_layout()));
       (moves ? call.is_outdated : storage.addressed) = true;
     }
+    call.reads_data =
+        !TakesOnlyTypes(call) && !name.starts_with("sym_") && name != "_assert_tensor_metadata";
+    return is_unknown;
+  }
+
+  void NoteAccess(const Original::Call& call, bool is_unknown) {
+    bool reads_input = false;
+    for (const uint32_t id : call.operands) {
+      Original::Storage& storage = original_.storages[original_.tensors[id].storage];
+      storage.first_use = std::min(storage.first_use, call.time);
+      if (!call.reads_data) continue;
+      storage.last_read = call.time;
+      storage.is_shared |= is_unknown;
+      reads_input |= storage.is_input;
+    }
+    // With other strides than the recorded ones, these give a view.
+    const std::string_view name = OpName(call.target);
+    const bool may_view =
+        reads_input && (call.sets_layout || name.starts_with("reshape") || name == "flatten");
+    for (const uint32_t id : call.results) {
+      const Original::Tensor& result = original_.tensors[id];
+      original_.storages[result.storage].is_shared |=
+          is_unknown || (may_view && !result.is_view && name != "clone");
+    }
   }
 
   void NoteResults(const Original::Block& block, const Original::Call& call) {
     bool tracked = false;
     bool stopped = false;
     const std::string_view name = OpName(call.target);
-    const bool takes_only_types = name.ends_with("_like") || name.starts_with("new_");
-    for (const uint32_t id : takes_only_types ? std::vector<uint32_t>{} : call.operands) {
+    for (const uint32_t id : TakesOnlyTypes(call) ? std::vector<uint32_t>{} : call.operands) {
       const Original::Tensor& operand = original_.tensors[id];
       tracked |= operand.differentiable || original_.storages[operand.storage].differentiable;
       stopped |= operand.stopped;
@@ -223,7 +297,10 @@ class Student {
 
   Original& original_;
   Pt2Reading& reading_;
+  const Recognition& recognition_;
   std::set<uint32_t> seen_;
+  std::map<uint32_t, uint32_t> latest_;  // the last version of a tensor
+  uint32_t num_versions_ = 0;
 };
 
 }  // namespace
@@ -231,8 +308,12 @@ class Student {
 bool IsDetach(const Original::Call& call) { return OpName(call.target).starts_with("detach"); }
 
 bool Original::IsIntact(const Tensor& tensor, int64_t time) const {
-  const std::vector<int64_t>& writes = storages.at(tensor.storage).writes;
-  const auto next = std::ranges::upper_bound(writes, tensor.time());
+  return IsIntact(tensor.storage, tensor.time(), time);
+}
+
+bool Original::IsIntact(uint32_t storage, int64_t since, int64_t time) const {
+  const std::vector<int64_t>& writes = storages.at(storage).writes;
+  const auto next = std::ranges::upper_bound(writes, since);
   return next == writes.end() || *next >= time;
 }
 
@@ -247,9 +328,11 @@ absl::StatusOr<std::unique_ptr<Original>> Study(JsonValue& program, const Graph&
                                                 const Convention& convention) {
   GO_ASSIGN_OR_RETURN(Pt2Reading reading,
                       Reread(BareArchive(program, graph, convention), graph.shared_ops()));
+  Graph recognized = reading.graph;
+  GO_ASSIGN_OR_RETURN(const Recognition recognition, RecognizeDeclaredCalls(recognized));
   auto original = std::make_unique<Original>(Original{std::move(reading.graph)});
   original->names = std::move(reading.names);
-  Student(*original, reading).Run(Member(program, "graph_module"), graph);
+  Student(*original, reading, recognition).Run(Member(program, "graph_module"), graph);
   return original;
 }
 

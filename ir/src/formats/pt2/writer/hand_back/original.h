@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct Original {
     int64_t time = 0;
     std::vector<uint32_t> operands = {};
     std::vector<uint32_t> results = {};
+    const Block* block = nullptr;
     Block* body = nullptr;  // of no_grad or autocast
     // Whether it is a known op that does nothing but give its results and update statistics.
     bool is_plain = false;
@@ -27,6 +29,13 @@ struct Original {
     bool is_outdated = false;
     // It may copy nothing now, and still be needed for inputs with other strides.
     bool sets_layout = false;
+    // It looks at the elements of its operands, and not only at their types.
+    bool reads_data = true;
+    // It calls a declared op, and is then plain. What it writes in place becomes its `versions`.
+    bool is_declared = false;
+    std::vector<uint32_t> versions = {};
+    // It does so through auto_functionalized, where a call in place would do.
+    bool is_functionalized = false;
   };
   struct Block {
     JsonValue* json = nullptr;
@@ -42,6 +51,8 @@ struct Original {
     bool differentiable = false;
     bool stopped = false;
     bool reaches_output = false;  // with its gradient
+    // For a storage as a declared op has left it: the tensor whose name it goes by.
+    std::optional<uint32_t> version_of = {};
 
     int64_t time() const { return call == nullptr ? -1 : call->time; }
   };
@@ -54,10 +65,16 @@ struct Original {
     bool is_weight = false;
     int outputs = 0;
     bool differentiable = false;  // so far, through a write
+    std::vector<uint32_t> tensors = {};
+    int64_t first_use = INT64_MAX;  // even if only of its type
+    int64_t last_read = -1;
+    // It may be the memory of another storage too.
+    bool is_shared = false;
   };
 
   // Whether a tensor that was made then is still the same just before `time`.
   bool IsIntact(const Tensor& tensor, int64_t time) const;
+  bool IsIntact(uint32_t storage, int64_t since, int64_t time) const;
   bool MayChangeAfter(uint32_t storage, int64_t time) const;
 
   Graph graph;                    // as it was read
@@ -67,6 +84,7 @@ struct Original {
   std::map<uint32_t, Storage> storages = {};
   std::map<const JsonValue*, std::unordered_map<std::string, uint32_t>> names = {};
   int64_t num_outputs = 0;  // that are no mutations
+  std::vector<uint32_t> outputs = {};
 };
 
 // `graph` is what has become of the program. A parameter that it lacks is taken for a constant.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/src/formats/pt2/writer/calls.h"
@@ -17,12 +18,6 @@ namespace {
 constexpr size_t kMostAncestors = 256;
 constexpr size_t kMostNodes = 1024;
 
-// Null for an input, and for a value that is gone.
-NodeId LiveProducer(const Graph& graph, ValueId value) {
-  const NodeId node = value.index < graph.value_id_limit() ? graph.producer(value) : NodeId{};
-  return node && !graph.erased(node) ? node : NodeId{};
-}
-
 bool OnlyCopies(const Original& original, const Original::Call& call) {
   const auto copies = [&](NodeId node) {
     const Op op = OpOf(original.graph, node);
@@ -35,25 +30,66 @@ bool OnlyCopies(const Original& original, const Original::Call& call) {
 
 }  // namespace
 
-bool Replacer::Visit(const Original::Call& call) {
+// Nothing if the graph was stored without a word on what the call writes.
+std::optional<Change> Replacer::ChangeOfCall(const Original::Call& call) const {
   Change change = call.is_outdated ? Change::kRequired : Change::kNone;
-  for (const uint32_t id : call.body == nullptr ? call.results : std::vector<uint32_t>{}) {
-    if (const Lineage::Label* label = handing_.lineage.Find(handing_.original.tensors[id].key))
-      change = std::max(change, ChangeOf(handing_.graph, handing_.lineage, *label));
+  if (call.body != nullptr) return change;
+  for (const auto* ids : {&call.results, &call.versions}) {
+    for (const uint32_t id : *ids) {
+      const Lineage::Label* label = handing_.lineage.Find(handing_.original.tensors[id].key);
+      if (label == nullptr && ids == &call.versions) return std::nullopt;
+      if (label != nullptr)
+        change = std::max(change, ChangeOf(handing_.graph, handing_.lineage, *label));
+    }
   }
-  const bool replaced =
-      change != Change::kNone && call.is_plain && !IsDetach(call) && TryToReplace(call, change);
+  return call.is_declared && change != Change::kRequired ? Change::kNone : change;
+}
+
+// Whether the graph has no use for anything that the call gives or writes.
+bool Replacer::IsDead(const Original::Call& call) const {
+  const auto is_gone = [&](uint32_t id) {
+    const auto value = handing_.value_of.find(id);
+    return value != handing_.value_of.end() && !IsLive(handing_.graph, value->second);
+  };
+  return call.is_plain && call.updated.empty() && std::ranges::all_of(call.results, is_gone) &&
+         std::ranges::all_of(call.versions, is_gone);
+}
+
+bool Replacer::Visit(const Original::Call& call) {
+  const std::optional<Change> change = ChangeOfCall(call);
+  if (!change) return false;
+  if (call.body == nullptr && call.results.size() == 1 && handing_.needless.contains(call.results[0])) {
+    edit_.Pass(call, false);
+    return true;
+  }
+  const bool is_dead = IsDead(call);
+  const Change wanted = IsBetterAnew(call) ? Change::kRequired : *change;
+  const bool replaced = wanted != Change::kNone && call.is_plain && !is_dead && !IsDetach(call) &&
+                        TryToReplace(call, wanted);
+  ready_.clear();
+  const auto is_stale = [&](uint32_t id) { return handing_.stale.contains(id); };
+  const bool reads_stale =
+      call.body == nullptr && call.reads_data && std::ranges::any_of(call.operands, is_stale);
+  // A call that would be wrong may yet be one that nothing needs.
+  const bool omitted =
+      !replaced && (change == Change::kRequired || reads_stale || (is_dead && call.is_declared));
+  if (omitted && !is_dead && (!call.is_plain || !call.written.empty())) return false;
+  if (omitted) {
+    for (const uint32_t id : call.results) is_dead ? LeaveOutResult(id) : edit_.Omit(id);
+    for (const uint32_t id : call.versions) LeaveOutWrite(call, id);
+  }
+  if (!replaced && !omitted && !NoteKept(call)) return false;
   if (replaced) replaced_.insert(call.results.begin(), call.results.end());
   // What stands for its operand now may be a view, which PyTorch does not detach in place.
   if (call.is_plain && IsDetach(call) && replaced_.contains(call.operands.at(0)))
     (*call.json)["target"].SetString("torch.ops.aten.detach.default");
   edit_.TakeNodes(&call);
-  edit_.Pass(call, !replaced);
+  edit_.Pass(call, !replaced && !omitted);
   if (!call.written.empty()) {
     written_.clear();
     program_.relaid().clear();
   }
-  return replaced || change != Change::kRequired;
+  return true;
 }
 
 // The nearest tensor that the call depends on, for each value.
@@ -104,10 +140,16 @@ std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Origina
         continue;
       }
     }
-    const NodeId node = LiveProducer(graph, wanted);
+    if (IsMade(wanted, time)) {
+      recipe.made.push_back(wanted);
+      recipe.has_declared = true;
+      continue;
+    }
+    const NodeId node = IsLive(graph, wanted) ? graph.producer(wanted) : NodeId{};
     if (!node || !graph.op_def(node).pure || !CanWrite(graph, node) || nodes.size() > kMostNodes)
       return std::nullopt;
     if (!nodes.insert(node).second) continue;
+    recipe.has_declared |= DeclarationOf(graph, node) != nullptr;
     for (int i = 0; i < graph.num_operands(node); ++i) pending.push_back(graph.operand(node, i));
   }
   recipe.nodes.assign(nodes.begin(), nodes.end());
@@ -153,6 +195,8 @@ TensorId Replacer::Leaf(uint32_t tensor) {
 }
 
 TensorId Replacer::Write(const Recipe& recipe, bool detached) {
+  if (const auto ready = ready_.find(recipe.value); ready != ready_.end())
+    return detached ? Detach(program_, ready->second) : ready->second;
   const Graph& graph = handing_.graph;
   std::map<ValueId, TensorId> tensors;
   for (const auto& [value, id] : recipe.leaves) {
@@ -184,7 +228,7 @@ bool Replacer::IsAllRowMajor(const Recipe& recipe) const {
   const auto is_dense = [&](const auto& leaf) {
     return handing_.original.tensors[leaf.second].recorded.layout.IsDense();
   };
-  return std::ranges::none_of(recipe.nodes, reorders) &&
+  return !recipe.has_declared && std::ranges::none_of(recipe.nodes, reorders) &&
          std::ranges::all_of(recipe.leaves, is_dense);
 }
 
@@ -202,7 +246,8 @@ TensorId Replacer::StandIn(const Original::Tensor& tensor, const Recipe& recipe,
   const Ints strides =
       tensor.recorded.layout.IsDense() ? Ints{} : tensor.recorded.general_layout().strides;
   const bool optional = change == Change::kImproved;
-  const bool is_folded = recipe.nodes.empty() && recipe.leaves.begin()->second >= kFirstNewTensor;
+  const bool is_folded = recipe.nodes.empty() && !recipe.leaves.empty() &&
+                         recipe.leaves.begin()->second >= kFirstNewTensor;
   // What shares a tracked tensor's memory is tracked too, even under no_grad.
   const bool would_track = !tensor.is_view && !block_.has_gradients &&
                            std::ranges::any_of(recipe.leaves, [&](const auto& leaf) {
@@ -230,6 +275,9 @@ TensorId Replacer::StandIn(const Original::Tensor& tensor, const Recipe& recipe,
   if (!may_share) {
     if (optional && !is_folded && OnlyCopies(original, *tensor.call)) return {};
     result = CopyWithStrides(program_, result, strides);
+  } else if (owner >= 0 && !stays) {
+    handing_.original.storages[owner].is_shared = true;
+    handing_.original.storages[tensor.storage].is_shared = true;
   }
   if (program_.MemoryOf(result).owner == Memory::kNobody)
     program_.MemoryOf(result).owner = static_cast<int>(tensor.storage);
@@ -250,12 +298,18 @@ bool Replacer::KeepsStructure(const Original::Call& call, uint32_t result,
 
 bool Replacer::TryToReplace(const Original::Call& call, Change change) {
   const bool required = change == Change::kRequired;
-  std::vector<std::pair<uint32_t, Recipe>> results;
-  std::vector<std::pair<uint32_t, Recipe>> updates;
+  Recipes results;
+  Recipes updates;
+  Recipes versions;
+  std::vector<uint32_t> unwanted;
   for (const uint32_t id : call.results) {
     if (!edit_.IsUsed(id)) continue;
     const Original::Tensor& tensor = handing_.original.tensors[id];
     const auto value = handing_.value_of.find(id);
+    if (required && value != handing_.value_of.end() && !IsLive(handing_.graph, value->second)) {
+      unwanted.push_back(id);
+      continue;
+    }
     std::optional<Recipe> recipe;
     if (value != handing_.value_of.end()) recipe = RecipeFor(value->second, &call, required);
     if (!recipe || (!required && !KeepsStructure(call, id, *recipe))) return false;
@@ -273,6 +327,26 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
     updates.emplace_back(id, *std::move(recipe));
   }
 
+  for (const uint32_t id : call.versions) {
+    const ValueId value = handing_.value_of.at(id);
+    if (!IsLive(handing_.graph, value)) {
+      LeaveOutWrite(call, id);
+      continue;
+    }
+    std::optional<Recipe> recipe = RecipeFor(value, &call, true);
+    const uint32_t root = handing_.original.tensors[id].version_of.value_or(id);
+    if (!recipe || !edit_.Sees(root)) return false;
+    (handing_.needless.erase(root) > 0 ? results : versions).emplace_back(id, *std::move(recipe));
+  }
+  std::vector<const Recipe*> all;
+  for (const Recipes* some : {&results, &updates, &versions}) {
+    for (const auto& [id, recipe] : *some) all.push_back(&recipe);
+  }
+  if (all.empty()) return false;
+  // A call of a declared op cannot be taken back, so no change that may be left out makes one.
+  if (std::ranges::any_of(all, &Recipe::has_declared) && !(required && WriteTogether(call, all)))
+    return false;
+
   TensorIds made;
   for (const auto& [id, recipe] : results) {
     if (!made.emplace_back(StandIn(handing_.original.tensors[id], recipe, change))) return false;
@@ -280,22 +354,23 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
   for (const auto& [id, recipe] : updates) {
     if (!made.emplace_back(Write(recipe, false))) return false;
   }
-  if (made.empty()) return false;
   for (size_t i = 0; i < results.size(); ++i) {
-    const uint32_t id = results[i].first;
+    const uint32_t id = handing_.original.tensors[results[i].first].version_of.value_or(results[i].first);
     if (named_.contains(made[i]) && edit_.IsPinned(id)) made[i] = Alias(program_, made[i], false);
     edit_.Redefine(id, program_[made[i]].name, named_.insert(made[i]).second);
+    if (handing_.buffers.contains(id)) leaves_[id] = made[i];
   }
   for (size_t i = 0; i < updates.size(); ++i)
     CopyInto(program_, Leaf(updates[i].first), Detach(program_, made[results.size() + i]));
-  return true;
+  for (const uint32_t id : unwanted) LeaveOutResult(id);
+  return WriteVersions(versions);
 }
 
 bool Replacer::WriteBack(const std::map<uint32_t, ValueId>& writes) {
   std::map<uint32_t, TensorId> sources;
   for (const auto& [input, value] : writes) {
     const std::optional<Recipe> recipe = RecipeFor(value, nullptr, true);
-    const TensorId source = recipe ? Write(*recipe, false) : TensorId{};
+    const TensorId source = recipe && !recipe->has_declared ? Write(*recipe, false) : TensorId{};
     if (!source) return false;
     const bool is_own = program_.MemoryOf(source).owner == Memory::kNobody;
     sources[input] = Detach(program_, is_own ? source : CopyWithStrides(program_, source, {}));
