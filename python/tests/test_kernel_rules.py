@@ -311,6 +311,34 @@ def test_rules_reach_kernels_in_an_exported_program():
     assert_same(graphopt.to_torch(graph).module()(x), Model()(x))
 
 
+RULE_FILE = """
+op "rule_kernels::times_(Tensor(a!) x, float factor) -> ()" {}
+op "rule_kernels::scale_into(Tensor(a!) out, Tensor x, float factor) -> ()" { means x * factor }
+rule my.negated rounding {
+  match   neg(rule_kernels.scale_into(_, x, k, strides=_))
+  replace rule_kernels.times_(x, -k)
+}
+"""
+
+
+@pytest.mark.parametrize("compiler", ["inductor", "graphopt"])
+def test_a_rule_file_fuses_into_a_kernel_under_both_compilers(compiler, tmp_path):
+    def model(x):
+        return direct(x.sin().t(), 3.0).neg() + x.t()
+
+    rules = tmp_path / "my.rules"
+    rules.write_text(RULE_FILE)
+    post_pass = PostGradPass(rules=rules)
+    theirs = {"post_grad_custom_post_pass": post_pass, "fx_graph_cache": False}
+    options = theirs if compiler == "inductor" else {"rules": [rules]}
+    optimized = torch.compile(model, backend=compiler, options=options, dynamic=True)
+    addresses.clear()
+    for x in torch.randn(6, 8), torch.randn(9, 4):
+        assert_same(optimized(x), model(x), exact=False)
+    assert len(addresses) == 2
+    assert {**post_pass.rewrites, **backend.report().rules}["my.negated"] == 1
+
+
 @pytest.fixture
 def group_name():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -220,7 +220,8 @@ std::string WithSymbolicRows(const ExtraCheck& check, std::string_view range = "
   Must(registry.AddReplacement(
       {.name = "r"}, {"x", "dims"},
       [](const Term& x, const Term& dims) -> Terms { return {Term::Call("view", {x, dims})}; },
-      [](const Term& x, const Term& dims) -> Terms { return {Term::Call("reshape", {x, dims})}; }, check));
+      [](const Term& x, const Term& dims) -> Terms { return {Term::Call("reshape", {x, dims})}; },
+      check));
   const std::string text =
       Cat("symbol n in ", range,
           " = 16 graph(x: f32[n, 32]) { y: f32[2*n, 16] = view(x, [2*n, 16]) return y }");

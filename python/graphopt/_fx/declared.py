@@ -41,12 +41,16 @@ def _parameters(op: Any) -> list[tuple[str, str, Any]]:
     return [(p.name, stem(p.real_type), p.default_value) for p in op._schema.arguments]
 
 
+def _is_json(text: str) -> bool:
+    return text.startswith("{")
+
+
 def _encode(
     name: str, type_: str, arg: Any, fakes: Fakes, value_of: Callable[[Node], int]
 ) -> calls.Argument:
     if arg is None:
         return name, "none", None
-    if type_ not in _PLAIN | _LISTS:
+    if type_ not in _PLAIN | _LISTS and (not isinstance(arg, str) or _is_json(arg)):
         if any(isinstance(x, Node | torch.SymInt) for x in pytree.tree_leaves(arg)):
             raise UnsupportedError(f"its argument {name} is a {type_} that may vary")
         return name, "str", json.dumps(stored.argument(arg), separators=(",", ":"))
@@ -56,12 +60,6 @@ def _encode(
         return name, "values", tuple(map(value_of, arg))
     is_whole = type_ == "float" and isinstance(arg, int)
     return calls.encode_one(name, float(arg) if is_whole else arg, fakes, value_of)
-
-
-def as_given(held: Any) -> Any:
-    """The string itself, if a parameter of any type holds one, as for a collective's group."""
-    is_json = isinstance(held, str) and held.startswith('{"as_string":"') and held.endswith('"}')
-    return json.loads(held)["as_string"] if is_json else held
 
 
 def describe(node: Node, fakes: Fakes, value_of: Callable[[Node], int]) -> Call:
@@ -120,7 +118,7 @@ def emit(
 
     named = calls.read_all(args, fakes, operand)
     for name, type_, _ in _parameters(op):
-        if type_ not in _PLAIN | _LISTS and named[name] is not None:
+        if type_ not in _PLAIN | _LISTS and _is_json(named[name] or ""):
             named[name] = stored.read_argument(json.loads(named[name]), str)
         elif type_ == "List[bool]" and named[name] is not None:
             named[name] = [*map(bool, named[name])]

@@ -8,7 +8,6 @@ from typing import Any
 
 from graphopt import _core
 from graphopt._errors import UnsupportedError
-from graphopt._fx.declared import as_given
 from graphopt._fx.recording import operands_of
 
 
@@ -69,7 +68,7 @@ class _Writer:
 
     def _variable(self, held: Any) -> str:
         """Each place has a name of its own, since it may have the example's value by chance."""
-        positions = [i for i, example in self._variables.items() if _shows(example, as_given(held))]
+        positions = [i for i, example in self._variables.items() if _shows(example, held)]
         return self._name(positions) if positions else "_"
 
     def _argument(self, node: int, index: int, kind: str, held: Any) -> str:

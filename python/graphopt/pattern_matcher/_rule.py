@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
-from graphopt._fx import declared, memory
+from graphopt._fx import memory
 from graphopt._fx.fakes import Fakes, static_mode, symbols_in
 from graphopt.pattern_matcher._definition import Definition
 from graphopt.pattern_matcher._pattern import Pattern, write_pattern
@@ -204,8 +204,7 @@ class Rule:
             else:
                 kinds = ["value", "int", "float"] if leaf and not leaf.shape else ["value"]
             # By text, since 1 and 1.0 are equal.
-            held = ((kind, declared.as_given(x)) for kind, x in map(bound, names) if kind in kinds)
-            found = {repr(one): one for one in held}
+            found = {repr(held): held for held in map(bound, names) if held[0] in kinds}
             is_plain = position in self.variables and position not in self._scalars
             choices[position] = [*found.values(), *(choices[position] if is_plain else ())]
         return itertools.product(*(choices[position] for position in sorted(choices)))

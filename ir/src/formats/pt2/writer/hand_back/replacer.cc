@@ -58,7 +58,8 @@ bool Replacer::IsDead(const Original::Call& call) const {
 bool Replacer::Visit(const Original::Call& call) {
   const std::optional<Change> change = ChangeOfCall(call);
   if (!change) return false;
-  if (call.body == nullptr && call.results.size() == 1 && handing_.needless.contains(call.results[0])) {
+  if (call.body == nullptr && call.results.size() == 1 &&
+      handing_.needless.contains(call.results[0])) {
     edit_.Pass(call, false);
     return true;
   }
@@ -355,7 +356,8 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
     if (!made.emplace_back(Write(recipe, false))) return false;
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    const uint32_t id = handing_.original.tensors[results[i].first].version_of.value_or(results[i].first);
+    const uint32_t id =
+        handing_.original.tensors[results[i].first].version_of.value_or(results[i].first);
     if (named_.contains(made[i]) && edit_.IsPinned(id)) made[i] = Alias(program_, made[i], false);
     edit_.Redefine(id, program_[made[i]].name, named_.insert(made[i]).second);
     if (handing_.buffers.contains(id)) leaves_[id] = made[i];

@@ -57,9 +57,12 @@ void FindDestinations(Handing& handing) {
     const uint32_t root = *tensor.version_of;
     const Original::Call* maker = original.tensors.at(root).call;
     const Original::Storage& storage = original.storages.at(tensor.storage);
-    if (maker == nullptr || !GivesEmptyTensor(maker->target) || storage.writes.front() != tensor.time()) continue;
+    if (maker == nullptr || !GivesEmptyTensor(maker->target) ||
+        storage.writes.front() != tensor.time())
+      continue;
     const ValueId buffer = BufferOf(graph, version);
-    if (!buffer || graph.type(buffer) != tensor.recorded.type() || handing.tensors_of.contains(buffer)) {
+    if (!buffer || graph.type(buffer) != tensor.recorded.type() ||
+        handing.tensors_of.contains(buffer)) {
       if (storage.first_use == tensor.time() && maker->block == tensor.call->block &&
           ChangeOf(graph, handing.lineage, *handing.lineage.Find(tensor.key)) == Change::kRequired)
         handing.needless.insert(root);
