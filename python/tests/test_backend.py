@@ -273,7 +273,7 @@ def test_an_op_of_a_rule_may_leave_out_a_result(request):
         request.addfinalizer(clear_replacements)
         graphopt.register_replacement(search, replace, [torch.randn(3, 4)])
         assert_like_eager(search, compiled(search), torch.randn(3, 4))
-        assert computed_by_pytorch() == ["backend_gaps.second.default"]
+        assert computed_by_pytorch() == ["backend_gaps.second.default", "getitem"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,14 @@ def negate_into(out: torch.Tensor, x: torch.Tensor) -> None:
     out.copy_(-x.as_strided(x.shape, x.contiguous().stride()))
 
 
+@torch.library.custom_op("check_rule::negate", mutates_args=())
+def negate_secretly_in_place(x: torch.Tensor) -> torch.Tensor:
+    return x.neg_().clone()
+
+
+negate_secretly_in_place.register_fake(torch.empty_like)
+
+
 def negated(x):
     negate_into(out := x.new_empty(x.shape), x)
     return out
@@ -53,6 +61,7 @@ def test_passes(search, replace, examples, options):
     [
         (norm, lambda x, eps: norm(x, 0), [X, 1e-6], {}, "float32"),
         (lambda x: -x, negated, [X], {}, "with strides"),
+        (lambda x: -x, negate_secretly_in_place, [X], {}, "schema does not say"),
         (lambda x: x + 0.0, lambda x: x * 1, [X], {"numerics": "exact"}, "-0.0"),
         (lambda x: x.sum(-1) / 8, lambda x: x.mean(-1), [X], {}, "in place of"),
         (lambda x: x.softmax(-1), lambda x: x.softmax(1), [X], {}, r"[3, 4, 8]"),

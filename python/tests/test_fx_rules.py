@@ -101,6 +101,20 @@ def test_a_returned_amax_is_taken_by_rows():
     assert targets(module).count(aten.abs.default) == 1 and group.apply(module) == 0
 
 
+def test_a_replacement_may_pass_out():
+    def replace(x):
+        return torch.mm(x, x, out=torch.empty_like(x)).neg()
+
+    assert (
+        apply(
+            group_of(lambda x: -x @ x, replace, [torch.empty(3, 3)]),
+            lambda x: -x @ x,
+            torch.randn(4, 4),
+        )[1]
+        == 1
+    )
+
+
 def test_a_result_may_be_only_a_cast():
     group = group_of(
         lambda x: (x.half(), x.sum()), lambda x: (x.double().half(), x.sum(0).sum()), MATRIX

@@ -254,6 +254,106 @@ def test_a_replacement_writes_its_argument_only_if_it_is_spent(model, copies):
     assert count == 1 and targets(module).count(aten.clone.default) == copies
 
 
+@torch.library.custom_op("rule_kernels::axpy_", mutates_args=["x"])
+def axpy_(x: torch.Tensor, y: torch.Tensor) -> None:
+    for i in range(len(x)):
+        x[i] = x[i] * 2 + y[i]
+
+
+def axpy(x, y):
+    return x * 2 + y
+
+
+def axpy_in_place(x, y):
+    axpy_(x, y)
+    return x
+
+
+def with_overlaps(x):
+    a, b, c = x @ x, x @ x.t(), x.t() @ x
+    return (
+        axpy(a, a.t()),
+        axpy(b, b[0].expand(4, 4)),
+        axpy(c[1:], c[:3]),
+        axpy(x.unsafe_chunk(2)[1], x[:2] + 1),
+    )
+
+
+@pytest.mark.parametrize("compiler", ["inductor", "graphopt", None])
+def test_a_kernel_never_writes_what_it_reads_through_another_operand(compiler):
+    x = torch.randn(4, 4)
+    if compiler is None:
+        assert apply(group_of(axpy, axpy_in_place, MATRIX * 2), with_overlaps, x)[1] == 4
+        return
+    graphopt.register_replacement(axpy, axpy_in_place, MATRIX * 2)
+    post_pass = PostGradPass()
+    theirs = {"post_grad_custom_pre_pass": post_pass, "fx_graph_cache": False}
+    optimized = torch.compile(
+        with_overlaps, backend=compiler, options=theirs if compiler == "inductor" else {}
+    )
+    given = x.clone()
+    assert_same((optimized(given), given), (with_overlaps(x), x), exact=False)
+    assert {**post_pass.rewrites, **backend.report().rules}["python.axpy"] == 4
+
+
+def test_a_kernel_is_not_given_a_broadcast_tensor_to_write(caplog):
+    def replace(x, y):
+        return auto_functionalized(ops.axpy_.default, x=x, y=y)[1]
+
+    assert (
+        apply(
+            group_of(axpy, replace, MATRIX * 2),
+            lambda x: axpy(x[0].expand(4, 4), x),
+            torch.randn(4, 4),
+        )[1]
+        == 0
+    )
+    assert "refused" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_a_pattern_goes_on_past_a_write_to_slices(is_pure, mode):
+    def search(q, k, v):
+        swap_(q, k)
+        return k * v
+
+    def replace(q, k, v):
+        product = q * v
+        swap_(k, q)
+        return product
+
+    def model(x):
+        qkv = x.sin()
+        return search(qkv[:, :2], qkv[:, 2:4], qkv[:, 4:6]), qkv + 1
+
+    pure = dispatch_functionalize(model, FunctionalTensorMode())
+    function = (lambda x: pure(x)) if is_pure else model
+    module, count = apply(
+        group_of(search, replace, MATRIX * 3), function, torch.randn(6, 8), mode=mode
+    )
+    assert count == 1
+    assert is_pure or not any(word in str(targets(module)) for word in ("scatter", "clone", "copy"))
+
+
+def test_a_result_of_a_kernel_may_be_unused():
+    def search(a, b):
+        swap_(a, b)
+        return a.neg(), b
+
+    def model(x):
+        return search(x.sin(), x.cos())[0]
+
+    assert (
+        apply(
+            group_of(search, lambda a, b: (-b, axpy_in_place(b.mul_(0), a)), MATRIX * 2),
+            model,
+            torch.randn(6, 8),
+        )[1]
+        == 1
+    )
+
+
 def test_a_parameter_named_out_is_no_write():
     group = group_of(by_hand, lambda x: swish(x, x.shape[1]), MATRIX)
     assert (

@@ -36,7 +36,7 @@ _INHERITED = (
 
 
 class Emitter:
-    """`call` takes apart by `decompositions` what it adds. `made` has all nodes but sizes.
+    """`call` takes what it adds apart, unless `whole`. `made` has all nodes but sizes.
 
     Inductor chooses layouts itself, so that its graphs need `reshapes` in place of views.
     """
@@ -130,9 +130,11 @@ class Emitter:
             value = function(*torch.fx.map_arg(args, calls.value_of))
         return self.add(function, args, {}, value, name)
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> list[Node]:
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], whole: bool = False
+    ) -> list[Node]:
         """Adds the nodes of `function(*args)`, in which nodes stand for their values."""
-        tracer = Tracer(self._add_made, self._decompositions)
+        tracer = Tracer(self._add_made, {} if whole else self._decompositions)
 
         def value_of(node: Node) -> Any:
             value = node.meta["val"]

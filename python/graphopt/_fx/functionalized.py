@@ -130,6 +130,11 @@ def read(node: Node) -> Kernel | None:
     return Kernel(op, kwargs, bases)
 
 
+def is_base_of(tensor: Node, node: Node) -> bool:
+    kernel = read(node)
+    return kernel is not None and tensor in kernel.bases
+
+
 def items(whole: Node, index: int) -> list[Node]:
     return [u for u in whole.users if u.target is operator.getitem and u.args[1] == index]
 

@@ -1,7 +1,6 @@
 """Gives calls of mutating ops one pure form while rules run, and puts them in place again."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,14 @@ from torch.fx import Graph, Node
 
 from graphopt._fx import calls, functionalized, memory
 from graphopt._fx.emitter import Emitter
-from graphopt._fx.functionalized import SLICE, STRIDED, V1, V2, Kernel, Written
+from graphopt._fx.functionalized import V1, V2, Kernel
+from graphopt._fx.regions import Region, may_touch, readers_in, region_of
+from graphopt._fx.windows import Opened, erase_with_items, open_windows, replace, view_of
 
 aten = torch.ops.aten
 _COPY = aten.copy_.default
+# In the meta of a wrapper that the graph came with: whether its operands overlapped even then.
+_GIVEN = "graphopt_given"
 
 
 def wrappers(graph: Graph) -> list[Node]:
@@ -20,116 +23,26 @@ def wrappers(graph: Graph) -> list[Node]:
     return sorted(node for nodes in found for node in nodes)
 
 
-def _replace(old: Iterable[Node], new: Node) -> None:
-    for node in list(old):
-        node.replace_all_uses_with(new)
-        node.graph.erase_node(node)
-
-
-def _erase_with_items(node: Node) -> None:
-    for item in list(node.users):
-        _erase_with_items(item)
-    node.graph.erase_node(node)
-
-
-def _is_reshape(base: Node, window: Mapping[str, Any]) -> bool:
-    if "size" not in window:
-        return False
-    whole = base.meta["val"]
-    size, stride, offset = torch.fx.map_arg([window[name] for name in STRIDED], calls.value_of)
-    step = 1
-    for length, given in zip(reversed(size), reversed(stride), strict=True):
-        if not (memory.same_sizes(length, 1) or memory.same_sizes(given, step)):
-            return False
-        step = step * length
-    sizes = [whole.numel(), whole.storage_offset()], [step, offset]
-    return memory.is_row_major(whole) and memory.same_sizes(*sizes)
-
-
-def _view(emitter: Emitter, base: Node, window: Mapping[str, Any]) -> Node:
-    if not window:
-        return base
-    if _is_reshape(base, window):
-        return emitter.node(aten.view.default, base, list(window["size"]))
-    if "size" in window:
-        return emitter.node(aten.as_strided.default, base, *(window[name] for name in STRIDED))
-    return emitter.node(aten.slice.Tensor, base, *(window[name] for name in SLICE))
-
-
-def _scatter(emitter: Emitter, base: Node, part: Node, window: Mapping[str, Any]) -> Node:
-    if _is_reshape(base, window):
-        return emitter.node(aten.view.default, part, list(base.meta["val"].shape))
-    strided = "size" in window
-    op = aten.as_strided_scatter.default if strided else aten.slice_scatter.default
-    return emitter.node(op, base, part, *(window[name] for name in (STRIDED if strided else SLICE)))
-
-
-@dataclasses.dataclass
-class _Windows:
-    """The views that stand for the windows of one base, and the nodes that write them back."""
-
-    windows: list[Mapping[str, Any]]
-    views: list[Node]
-    scatters: list[Node]
-
-
 class Opening:
     """While it is open, each tensor that a call of these ops writes is a base of its own."""
 
     def __init__(self, graph: Graph, emitter: Emitter, wanted: Callable[[Any], bool]) -> None:
         self._graph, self._emitter = graph, emitter
-        self._windows: list[_Windows] = []
-        # Wrappers that the graph came with, and that are to stay wrappers.
-        self._pure = set(wrappers(graph))
+        self._windows: list[Opened] = []
         self.had_direct_calls = False
-        for node in sorted(self._pure):
-            kernel = functionalized.read(node) if wanted(node.args[0]) else None
-            if kernel and not kernel.is_plain():
-                self._open_windows(node, kernel)
+        for node in wrappers(graph):
+            kernel = functionalized.read(node)
+            node.meta[_GIVEN] = kernel is None or bool(_overlapped(kernel))
+            if kernel and wanted(kernel.op) and not kernel.is_plain():
+                self._windows += open_windows(emitter, node, kernel)
         ops = {node.target for node in graph.nodes}
         direct = {op for op in ops if functionalized.is_kernel(op) and wanted(op)}
         for node in [node for node in graph.nodes if node.target in direct] if direct else ():
             self._open_direct(node)
 
-    def _call_again(self, old: Node, kernel: Kernel) -> Node:
-        """With other bases. The op's own results move to the new node."""
-        new = self._emitter.node(V2, kernel.op, **kernel.v2_arguments())
-        for index in range(kernel.first_version()):
-            for item in functionalized.items(old, index):
-                item.replace_input_with(old, new)
-        if old in self._pure:
-            self._pure.add(new)
-        return new
-
-    def _open_windows(self, node: Node, kernel: Kernel) -> None:
-        emitter, written = self._emitter, kernel.written()
-        groups = [[w for w in written if w.base == i] for i in range(len(kernel.bases))]
-        for group in groups:
-            windows = [item.window for item in group]
-            if len(group) > 1 and any(not w or windows.count(w) > 1 for w in windows):
-                return
-        with emitter.at(node, node):
-            named = kernel.map_written(lambda w: _view(emitter, kernel.bases[w.base], w.window))
-            opened = functionalized.of_call(kernel.op, named)
-            new = self._call_again(node, opened)
-            olds = functionalized.versions(node, kernel)
-            for base, group, old in zip(kernel.bases, groups, olds, strict=True):
-                places = [written.index(item) for item in group]
-                scatters = []
-                for item, place in zip(group, places, strict=True):
-                    part = emitter.item(new, opened.first_version() + place)
-                    base = _scatter(emitter, base, part, item.window) if item.window else part
-                    scatters.append(base)
-                _replace(old, base)
-                if group and group[0].window:
-                    views = [opened.bases[place] for place in places]
-                    self._windows.append(_Windows([item.window for item in group], views, scatters))
-        _erase_with_items(node)
-
     def _open_direct(self, node: Node) -> None:
         kernel = functionalized.of_call(node.target, calls.named_arguments(node)[0])
-        owners = [memory.owner_of(x) for x in _nodes_in((node.args, node.kwargs))]
-        if any(owners.count(memory.owner_of(base)) > 1 for base in kernel.bases):
+        if _overlapped(kernel):
             return
         self.had_direct_calls = True
         emitter, first = self._emitter, kernel.first_version()
@@ -148,8 +61,9 @@ class Opening:
     def _pass_on(self, tensor: Node, version: Node) -> None:
         """Later nodes get the version, up to the first that would notice that it is a copy."""
         owner = memory.owner_of(tensor)
-        others = [view for view in memory.views_of(owner) if view < version and view is not tensor]
-        noticing = [user for view in others for user in view.users if user > version]
+        readers = readers_in(owner, [region_of(tensor)])
+        own = {tensor, *(v for u in tensor.users if u > version for v in memory.views_of(u))}
+        noticing = [user for user, view in readers if user > version and view not in own]
         later = [user for user in tensor.users if user > version]
         if noticing or memory.is_input(owner):
             noticing += [user for user in later if memory.viewed(user) is tensor]
@@ -160,86 +74,73 @@ class Opening:
         for user in later:
             user.replace_input_with(tensor, version)
 
-    def close(self, in_place: bool) -> None:
+    def close(self, in_place: bool, for_inductor: bool) -> None:
         """With `in_place`, wrappers that the graph did not come with become direct calls."""
-        for group in self._windows:
-            self._close_windows(group)
-        for node in wrappers(self._graph) if in_place else ():
-            if node not in self._pure and (kernel := functionalized.read(node)):
+        for opened in self._windows:
+            opened.close(self._emitter)
+        for node in wrappers(self._graph):
+            given = node.meta.pop(_GIVEN, None)
+            if given or (kernel := functionalized.read(node)) is None:
+                continue
+            if in_place and given is None:
                 write_in_place(node, kernel, self._emitter)
-
-    def _close_windows(self, group: _Windows) -> None:
-        """Whichever call now writes the views, as the one before did, writes their base."""
-        if any(node._erased for node in (*group.views, *group.scatters)):
-            return
-        parts = [scatter.all_input_nodes for scatter in group.scatters]
-        parts = [
-            [n for n in nodes if isinstance(n.meta["val"], torch.Tensor)][-1] for nodes in parts
-        ]
-        node, base = parts[0].args[0] if parts[0].args else None, group.views[0].args[0]
-        if not isinstance(node, Node) or not (kernel := functionalized.read(node)):
-            return
-        olds = functionalized.versions(node, kernel)
-        places = [kernel.bases.index(view) for view in group.views if view in kernel.bases]
-        if len(places) < len(parts) or not all(
-            map(list.__contains__, (olds[i] for i in places), parts)
-        ):
-            return
-        kept = [i for i in range(len(kernel.bases)) if i not in places]
-        moved = {old: Written(len(kept), w) for old, w in zip(places, group.windows, strict=True)}
-        named = kernel.map_written(
-            lambda w: moved.get(w.base) or w._replace(base=kept.index(w.base))
-        )
-        emitter, first = self._emitter, kernel.first_version()
-        with emitter.at(node, node):
-            new = self._call_again(
-                node, Kernel(kernel.op, named, [*(kernel.bases[i] for i in kept), base])
-            )
-            whole = emitter.item(new, first + len(kept))
-            group.scatters[-1].replace_all_uses_with(whole)
-            for scatter in reversed(group.scatters):
-                self._graph.erase_node(scatter)
-            for i, old in enumerate(olds):
-                if any(item.users for item in old):
-                    window = moved[i].window if i in moved else None
-                    version = (
-                        _view(emitter, whole, window)
-                        if window
-                        else emitter.item(new, first + kept.index(i))
-                    )
-                    _replace(old, version)
-        _erase_with_items(node)
-        for view in group.views:
-            if not view.users:
-                self._graph.erase_node(view)
+            elif for_inductor:
+                _keep_apart(node, kernel, self._emitter)
 
 
-def _nodes_in(args: Any) -> list[Node]:
-    """With each repeat."""
-    found: list[Node] = []
-    torch.fx.map_arg(args, found.append)
-    return found
+def _written_regions(kernel: Kernel, position: int) -> list[Region]:
+    base = kernel.bases[position]
+    return [region_of(base, item.window) for item in kernel.written() if item.base == position]
 
 
-def is_sole_writer(node: Node, base: Node) -> bool:
-    """Whether the call has the base's memory through no other argument, and each element once."""
-    owner = memory.owner_of(base)
-    operands = _nodes_in(node.kwargs)
-    value = base.meta["val"]
-    dims = zip(value.shape, value.stride(), strict=True)
-    return sum(memory.owner_of(operand) is owner for operand in operands) == 1 and not any(
-        memory.same_sizes(stride, 0) and not memory.same_sizes(size, 1) for size, stride in dims
+def is_sole_writer(kernel: Kernel, position: int) -> bool:
+    """Whether the call has what it writes of a base through no other argument."""
+    others = [*kernel.bases[:position], *kernel.bases[position + 1 :]]
+    names = kernel.named.keys() - functionalized.written_names(kernel.op)
+    torch.fx.map_arg([kernel.named[name] for name in names], others.append)
+    owner = memory.owner_of(kernel.bases[position])
+    sharing = [other for other in others if memory.owner_of(other) is owner]
+    regions = _written_regions(kernel, position)
+    return not any(may_touch(other, regions) for other in sharing) and not any(
+        region.may_repeat() for region in regions
     )
 
 
-def _may_write(node: Node, base: Node, versions: Sequence[Node]) -> bool:
+def _overlapped(kernel: Kernel) -> list[int]:
+    return [i for i in range(len(kernel.bases)) if not is_sole_writer(kernel, i)]
+
+
+def _lasting_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides. Inductor removes an aten.clone, and keeps this one."""
+    clone, offset = torch.ops.prims.clone.default, tensor.storage_offset()
+    if memory.is_row_major(tensor) and memory.same_sizes(offset, 0):
+        return clone(tensor, memory_format=torch.contiguous_format)
+    end = 1 + offset + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return clone(tensor.as_strided([end], [1], 0)).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _keep_apart(node: Node, kernel: Kernel, emitter: Emitter) -> None:
+    """Inductor lets a call write a base that the same call reads through another argument."""
+    for position, base in enumerate(kernel.bases):
+        if not is_sole_writer(kernel, position):
+            with emitter.at(node, node):
+                kernel.bases[position] = emitter.call(_lasting_copy, (base,), whole=True)[0]
+            by_name = kernel.map_written(lambda item: kernel.bases[item.base])
+            node.kwargs = kernel.v2_arguments() if node.target is V2 else by_name
+
+
+def _may_write(node: Node, kernel: Kernel, position: int, versions: Sequence[Node]) -> bool:
     """Whether nothing would notice if the call wrote the base itself."""
+    base = kernel.bases[position]
     owner = memory.owner_of(base)
-    if not is_sole_writer(node, base):
+    if not is_sole_writer(kernel, position):
         return False
-    later = [reader for reader in memory.readers_of(owner) if reader > node]
+    readers = readers_in(owner, _written_regions(kernel, position))
+    later = [reader for reader, _ in readers if reader > node]
     if not later:
-        return not memory.is_input(owner)
+        # A later write to the rest of the base would show in the new version.
+        writes = (r for r in memory.readers_of(base) if r > node and memory.mutates(r))
+        return not memory.is_input(owner) and not any(writes)
     copy = min(later)
     # The next thing to happen to it is that it is overwritten.
     return (
@@ -256,11 +157,11 @@ def write_in_place(node: Node, kernel: Kernel, emitter: Emitter) -> None:
     with emitter.at(node, node):
         bases = [
             base
-            if _may_write(node, base, versions)
+            if _may_write(node, kernel, position, olds[position])
             else emitter.call(torch._prims_common.clone_preserve_strides, (base,))[0]
-            for base, versions in zip(kernel.bases, olds, strict=True)
+            for position, base in enumerate(kernel.bases)
         ]
-        named = kernel.map_written(lambda item: _view(emitter, bases[item.base], item.window))
+        named = kernel.map_written(lambda item: view_of(emitter, bases[item.base], item.window))
         args = []
         for param in kernel.op._schema.arguments:
             if param.kwarg_only or param.name not in named:
@@ -272,9 +173,9 @@ def write_in_place(node: Node, kernel: Kernel, emitter: Emitter) -> None:
         if first > 1:
             item.replace_input_with(node, call)
         else:
-            _replace([item], call)
+            replace([item], call)
     for base, versions in zip(bases, olds, strict=True):
-        _replace(versions, base)
+        replace(versions, base)
         for copy in [u for u in base.users if u.target is _COPY and u.args[:2] == (base, base)]:
-            _replace([copy], base)
-    _erase_with_items(node)
+            replace([copy], base)
+    erase_with_items(node)

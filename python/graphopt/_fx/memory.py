@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 # Names of functions that write a tensor, or change how later calls behave.
 _WRITING = re.compile(r"_mutation$|setitem$|^wrap_|(^|_)(set|enter|exit|seed)(_|$)")
+_UNDECLARED_VIEW = re.compile(r"aten::(_?unsafe_(view|split|chunk)|lift$)|_c10d_functional::wait")
 _SHAPE_READER = re.compile(
     r"aten::(sym_(size|numel|stride|storage_offset)|(empty|zeros|ones|full)_like"
     r"|new_(empty|empty_strided|zeros|ones|full))(\.\w+)?"
@@ -54,11 +56,27 @@ def reads_only_shape(target: Any) -> bool:
 
 @functools.cache
 def _shared_parameter(target: Any) -> tuple[int, str] | None:
-    if target is aten._unsafe_view.default or str(target).startswith("_c10d_functional.wait"):
+    if is_op(target) and _UNDECLARED_VIEW.match(target.name()):
         return 0, ""
     if is_op(target) and any(result.alias_info for result in target._schema.returns):
         return next((i, p.name) for i, p in enumerate(target._schema.arguments) if p.alias_info)
     return None
+
+
+@functools.cache
+def is_composite(target: Any) -> bool:
+    """Whether only a graph that was traced before dispatch has it."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not is_op(target) or target.name().startswith(("aten::reshape", "aten::sym_")):
+        return False
+    return torch._C._dispatch_has_kernel(target.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+    )
+
+
+def _storages(node: Node) -> set[int]:
+    tensors = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+    return {x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided}
 
 
 def viewed(node: Node) -> Node | None:
@@ -66,8 +84,12 @@ def viewed(node: Node) -> Node | None:
     if node.target is operator.getitem:
         whole = node.args[0]
         return whole if isinstance(whole, Node) and viewed(whole) else None
-    if node.op != "call_function" or (place := _shared_parameter(node.target)) is None:
+    if node.op != "call_function":
         return None
+    if (place := _shared_parameter(node.target)) is None:
+        # A composite op may return an operand, as dropout does when it drops nothing.
+        own = _storages(node) if is_composite(node.target) else None
+        return next((x for x in node.all_input_nodes if own & _storages(x)), None) if own else None
     operand = node.args[place[0]] if place[0] < len(node.args) else node.kwargs.get(place[1])
     return operand if isinstance(operand, Node) else None
 
@@ -87,12 +109,14 @@ def views_of(node: Node) -> list[Node]:
     return found
 
 
+def reads(user: Node, operand: Node) -> bool:
+    """Whether it touches the operand's elements, as the output does."""
+    return (viewed(user) is not operand or mutates(user)) and not reads_only_shape(user.target)
+
+
 def readers_of(node: Node) -> Iterator[Node]:
-    """The users of a node and of its views that touch the elements, the output among them."""
-    for view in views_of(node):
-        for user in view.users:
-            if (viewed(user) is not view or mutates(user)) and not reads_only_shape(user.target):
-                yield user
+    """Those of a node and of its views."""
+    return (user for view in views_of(node) for user in view.users if reads(user, view))
 
 
 def is_input(node: Node) -> bool:

@@ -133,7 +133,11 @@ class Tracer(TorchDispatchMode):
 
     def _decompose(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = NotImplemented
-        if op in self._decompositions and op is not aten.detach.default:
+        if (
+            op in self._decompositions
+            and op is not aten.detach.default
+            and not op._schema.is_mutable
+        ):
             with self:
                 result = self._decompositions[op](*args, **kwargs)
         if result is not NotImplemented:

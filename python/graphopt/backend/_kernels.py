@@ -54,7 +54,7 @@ def prepare(graph: Graph, fakes: Fakes) -> None:
         versions = functionalized.versions(node, kernel)
         for position, base in enumerate(kernel.bases):
             owner = memory.owner_of(base)
-            if not in_place.is_sole_writer(node, base):
+            if not in_place.is_sole_writer(kernel, position):
                 continue
             if copy := _write_back(node, base, versions[position]):
                 copies.append(copy)

@@ -14,7 +14,7 @@ from graphopt.pattern_matcher._definition import define
 from graphopt.pattern_matcher._instances import draw, instances
 from graphopt.pattern_matcher._match import Match
 from graphopt.pattern_matcher._registration import registered
-from graphopt.pattern_matcher._rule import Leaves, Rule
+from graphopt.pattern_matcher._rule import Leaves, Rule, Side
 from graphopt.pattern_matcher._tracing import TensorType
 
 # A few roundings. That of f32 leaves room for long sums in another order.
@@ -63,9 +63,10 @@ def _fires(rule: Rule, leaves: Leaves) -> bool:
     return True
 
 
-def _run(rule: Rule, function: Callable[..., Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """The roots, on copies of the inputs."""
+def _run(rule: Rule, side: Side, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """The roots, on copies of the inputs. Raises if it changes one that its trace does not."""
     args = pytree.tree_map_only(torch.Tensor, torch._prims_common.clone_preserve_strides, [*inputs])
+    function = getattr(rule.definition, side)
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     types = [leaf for leaf in rule.example if isinstance(leaf, TensorType)]
     starts = [x.requires_grad_() for x, t in zip(tensors, types, strict=False) if t.requires_grad]
@@ -78,6 +79,10 @@ def _run(rule: Rule, function: Callable[..., Any], inputs: Sequence[Any]) -> lis
             ends = [result for result in results if result.requires_grad]
             tangents = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in ends]
             results += torch.autograd.grad(ends, starts, tangents, allow_unused=True)
+    given = [(i, x) for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
+    for (i, before), after, written in zip(given, tensors, rule.written(side), strict=False):
+        if not written and _wrong_bits(before, after.detach()).any():
+            raise InvalidError(f"an op writes {rule.labels[i]}, which its schema does not say")
     return [[*results, *tensors][i].detach() for i in rule.picks]
 
 
@@ -119,16 +124,16 @@ def _wrong_values(
 def _differences(rule: Rule, inputs: Sequence[Any], generator: torch.Generator) -> Iterator[str]:
     definition = rule.definition
     try:
-        olds = _run(rule, definition.search_fn, inputs)
+        olds = _run(rule, "search_fn", inputs)
         moved = _run(
             rule,
-            definition.search_fn,
+            "search_fn",
             pytree.tree_map_only(torch.Tensor, lambda x: _nudged(x, generator), [*inputs]),
         )
     except Exception:  # No model runs on these inputs.
         return
     try:
-        news = _run(rule, definition.replace_fn, inputs)
+        news = _run(rule, "replace_fn", inputs)
     except Exception as error:
         yield f"replace_fn raises {type(error).__name__}: {error}"
         return

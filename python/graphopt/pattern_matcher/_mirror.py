@@ -81,6 +81,11 @@ class Mirror:
         for node, value in self._values.items():
             if node in self.nodes and any(user not in self.nodes for user in node.users):
                 recording.draft.add_output(value)
+        # The engine takes no unused value for a root, but a pattern may well return one.
+        for node in () if whole else self.nodes:
+            for value in recording.all_values(node):
+                if not recording.draft.users(value):
+                    recording.draft.add_output(value)
         _core.track(recording.draft, sorted({*self._values.values()}))
         self.schemas = recording.schemas
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from graphopt._errors import Error, UnsupportedError
-from graphopt._fx import functionalized, in_place
+from graphopt._fx import functionalized, in_place, memory
 from graphopt._fx.emitter import Emitter
 from graphopt.pattern_matcher import _residuals, _sieve
 from graphopt.pattern_matcher._match import Match
@@ -51,7 +51,8 @@ def edit(
     try:
         return work(emitter)
     finally:
-        opening.close(in_place=opening.had_direct_calls or not host.is_compiler)
+        is_direct = opening.had_direct_calls or not host.is_compiler
+        opening.close(is_direct, for_inductor=host.is_compiler and host.dialect is INDUCTOR)
 
 
 def _searches(graph: Graph, rules: Sequence[Rule]) -> list[Search]:
@@ -59,9 +60,10 @@ def _searches(graph: Graph, rules: Sequence[Rule]) -> list[Search]:
     targets = {node.target for node in graph.nodes}
     if functionalized.V1 in targets or functionalized.V2 in targets:
         targets.update(map(functionalized.op_of, in_place.wrappers(graph)))
+        targets.add(torch.ops.aten.slice_scatter.default)  # once its windows are open
     if torch.ops.aten.addmm.default in targets:
         targets.add(torch.ops.aten.add.Tensor)
-    kinds, is_exported = _sieve.kinds_of(targets), any(map(_sieve.is_composite, targets))
+    kinds, is_exported = _sieve.kinds_of(targets), any(map(memory.is_composite, targets))
     found = []
     for rule in rules:
         dialects = [rule.dialect, INDUCTOR]
@@ -144,7 +146,7 @@ class _Round:
         if not definition.shared and (wasted := splice.wasted()):
             self._unsettled.add(rule)
             return _miss(
-                rule, site, f"{wasted[-1].name} has another user, and the rule is not shared"
+                rule, site, f"{_shown(wasted[-1])} has another user, and the rule is not shared"
             )
         for traced in site.searched, new:
             if not self._emitter.fakes.assume_guards_of(traced.fakes, self._host.is_compiler):
@@ -166,6 +168,11 @@ class _Round:
             self._warned.add(rule.name)
             logger.warning("a rewrite by %s was refused: %s", rule.name, reason)
         return False
+
+
+def _shown(node: Node) -> str:
+    op = functionalized.op_of(node)
+    return node.name if op is node.target else f"a tensor that {op} gives or writes"
 
 
 def _miss(rule: Rule, site: Site, reason: str) -> bool:

@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _core
 from graphopt._errors import Error, InvalidError, UnsupportedError
-from graphopt._fx import memory
+from graphopt._fx import functionalized, memory
 from graphopt._fx.fakes import Fakes, static_mode, symbols_in
+from graphopt._fx.regions import region_of
 from graphopt.pattern_matcher._definition import Definition
 from graphopt.pattern_matcher._pattern import Pattern, write_pattern
 from graphopt.pattern_matcher._sieve import Sieve, sieve_of
@@ -112,13 +113,12 @@ class Rule:
     def _pick(self, searched: Trace) -> None:
         """The roots are the new tensors that it returns, and the arguments that both write."""
         returned = len(searched.results) - len(searched.inputs)
-        writes = any(searched.results[returned:])
-        new = self._on_example("replace_fn").results[-len(searched.inputs) :] if writes else []
+        written = self.written("replace_fn") if any(self.written("search_fn")) else []
         for i, node in enumerate(searched.results):
             is_new = (
                 node is not None and node.op != "placeholder" and node not in searched.results[:i]
             )
-            if is_new and (i < returned or new[i - returned] is not None):
+            if is_new and (i < returned or written[i - returned]):
                 self.picks.append(i)
         if not self.picks:
             raise UnsupportedError("it gives nothing but its arguments")
@@ -224,6 +224,11 @@ class Rule:
 
         return tuple(leaf(position, *bound) for position, bound in enumerate(binding))
 
+    def written(self, side: Side) -> list[bool]:
+        """For each tensor of the example."""
+        traced = self._on_example(side)
+        return [node is not None for node in traced.results[-len(traced.inputs) :]]
+
     def copies(self, position: int) -> bool:
         """Whether search_fn copies this argument of its example, as `contiguous` may."""
         if position >= len(self.example):
@@ -303,6 +308,11 @@ class Rule:
     def replacement(self, leaves: Leaves, dialect: Dialect, searched: Trace) -> Trace:
         new = self.sound_trace("replace_fn", leaves, dialect, searched.fakes.device)
         _check_types(new, searched)
+        for kernel in filter(None, map(functionalized.read, new.nodes)):
+            if any(
+                region_of(kernel.bases[w.base], w.window).may_repeat() for w in kernel.written()
+            ):
+                raise UnsupportedError(f"{kernel.op} would write a tensor whose elements overlap")
         return new
 
 

@@ -10,7 +10,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from graphopt._fx import functionalized, memory
@@ -52,17 +51,6 @@ def kind_of(node: Node) -> str:
 
 def kinds_of(targets: Iterable[Any]) -> set[str]:
     return set(map(_kind_of, targets))
-
-
-@functools.cache
-def is_composite(target: Any) -> bool:
-    """Whether only a graph that was traced before dispatch has it."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if not memory.is_op(target) or target.name().startswith(("aten::reshape", "aten::sym_")):
-        return False
-    return torch._C._dispatch_has_kernel(target.name()) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
-    )
 
 
 def _links(nodes: Iterable[Node], kinds: Mapping[Node, str]) -> Iterator[tuple[Node, Node]]:

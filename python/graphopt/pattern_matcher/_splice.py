@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from graphopt._errors import Error, UnsupportedError
-from graphopt._fx import memory
+from graphopt._fx import functionalized, memory
 from graphopt._fx.emitter import Emitter
 from graphopt._fx.fakes import Fakes
 from graphopt.pattern_matcher._layouts import Layouts, erase_dead
@@ -124,13 +124,27 @@ class Splice:
             raise UnsupportedError(f"{node.name} lies between ops whose order counts")
         return node
 
+    def _readers_before_writes(self, place: Node, barred: Collection[Node]) -> list[Node]:
+        """Those that can be added here. After the write, they would need a copy of its operand."""
+        ready = {node for node, own in self._has.items() if own < place and own not in barred}
+        readers = []
+        for node in self._new.nodes:
+            if node not in self._has and all(n in ready or is_size(n) for n in node._input_nodes):
+                ready.add(node)
+            if node in ready and (kernel := functionalized.read(node)):
+                owners = map(memory.owner_of, kernel.bases)
+                readers += [
+                    r for x in owners for r in memory.readers_of(x) if r < node and r in ready
+                ]
+        return readers
+
     def _plan(self) -> list[tuple[Node, Node, list[Node], list[Node]]]:
         """For each root: itself, a place, what moves before that, and what is added there."""
         latest, steps, planned = self._latest(), [], set(self._has)
         places = {root: min([*self._users(root), latest]) for root in self._changed}
         barred = {root for root in self._changed if root not in self._kept}
         for root in sorted(places, key=lambda root: (places[root], root)):
-            needed = {self._changed[root]}
+            needed = {self._changed[root], *self._readers_before_writes(places[root], barred)}
             for node in reversed(self._new.nodes):
                 if node in needed and node not in planned:
                     needed.update(node.all_input_nodes)

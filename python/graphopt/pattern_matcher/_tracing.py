@@ -293,11 +293,10 @@ def _by_tracer(call: _Call, dialect: Dialect) -> tuple[Graph, set[Any]]:
 def _by_make_fx(call: _Call, dialect: Dialect, tangents: Sequence[torch.Tensor]) -> Graph:
     """It is slower, but it keeps composite ops whole, or else makes a function pure."""
 
-    def run(function: Callable[..., Any], tensors: list[torch.Tensor]) -> GraphModule:
-        table = dialect.decompositions()
+    def run(function: Callable[..., Any], tensors: list[torch.Tensor], table: Any) -> GraphModule:
         return make_fx(function, table, pre_dispatch=dialect.pre_dispatch)(*tensors)
 
-    module = run(lambda *tensors: call(*tensors), [*call.tensors(), *tangents])
+    module = run(lambda *tensors: call(*tensors), [*call.tensors(), *tangents], {})
     for node in module.graph.find_nodes(op="get_attr"):
         args, kwargs = as_full(operator.attrgetter(str(node.target))(module))
         with module.graph.inserting_before(node):
@@ -314,7 +313,8 @@ def _by_make_fx(call: _Call, dialect: Dialect, tangents: Sequence[torch.Tensor])
         return module.graph
     interpret = torch.fx.Interpreter(module).run
     pure = dispatch_functionalize(interpret, FunctionalTensorMode(), propagate_input_mutations=True)
-    return run(lambda *xs: pure(*xs), [x.detach() for x in (*call.tensors(), *tangents)]).graph
+    tensors = [x.detach() for x in (*call.tensors(), *tangents)]
+    return run(lambda *xs: pure(*xs), tensors, dialect.decompositions()).graph
 
 
 def _open(graph: Graph, fakes: Fakes) -> Node | None:
