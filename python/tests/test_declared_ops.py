@@ -93,6 +93,24 @@ def _(x, group):
     return c10d.wait_tensor(c10d.all_reduce(x, "sum", group)).relu()
 
 
+@kernel("rope(Tensor(a!) k) -> ()")
+def _(k):
+    k += k.flip(-1) * 0.5
+
+
+@kernel("cache(Tensor k, Tensor(a!) keys, Tensor(b!) values) -> ()")
+def _(k, keys, values):
+    keys += k
+    values -= k
+
+
+@kernel("rope_cache(Tensor(a!) k, Tensor(b!) keys, Tensor(c!) values) -> ()")
+def _(k, keys, values):
+    k += k.flip(-1) * 0.5
+    keys += k
+    values -= k
+
+
 @kernel("peek(Tensor(a) x) -> Tensor(a)", lambda x: x[:])
 def _(x):
     return x[:]
@@ -114,6 +132,9 @@ op "{gate}" {{
   means silu(x) * y
 }}
 op "{many}" {{ gives f32, []  gives f32, [2] }}
+op "{rope}" {{}}
+op "{cache}" {{}}
+op "{rope_cache}" {{}}
 op "{all_reduce}" {{ gives dtype(input), shape(input) }}
 op "{wait_tensor}" {{ gives dtype(tensor), shape(tensor) }}
 op "{reduce_relu}" collective {{ gives dtype(x), shape(x) }}
@@ -137,6 +158,10 @@ rule my.accumulate_norm rounding {
   match   declared.norm(_, declared.accumulate(residual, x), weight, eps),
           declared.accumulate(residual, x)
   replace declared.add_norm(x, residual, weight, eps)
+}
+rule my.rope_cache exact {
+  match   declared.rope(k), declared.cache(declared.rope(k), keys, values)
+  replace declared.rope_cache(k, keys, values)
 }
 rule my.gate rounding {
   match   mul(silu(x: T[M, N]), y: T[M, N])
@@ -177,6 +202,10 @@ def export(function, spelling="direct", dynamic=False):
     program = torch.export.export(
         Model(function), inputs(), dynamic_shapes=(rows, rows) if dynamic else None
     )
+    return spelled(program, spelling)
+
+
+def spelled(program, spelling):
     if spelling == "direct":
         return program
     with torch._export.config.patch(enable_auto_functionalized_v2_for_export=spelling == "v2"):
@@ -319,6 +348,97 @@ def test_a_written_input_is_written_in_place(spelling, rewritten):
     assert [name for name, _ in check(function, program)] == ["accumulate"]
     assert counts(program)["accumulate"] == 1
     assert not any(counts(program)[op] for op in COPIES)
+
+
+def cached_in_inputs(self, x, y):
+    k = x.sin()
+    ops.rope(k)
+    ops.cache(k, x, y)
+    return k * 2, x + y
+
+
+def cached_in_temporaries(self, x, y):
+    k, keys = x.sin(), y.cos()
+    ops.rope(k)
+    values = x * y
+    ops.cache(k, keys, values)
+    return k * 2, keys, values + 1
+
+
+@pytest.mark.parametrize("function", [cached_in_inputs, cached_in_temporaries])
+def test_a_fused_call_writes_in_place_what_a_later_call_wrote(function, spelling, rewritten):
+    program = rewritten(export(function, spelling))
+    assert [name for name, _ in check(function, program)] == ["rope_cache"]
+    assert not any(counts(program)[op] for op in COPIES)
+
+
+def test_a_fused_call_writes_a_buffer_in_place(spelling, rules):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("keys", torch.ones(4, 8))
+
+        def forward(self, x, y):
+            k = x.sin()
+            ops.rope(k)
+            ops.cache(k, self.keys, y)
+            return k + self.keys
+
+    graph = graphopt.from_torch(spelled(torch.export.export(Cached(), inputs()), spelling))
+    program = graphopt.to_torch(graphopt.optimize(graph, rules=rules))
+    assert counts(program)["rope_cache"] == 1
+    assert not any(counts(program)[op] for op in COPIES)
+    written, model, ours, theirs = program.module(), Cached(), inputs(), inputs()
+    for _ in range(2):
+        torch.testing.assert_close(
+            (written(*ours), ours, written.keys), (model(*theirs), theirs, model.keys)
+        )
+
+
+def test_a_view_in_between_and_an_unknown_op_afterwards_cost_no_copy(rules):
+    def function(self, x, y):
+        k, values = x.sin(), x.clone()
+        ops.rope(k)
+        row = y[0]
+        ops.cache(k, y, values)
+        return k + row, ops.peek(y) * 2, values
+
+    program = graphopt.to_torch(
+        graphopt.optimize(graphopt.from_torch(export(function)), rules=rules)
+    )
+    assert [name for name, _ in check(function, program)] == ["rope_cache", "peek"]
+    assert (counts(program)["clone"], counts(program)["copy_"]) == (1, 0)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+@pytest.mark.parametrize("between", ["read", "view", "clone", "write", "block"])
+def test_a_fused_call_does_not_write_ahead_of_another_use(between, is_input, spelling, rules):
+    def function(self, x, y):
+        k, keys = x.sin(), y if is_input else y.cos()
+        seen = keys[1:]
+        ops.rope(k)
+        with torch.set_grad_enabled(between != "block"):
+            old = {
+                "view": lambda: seen * 2,
+                "clone": keys.clone,
+                "write": lambda: keys.mul_(2) + 1,
+            }.get(between, keys.exp)()
+        ops.cache(k, keys, x)
+        return k, old, keys * 2
+
+    graph = graphopt.optimize(graphopt.from_torch(export(function, spelling)), rules=rules)
+    assert [name for name, _ in check(function, graphopt.to_torch(graph))] == ["rope_cache"]
+
+
+def test_a_result_is_not_left_in_a_tensor_that_gets_another(spelling, tmp_path):
+    def function(self, x, y):
+        return accumulated_and_normed(self, x, y)[0]
+
+    swapped = RULES.replace("declared.add_norm(x, residual,", "declared.add_norm(residual, x,")
+    (tmp_path / "swapped.rules").write_text(DECLARATIONS + swapped)
+    graph = graphopt.from_torch(export(function, spelling))
+    program = graphopt.to_torch(graphopt.optimize(graph, rules=tmp_path / "swapped.rules"))
+    assert [name for name, _ in check(function, program)] == ["add_norm"]
 
 
 def test_kernels_keep_their_layouts_and_new_calls_get_row_major_ones(spelling, rewritten):

@@ -230,7 +230,7 @@ class Student {
       Original::Storage& storage = original_.storages[original_.tensors[id].storage];
       storage.first_use = std::min(storage.first_use, call.time);
       if (!call.reads_data) continue;
-      storage.last_read = call.time;
+      storage.reads.push_back(call.time);
       storage.is_shared |= is_unknown;
       reads_input |= storage.is_input;
     }
@@ -238,10 +238,19 @@ class Student {
     const std::string_view name = OpName(call.target);
     const bool may_view =
         reads_input && (call.sets_layout || name.starts_with("reshape") || name == "flatten");
+    bool may_alias = is_unknown;
     for (const uint32_t id : call.results) {
       const Original::Tensor& result = original_.tensors[id];
-      original_.storages[result.storage].is_shared |=
-          is_unknown || (may_view && !result.is_view && name != "clone");
+      const bool is_shared = is_unknown || (may_view && !result.is_view && name != "clone");
+      original_.storages[result.storage].is_shared |= is_shared;
+      may_alias |= is_shared;
+    }
+    if (!may_alias) return;
+    for (const auto* ids : {&call.operands, &call.results}) {
+      for (const uint32_t id : *ids) {
+        int64_t& first = original_.storages[original_.tensors[id].storage].first_alias;
+        first = std::min(first, call.time);
+      }
     }
   }
 
@@ -308,7 +317,7 @@ class Student {
 bool IsDetach(const Original::Call& call) { return OpName(call.target).starts_with("detach"); }
 
 bool Original::IsIntact(const Tensor& tensor, int64_t time) const {
-  return IsIntact(tensor.storage, tensor.time(), time);
+  return !tensor.is_overtaken && IsIntact(tensor.storage, tensor.time(), time);
 }
 
 bool Original::IsIntact(uint32_t storage, int64_t since, int64_t time) const {

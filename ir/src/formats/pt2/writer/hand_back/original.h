@@ -53,6 +53,8 @@ struct Original {
     bool reaches_output = false;  // with its gradient
     // For a storage as a declared op has left it: the tensor whose name it goes by.
     std::optional<uint32_t> version_of = {};
+    // It never holds its own value, since a later call's write was made ahead of it.
+    bool is_overtaken = false;
 
     int64_t time() const { return call == nullptr ? -1 : call->time; }
   };
@@ -66,10 +68,12 @@ struct Original {
     int outputs = 0;
     bool differentiable = false;  // so far, through a write
     std::vector<uint32_t> tensors = {};
-    int64_t first_use = INT64_MAX;  // even if only of its type
-    int64_t last_read = -1;
+    int64_t first_use = INT64_MAX;    // even if only of its type
+    std::vector<int64_t> reads = {};  // times, in order
     // It may be the memory of another storage too.
     bool is_shared = false;
+    // The first of the program's calls that may give its memory to another storage, or the reverse.
+    int64_t first_alias = INT64_MAX;
   };
 
   // Whether a tensor that was made then is still the same just before `time`.
@@ -79,7 +83,7 @@ struct Original {
 
   Graph graph;                    // as it was read
   std::deque<Block> blocks = {};  // the whole graph first
-  std::deque<Call> calls = {};
+  std::deque<Call> calls = {};    // their times count from 1
   std::map<uint32_t, Tensor> tensors = {};
   std::map<uint32_t, Storage> storages = {};
   std::map<const JsonValue*, std::unordered_map<std::string, uint32_t>> names = {};

@@ -126,20 +126,33 @@ std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Origina
   };
   Recipe recipe{value};
   std::set<NodeId> nodes;
+  // Of several tensors with one value, only that in which a version belongs saves a copy.
+  std::set<uint32_t> destinations;
+  const auto is_destination = [&](uint32_t id) {
+    return destinations.contains(original.tensors.at(id).storage) && is_at_hand(id);
+  };
+  const auto first_with = [&](ValueId wanted, const auto& fits) -> std::optional<uint32_t> {
+    const auto given = handing_.tensors_of.find(wanted);
+    if (given == handing_.tensors_of.end()) return std::nullopt;
+    const auto id = std::ranges::find_if(given->second, fits);
+    return id == given->second.end() ? std::nullopt : std::optional(*id);
+  };
   for (std::vector pending = {value}; !pending.empty();) {
     const ValueId wanted = pending.back();
     pending.pop_back();
-    if (const auto near = ancestors.find(wanted); near != ancestors.end()) {
+    const auto near = ancestors.find(wanted);
+    std::optional<uint32_t> leaf = first_with(wanted, is_destination);
+    // An ancestor yields to it, unless that would start or stop a gradient.
+    if (near != ancestors.end() &&
+        (!leaf || original.tensors.at(*leaf).differentiable !=
+                      original.tensors.at(near->second).differentiable)) {
       if (!original.IsIntact(original.tensors.at(near->second), time)) return std::nullopt;
-      recipe.leaves.insert(*near);
-      continue;
+      leaf = near->second;
     }
-    if (const auto given = handing_.tensors_of.find(wanted); given != handing_.tensors_of.end()) {
-      if (const auto id = std::ranges::find_if(given->second, is_at_hand);
-          id != given->second.end()) {
-        recipe.leaves.emplace(wanted, *id);
-        continue;
-      }
+    if (!leaf) leaf = first_with(wanted, is_at_hand);
+    if (leaf) {
+      recipe.leaves.emplace(wanted, *leaf);
+      continue;
     }
     if (IsMade(wanted, time)) {
       recipe.made.push_back(wanted);
@@ -150,7 +163,14 @@ std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Origina
     if (!node || !graph.op_def(node).pure || !CanWrite(graph, node) || nodes.size() > kMostNodes)
       return std::nullopt;
     if (!nodes.insert(node).second) continue;
-    recipe.has_declared |= DeclarationOf(graph, node) != nullptr;
+    if (DeclarationOf(graph, node) != nullptr) {
+      recipe.has_declared = true;
+      for (int i = 0; i < graph.num_results(node); ++i) {
+        const auto found = handing_.destinations.find(graph.result(node, i));
+        if (found != handing_.destinations.end())
+          destinations.insert(original.tensors.at(found->second).storage);
+      }
+    }
     for (int i = 0; i < graph.num_operands(node); ++i) pending.push_back(graph.operand(node, i));
   }
   recipe.nodes.assign(nodes.begin(), nodes.end());

@@ -28,11 +28,12 @@ struct Handing {
   bool preserves_signatures = false;
   int64_t for_gradients = 0;  // changes that were left out for their sake
 
-  // The rest is for declared ops. The storage in which the program wants a version that one gives.
+  // The rest is for declared ops. Where the program wants a version that one gives: in the storage
+  // of this tensor, which is a call's version or else an input.
   std::map<ValueId, uint32_t> destinations = {};
   // Results of torch.empty that have the value of a graphopt.empty.
   std::set<uint32_t> buffers = {};
-  // Those that need not be made, since what replaces their first write has memory of its own.
+  // Tensors that need not be made, since what replaces their first write has memory of its own.
   std::set<uint32_t> needless = {};
   // The tensors that lack their elements, since the graph has no use for those.
   std::set<uint32_t> stale = {};
@@ -103,6 +104,10 @@ class Replacer {
   bool NoteKept(const Original::Call& call);
   bool NoteCollective(NodeId node);
   bool WriteTogether(const Original::Call& call, const std::vector<const Recipe*>& recipes);
+  bool IsTakenOver(const Original::Call& call, NodeId node) const;
+  bool IsFreeUntil(uint32_t storage, const Original::Call& call, int64_t until, NodeId node) const;
+  void NoteWrite(uint32_t storage, int64_t time, int64_t until);
+  void SpareTemporary(const Original::Call& call, ValueId version);
   bool TakeMemory(const Original::Call& call, NodeId node, TensorId tensor, ValueId version);
   bool WriteVersions(const Recipes& versions);
 

@@ -42,6 +42,21 @@ ValueId BufferOf(const Graph& graph, ValueId version) {
              : ValueId{};
 }
 
+bool OnlyViews(const Original& original, const Original::Call& call, uint32_t storage) {
+  const auto is_view = [&](uint32_t id) { return original.tensors.at(id).storage == storage; };
+  return call.is_plain && !call.is_declared && call.written.empty() &&
+         std::ranges::all_of(call.results, is_view);
+}
+
+// Whether the call's replacement will put new contents into the storage.
+bool Refills(const Handing& handing, const Original::Call& call, uint32_t storage) {
+  return std::ranges::any_of(call.versions, [&](uint32_t id) {
+    const auto value = handing.value_of.find(id);
+    return handing.original.tensors.at(id).storage == storage &&
+           (value == handing.value_of.end() || IsLive(handing.graph, value->second));
+  });
+}
+
 }  // namespace
 
 void FindDestinations(Handing& handing) {
@@ -53,7 +68,7 @@ void FindDestinations(Handing& handing) {
     if (!tensor.version_of || value == handing.value_of.end() || !IsLive(graph, value->second))
       continue;
     const ValueId version = BehindReshapes(graph, value->second);
-    handing.destinations.emplace(version, tensor.storage);
+    handing.destinations.emplace(version, id);
     const uint32_t root = *tensor.version_of;
     const Original::Call* maker = original.tensors.at(root).call;
     const Original::Storage& storage = original.storages.at(tensor.storage);
@@ -75,8 +90,7 @@ void FindDestinations(Handing& handing) {
   const auto& names = original.names[original.blocks[0].json];
   for (const auto& [input, value] : graph.write_backs()) {
     if (const auto id = names.find(graph.inputs()[input].name); id != names.end())
-      handing.destinations.emplace(BehindReshapes(graph, value),
-                                   original.tensors[id->second].storage);
+      handing.destinations.emplace(BehindReshapes(graph, value), id->second);
   }
 }
 
@@ -206,11 +220,82 @@ bool Replacer::WriteTogether(const Original::Call& call,
     for (int i = 0; i < std::ssize(*results); ++i) {
       if (!(*results)[i]) continue;
       bind(graph.result(node, i), (*results)[i]);
-      if (is_declared) made_[graph.result(node, i)] = {(*results)[i], call.time};
+      if (!is_declared) continue;
+      made_[graph.result(node, i)] = {(*results)[i], call.time};
+      SpareTemporary(call, graph.result(node, i));
     }
   }
   ready_ = std::move(tensors);
   return true;
+}
+
+// Whether a later call is sure not to be kept, and will ask for nothing but results of the node.
+bool Replacer::IsTakenOver(const Original::Call& call, NodeId node) const {
+  const Graph& graph = handing_.graph;
+  const auto is_settled = [&](uint32_t id) {
+    const auto value = handing_.value_of.find(id);
+    return value != handing_.value_of.end() &&
+           (!IsLive(graph, value->second) ||
+            graph.producer(BehindReshapes(graph, value->second)) == node);
+  };
+  return call.block == &block_ && call.is_plain && call.updated.empty() &&
+         std::ranges::all_of(call.results, is_settled) &&
+         std::ranges::all_of(call.versions, is_settled) &&
+         (ChangeOfCall(call) == Change::kRequired || (call.is_declared && IsDead(call)));
+}
+
+// Whether no call after this one, up to and with that at `until`, can tell that the node has
+// written the storage. Only the last may put new contents there.
+bool Replacer::IsFreeUntil(uint32_t storage, const Original::Call& call, int64_t until,
+                           NodeId node) const {
+  const Original& original = handing_.original;
+  const Original::Storage& known = original.storages.at(storage);
+  if (known.addressed || Refills(handing_, call, storage)) return false;
+  for (const auto* times : {&known.reads, &known.writes}) {
+    // The end of the program, where inputs are written back, has no call.
+    const auto end = std::ranges::upper_bound(*times, std::min(until, std::ssize(original.calls)));
+    for (auto time = std::ranges::upper_bound(*times, call.time); time < end; ++time) {
+      const Original::Call& later = original.calls[*time - 1];
+      if (OnlyViews(original, later, storage) && ChangeOfCall(later) != Change::kRequired) continue;
+      if (!IsTakenOver(later, node) || (*time < until && Refills(handing_, later, storage)))
+        return false;
+    }
+  }
+  return true;
+}
+
+// A view that is taken before `until` was meant to show the contents that this write ends.
+void Replacer::NoteWrite(uint32_t storage, int64_t time, int64_t until) {
+  Original& original = handing_.original;
+  Original::Storage& known = original.storages[storage];
+  if (!std::ranges::binary_search(known.writes, time))
+    known.writes.insert(std::ranges::upper_bound(known.writes, time), time);
+  if (until == time) return;
+  for (const uint32_t id : known.tensors) {
+    Original::Tensor& tensor = original.tensors[id];
+    tensor.is_overtaken |= tensor.time() > time && tensor.time() < until;
+  }
+}
+
+// The version may belong in a tensor that the program is yet to make, for a call that is taken
+// over. The version's memory then becomes that tensor.
+void Replacer::SpareTemporary(const Original::Call& call, ValueId version) {
+  Original& original = handing_.original;
+  const auto destination = handing_.destinations.find(version);
+  if (destination == handing_.destinations.end()) return;
+  const Original::Tensor& wanted = original.tensors[destination->second];
+  if (!wanted.version_of || handing_.buffers.contains(*wanted.version_of)) return;
+  Original::Tensor& root = original.tensors[*wanted.version_of];
+  const Original::Storage& storage = original.storages[wanted.storage];
+  if (root.time() <= call.time || root.is_view || storage.first_use != wanted.time() ||
+      storage.first_alias <= wanted.time() || storage.addressed)
+    return;
+  const Original::Call& maker = *root.call;
+  if (maker.block != &block_ || !maker.is_plain || maker.is_declared || !maker.written.empty() ||
+      maker.results.size() != 1 || !IsTakenOver(*wanted.call, handing_.graph.producer(version)))
+    return;
+  root.is_overtaken = true;
+  handing_.needless.insert(*wanted.version_of);
 }
 
 // If the node may write the tensor in place, notes that it does.
@@ -223,18 +308,25 @@ bool Replacer::TakeMemory(const Original::Call& call, NodeId node, TensorId tens
   if (owner == Memory::kSeveral || !bindings_.ReadAfter(node, tensor).empty()) return false;
   const ValueId buffer = BufferOf(graph, version);
   if (owner != Memory::kNobody) {
-    Original::Storage& storage = handing_.original.storages[owner];
-    const auto destination = handing_.destinations.find(version);
-    const bool belongs =
-        destination != handing_.destinations.end() && std::cmp_equal(destination->second, owner);
-    const bool is_target =
-        belongs && (buffer || std::ranges::count(call.written, destination->second) > 0);
-    if (!is_target && (storage.is_shared || storage.addressed || storage.outputs > 0 ||
-                       storage.last_read > call.time || (storage.is_input && !belongs)))
-      return false;
-    if (!is_target) program_.MemoryOf(tensor).owner = Memory::kNobody;
-    if (!std::ranges::binary_search(storage.writes, call.time))
-      storage.writes.insert(std::ranges::upper_bound(storage.writes, call.time), call.time);
+    const Original::Storage& storage = handing_.original.storages[owner];
+    const auto found = handing_.destinations.find(version);
+    const Original::Tensor* destination =
+        found == handing_.destinations.end() ? nullptr : &handing_.original.tensors[found->second];
+    const bool belongs = destination != nullptr && std::cmp_equal(destination->storage, owner);
+    if (belongs && (buffer || std::ranges::count(call.written, destination->storage) > 0)) {
+      NoteWrite(owner, call.time, call.time);
+    } else if (belongs && destination->time() > call.time) {
+      // The node stands at an earlier call than the one that wrote the storage.
+      const int64_t until = destination->time();
+      if (storage.first_alias <= until || !IsFreeUntil(owner, call, until, node)) return false;
+      NoteWrite(owner, call.time, until);
+    } else {
+      if (storage.is_shared || storage.outputs > 0 || (storage.is_input && !belongs) ||
+          !IsFreeUntil(owner, call, INT64_MAX, node))
+        return false;
+      program_.MemoryOf(tensor).owner = Memory::kNobody;
+      NoteWrite(owner, call.time, INT64_MAX);
+    }
   }
   // The program may still have to give the buffer its name.
   for (const ValueId value : held) {
