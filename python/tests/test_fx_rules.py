@@ -101,6 +101,11 @@ def test_a_returned_amax_is_taken_by_rows():
     assert targets(module).count(aten.abs.default) == 1 and group.apply(module) == 0
 
 
+def test_a_replacement_may_write_its_argument_by_an_aten_op():
+    group = group_of(lambda x: x * 2 + 1, lambda x: x.mul_(2).add_(1), MATRIX)
+    assert apply(group, lambda x: (x * 2 + 1) * x, torch.randn(6, 8))[1] == 1
+
+
 def test_a_replacement_may_pass_out():
     def replace(x):
         return torch.mm(x, x, out=torch.empty_like(x)).neg()
@@ -326,10 +331,10 @@ def test_a_result_that_is_saved_for_backward_is_rewritten():
 @pytest.mark.parametrize("number", [1, 5, 11, 22])
 @pytest.mark.parametrize("mode", ["fake", "symbolic"])
 def test_inductors_attention_patterns_fire_unchanged(number, mode):
-    specs = dict(fuse_attention._get_sfdp_patterns())
+    specs = dict(fuse_attention._get_sfdp_patterns(torch.device("cpu")))
     spec, group = specs[f"_sfdp_pattern_{number}_inference"], PatternMatcherPass()
-    examples = [x.cpu() for x in spec["example_inputs"]]
-    graphopt.register_replacement(**spec | {"pass_dicts": group, "example_inputs": examples})
+    examples = spec["example_inputs"]
+    graphopt.register_replacement(**spec | {"pass_dicts": group})
     inputs = [torch.randn(x[:4].shape) for x in examples if x.dim()]
     numbers = [4.0] * (len(examples) - len(inputs) + len(spec["scalar_workaround"]))
     module, count = apply(group, lambda *xs: spec["search_fn"](*xs, *numbers), *inputs, mode=mode)

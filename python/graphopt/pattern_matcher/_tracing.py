@@ -312,9 +312,17 @@ def _by_make_fx(call: _Call, dialect: Dialect, tangents: Sequence[torch.Tensor])
     if dialect.pre_dispatch:
         return module.graph
     interpret = torch.fx.Interpreter(module).run
-    pure = dispatch_functionalize(interpret, FunctionalTensorMode(), propagate_input_mutations=True)
+    pure = dispatch_functionalize(lambda *xs: (interpret(*xs), xs), FunctionalTensorMode())
+
+    def writing_last(*tensors: torch.Tensor) -> Any:
+        results, versions = pure(*tensors)
+        for tensor, version in zip(tensors, versions, strict=True):
+            if version is not tensor:
+                tensor.copy_(version)
+        return results
+
     tensors = [x.detach() for x in (*call.tensors(), *tangents)]
-    return run(lambda *xs: pure(*xs), tensors, dialect.decompositions()).graph
+    return run(writing_last, tensors, dialect.decompositions()).graph
 
 
 def _open(graph: Graph, fakes: Fakes) -> Node | None:
