@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch._inductor.cudagraph_utils import get_placeholder_info
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from graphopt._fx.functionalized import op_of
 from graphopt._fx.memory import mutates
 
 from ._freezing import Function
@@ -25,9 +25,7 @@ from ._runner import Work
 
 def _may_wait(node: Node) -> bool:
     """Whether PyTorch may wait for the GPU in it, or do more than launch kernels."""
-    op = node.target
-    if op in (auto_functionalized, auto_functionalized_v2):
-        op = node.args[0]
+    op = op_of(node)
     waits = {torch.Tag.cudagraph_unsafe, torch.Tag.data_dependent_output}
     return (
         isinstance(op, torch._ops.HigherOrderOperator)
