@@ -17,7 +17,7 @@ bf16=$(loss_after 200)
 echo "bf16     $bf16  (from $first)"
 awk -v first="$first" -v last="$bf16" 'BEGIN { exit !(last < first / 4) }'
 
-for recipe in delayed current rowwise mxfp8; do
+for recipe in delayed current rowwise mxfp8 blockwise; do
   loss=$(loss_after 200 --fp8 "$recipe" --fp8-gradient tangent --fp8-skip teacher)
   awk -v recipe="$recipe" -v loss="$loss" -v bf16="$bf16" 'BEGIN {
     percent = 100 * (loss / bf16 - 1)

@@ -14,7 +14,7 @@ REFERENCE = "eager"
 _PLAIN = (REFERENCE, "graphopt", "inductor")
 AUTOTUNED = "max_autotune"
 _FP8 = (
-    *(f"graphopt-{recipe}" for recipe in ("delayed", "current", "rowwise", "mxfp8")),
+    *(f"graphopt-{recipe}" for recipe in ("delayed", "current", "rowwise", "mxfp8", "blockwise")),
     *(f"torchao-{recipe}" for recipe in ("tensorwise", "rowwise")),
 )
 

@@ -9,8 +9,8 @@
 
 namespace graphopt {
 
-// The elements that share a scale in MXFP8.
-inline constexpr int kBlockSide = 32;
+// The elements that share a scale in MXFP8, and under the blockwise recipe.
+inline constexpr std::array kBlockSides = {32, 128};
 
 enum class Primitive : uint8_t {
   kLoad,
@@ -23,10 +23,11 @@ enum class Primitive : uint8_t {
   // Also from f32 and f64 to i32. A bool is a u8 that is 0 or 1.
   kConvert,
   kBitcast,
-  // The greatest of the kBlockSide f32s that are aligned along a row, or down a column. Only in a
-  // kTile kernel, whose last dim, or last row dim, is that long.
+  // The greatest of the `block_side` f32s that are aligned along a row, or down a column, or of
+  // such a square. Only in a kTile kernel, whose last dims, or last row dims, are that long.
   kMaxAcross,
   kMaxDown,
+  kMaxOfSquare,
   kSelect,  // a bool, and two values of any one type
 #define GO_PRIMITIVE(name, types) k##name,
 #include "kernels/internal/primitives.def"
@@ -63,9 +64,10 @@ struct Instr {
   bool ReadsMemory() const {
     return primitive == Primitive::kLoad || primitive == Primitive::kTake;
   }
-  bool IsBlockMax() const {
-    return primitive == Primitive::kMaxAcross || primitive == Primitive::kMaxDown;
+  bool IsMaxOfRows() const {
+    return primitive == Primitive::kMaxDown || primitive == Primitive::kMaxOfSquare;
   }
+  bool IsBlockMax() const { return primitive == Primitive::kMaxAcross || IsMaxOfRows(); }
   bool operator==(const Instr&) const = default;
 };
 
@@ -123,6 +125,8 @@ struct Kernel {
   // A bool that is the same throughout, or -1. If it is false, as is expected, the kernel leaves
   // once it has made the stores whose address is fixed.
   int gate = -1;
+  // One of kBlockSides, if an instruction takes a block's maximum.
+  int block_side = 0;
 
   int64_t rows() const;
   int64_t columns() const;

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _Path = str | os.PathLike[str]
-_Product = tuple[str, str, str, str, str, str, bool, str]
+_Product = tuple[str, str, str, str, str, str, bool, str, str]
 _Site = tuple[str, str, str]
 
 version: str
@@ -41,7 +41,8 @@ class OptimizeOptions:
     only: list[str]
     disable: list[str]
 
-class Fp8Options: ...
+class Fp8Options:
+    fp8_keep_weight_gradients: bool
 
 class Registry:
     @staticmethod

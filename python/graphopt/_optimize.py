@@ -20,11 +20,12 @@ class Options(TypedDict, total=False):
     disable: str | Sequence[str]
     max_rewrites: int | None
     freeze: bool
-    fp8: Literal["delayed", "current", "tensorwise", "rowwise", "mxfp8"] | None
+    fp8: Literal["delayed", "current", "tensorwise", "rowwise", "mxfp8", "blockwise"] | None
     fp8_format: Literal["auto", "e4m3", "hybrid"]
     fp8_only: str | Sequence[str]
     fp8_skip: str | Sequence[str]
     fp8_gradient: str | Sequence[str]
+    fp8_keep_weight_gradients: bool
     fp8_margin: int
     fp8_history: int
     fp8_amax: Literal["max", "most_recent"]

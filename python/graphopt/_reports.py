@@ -15,6 +15,7 @@ class Fp8Product:
     b: str
     padded: bool
     reason: str  # why not, if it was skipped
+    note: str = ""  # how a converted one departs from the recipe, or what a GPU runs instead
 
 
 @dataclass(frozen=True)

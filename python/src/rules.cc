@@ -33,9 +33,10 @@ void BindOptions(nb::module_& module) {
       .def_rw("fp8_only", &Fp8Options::only)
       .def_rw("fp8_skip", &Fp8Options::skip)
       .def_rw("fp8_gradient", &Fp8Options::gradient_inputs)
+      .def_rw("fp8_keep_weight_gradients", &Fp8Options::keep_weight_gradients)
       .def_rw("fp8_margin", &Fp8Options::margin)
       .def_rw("fp8_history", &Fp8Options::history_length);
-  BindChoice(fp8, "fp8", &Fp8Options::recipe, Fp8Options::Recipe::kMxfp8);
+  BindChoice(fp8, "fp8", &Fp8Options::recipe, Fp8Options::kLastRecipe);
   BindChoice(fp8, "fp8_format", &Fp8Options::format, Fp8Options::Format::kHybrid);
   BindChoice(fp8, "fp8_amax", &Fp8Options::amax_algorithm, Fp8Options::AmaxAlgorithm::kMostRecent);
   BindChoice(fp8, "fp8_mx_rounding", &Fp8Options::mx_rounding, Fp8Options::MxRounding::kFloor);
@@ -60,7 +61,7 @@ nb::list ProductsToPython(const std::vector<Fp8Report::Product>& products) {
     list.append(nb::make_tuple(
         product.node, product.source, product.layer,
         product.layer.empty() ? "" : ToString(product.role), converted ? ToString(product.a) : "",
-        converted ? ToString(product.b) : "", product.padded, product.reason));
+        converted ? ToString(product.b) : "", product.padded, product.reason, product.note));
   }
   return list;
 }

@@ -64,21 +64,30 @@ cublasLtEpilogue_t EpilogueOf(const LtProblem& problem) {
 }
 
 // Setters accept any number, so a mode is set only if the library that was loaded knows it.
-absl::Status SetScaleMode(cublasLtMatmulDesc_t description, LtProblem::ScaleMode mode) {
-  const auto set_both = [&](cublasLtMatmulMatrixScale_t scale) -> absl::Status {
-    GO_RETURN_IF_ERROR(Set<int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale));
-    return Set<int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale);
+absl::Status SetScaleMode(cublasLtMatmulDesc_t description, const LtProblem& problem) {
+  using enum LtProblem::ScaleMode;
+  const auto set = [&](cublasLtMatmulMatrixScale_t a,
+                       cublasLtMatmulMatrixScale_t b) -> absl::Status {
+    GO_RETURN_IF_ERROR(Set<int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, a));
+    return Set<int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, b);
   };
-  if (mode == LtProblem::ScaleMode::kBlocks) {
+  if (problem.scale_mode <= kScalar) return absl::OkStatus();
+  if (problem.scale_mode == kBlocksOf32) {
     return cublasLtGetVersion() >= 120800
-               ? set_both(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0)
+               ? set(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+                     CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0)
                : absl::FailedPreconditionError("block scales need cuBLAS 12.8");
   }
-  if (mode != LtProblem::ScaleMode::kOuterVector) return absl::OkStatus();
 #if CUBLAS_VER_MAJOR * 100 + CUBLAS_VER_MINOR >= 1209
-  if (cublasLtGetVersion() >= 120900) return set_both(CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+  const auto mode_of = [&](const LtProblem::Matrix& matrix) {
+    if (problem.scale_mode == kOuterVector) return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    return matrix.tile_scales ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                              : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  };
+  if (cublasLtGetVersion() >= 120900) return set(mode_of(problem.a), mode_of(problem.b));
 #endif
-  return absl::FailedPreconditionError("rowwise scales need cuBLAS 12.9");
+  return absl::FailedPreconditionError(Cat(
+      problem.scale_mode == kOuterVector ? "rowwise" : "blockwise", " scales need cuBLAS 12.9"));
 }
 
 // The addresses that are part of a description.
@@ -144,7 +153,7 @@ absl::Status Describe(Prepared& prepared) {
                                   problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
   if (problem.fast_accum)
     GO_RETURN_IF_ERROR(Set<int8_t>(description, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1));
-  GO_RETURN_IF_ERROR(SetScaleMode(description, problem.scale_mode));
+  GO_RETURN_IF_ERROR(SetScaleMode(description, problem));
   GO_RETURN_IF_ERROR(
       Set<uint32_t>(description, CUBLASLT_MATMUL_DESC_EPILOGUE, EpilogueOf(problem)));
   if (problem.bias) {

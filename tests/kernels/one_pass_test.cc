@@ -125,7 +125,7 @@ TEST(OnePass, LeavesNearMissesApart) {
   EXPECT_EQ(passes("return cast(rms_norm(reshape(x, [2, -1]), [524288]), e4m3fn)"), 2);
   EXPECT_EQ(passes("return cast(mul(x, rsqrt(sum(mul(x, x), dim=[0]))), e4m3fn)"), 2);
   // A block is taller than a tile.
-  EXPECT_EQ(passes(R"(b = reshape(x, [8, 128, 1024])
+  EXPECT_EQ(passes(R"(b = reshape(x, [4, 256, 1024])
                       return cast(div(b, amax(abs(b), dim=[1], keepdim=True)), e4m3fn))"),
             2);
   // The other copy has a scale of its own, which comes from the first.

@@ -136,7 +136,7 @@ TEST(CublasLt, HasRulesForEpilogues) {
       broken(kE4M3FN, kF32, [](Gemm& gemm) { gemm.activation = Gemm::Activation::kGeluTanh; }),
       "cuBLASLt has no GELU from FP8 to f32");
   EXPECT_THAT(broken(kF32, kF32, [](Gemm& gemm) { gemm.alpha = 0; }), HasSubstr("alpha of zero"));
-  EXPECT_EQ(broken(kE4M3FN, kF32, [](Gemm& gemm) { gemm.scaling = Gemm::Scaling::kBlock; }),
+  EXPECT_EQ(broken(kE4M3FN, kF32, [](Gemm& gemm) { gemm.scaling = Gemm::Scaling::kMx; }),
             "block scales need whole blocks");
   EXPECT_THAT(broken(kBF16, kBF16, [](Gemm& gemm) { gemm.scaling = Gemm::Scaling::kRow; }),
               HasSubstr("only FP8 takes scales"));

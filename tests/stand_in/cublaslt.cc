@@ -81,14 +81,21 @@ cuda::LtOperands AddressesIn(cublasLtMatmulDesc_t description) {
 absl::Status ReadScaleMode(cublasLtMatmulDesc_t description, LtProblem& problem) {
   using enum LtProblem::ScaleMode;
   const cuda::LtOperands addresses = AddressesIn(description);
-  const auto mode = Get<int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
-  if (mode != Get<int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE) ||
+  // By their numbers, since older headers lack the last three names.
+  constexpr int kTiles = 5;
+  const std::map<int, LtProblem::ScaleMode> modes = {
+      {0, kScalar}, {2, kBlocksOf32}, {3, kOuterVector}, {4, kBlocksOf128}, {kTiles, kBlocksOf128}};
+  const auto of_a = Get<int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
+  const auto of_b = Get<int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE);
+  for (const int mode : {of_a, of_b}) {
+    if (!modes.contains(mode)) return Internal("the scale mode ", mode, " is not modelled");
+  }
+  if (modes.at(of_a) != modes.at(of_b) ||
       (addresses.scale_a == nullptr) != (addresses.scale_b == nullptr))
     return Internal("expected the same kind of scale for A and B");
-  // By their numbers, since older headers lack the last name.
-  const std::map<int, LtProblem::ScaleMode> modes = {{0, kScalar}, {2, kBlocks}, {3, kOuterVector}};
-  if (!modes.contains(mode)) return Internal("the scale mode ", mode, " is not modelled");
-  problem.scale_mode = addresses.scale_a == nullptr ? kNone : modes.at(mode);
+  problem.scale_mode = addresses.scale_a == nullptr ? kNone : modes.at(of_a);
+  problem.a.tile_scales = of_a == kTiles;
+  problem.b.tile_scales = of_b == kTiles;
   return absl::OkStatus();
 }
 

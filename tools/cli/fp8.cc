@@ -50,7 +50,7 @@ void PrintFp8(const Flags& flags, const Fp8Report& report) {
   }
   for (const Fp8Report::Product& product : report.converted) {
     Say("converted  ", Padded(Title(product), width), product.a, " x ", product.b,
-        product.padded ? ", padded" : "");
+        product.padded ? ", padded" : "", product.note.empty() ? "" : "; ", product.note);
   }
   for (const Fp8Report::Product& product : report.skipped)
     Say("skipped    ", Padded(Title(product), width), product.reason);
@@ -74,6 +74,7 @@ void WriteFp8Json(const Flags& flags, const Fp8Report& report, JsonWriter& json)
           json.Field("a", ToString(product.a));
           json.Field("b", ToString(product.b));
           json.FlagField("padded", product.padded);
+          if (!product.note.empty()) json.Field("note", product.note);
         });
       }
     });

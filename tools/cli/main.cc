@@ -72,7 +72,7 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
 
 void AddFp8Flags(CLI::App& app, Flags& flags) {
   Fp8Options& fp8 = flags.fp8;
-  CLI::Option* recipe = AddChoice(app, "--fp8", fp8.recipe, Fp8Options::Recipe::kMxfp8,
+  CLI::Option* recipe = AddChoice(app, "--fp8", fp8.recipe, Fp8Options::kLastRecipe,
                                   "Turn linear layers into FP8 matmuls, by this recipe");
   recipe->transform(
       [](const std::string& word) { return word == "tensorwise" ? "current" : word; });
@@ -98,6 +98,8 @@ void AddFp8Flags(CLI::App& app, Flags& flags) {
            globs("--fp8-skip", fp8.skip, "Leave these layers as they are"),
            globs("--fp8-gradient", fp8.gradient_inputs,
                  "What depends on these inputs is a gradient, as with tangent*"),
+           app.add_flag("--fp8-keep-weight-gradients", fp8.keep_weight_gradients,
+                        "Leave the products that give the weights' gradients as they are"),
            app.add_option("--fp8-margin", fp8.margin, "delayed: powers of two of headroom")
                ->check(CLI::Range(0, Fp8Options::kMaxMargin))
                ->check(delayed)

@@ -54,7 +54,7 @@ void WarnOfWideProducts(const Graph& graph) {
       graph.nodes(), [&](NodeId node) { return pt2::IsWrittenWithoutFp8(graph, node); });
   if (count == 0) return;
   WriteMessage(Cat(count, " of the FP8 products are written in f32, since _scaled_mm does not ",
-                   "take their block scales, types or sizes on every GPU"));
+                   "take their block scales, groups, types or sizes on every GPU"));
 }
 
 int64_t CountParameters(const Graph& graph) {

@@ -22,7 +22,7 @@ absl::StatusOr<DType> Promote(DType a, DType b);
 Function View, Full, Arange, Copy, Cat, Stack, Roll, Scatter, Reduction;
 
 // infer_products.cc
-Function Matmul, Linear, Addmm, Gemm;
+Function Matmul, Linear, Addmm, Gemm, GroupedGemm, GroupedMm, ScaledGroupedMm;
 
 // infer_scaled_products.cc
 Function ScaledMm, ScaledMmV2;

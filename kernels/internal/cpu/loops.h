@@ -70,8 +70,8 @@ ReduceLoops FindReduceLoops(Reduction::Kind kind, DType dtype, Isa isa);
 // For the greatest absolute value of f32, bf16 or f16 elements. The result is an f32.
 ReduceLoops FindAmaxLoops(DType dtype, Isa isa);
 
-// For kMaxAcross and kMaxDown. Its operand is not uniform.
-MapLoop FindBlockMaxLoop(Primitive primitive, Isa isa);
+// For the maximum of a block with that side. Its operand is not uniform.
+MapLoop FindBlockMaxLoop(Primitive primitive, int side, Isa isa);
 
 // Some rows of bytes to fetch into the cache.
 struct Stripes {

@@ -67,6 +67,21 @@ struct ProductLoops {
   void (*interleave)(void* to, const void* even, const void* odd, int64_t count);
 };
 
+// result[i, j] = sums[i, j] * row_scales[i] * column_scales[j], plus the old result if it
+// `accumulates`. `n` is a multiple of kLoopStep.
+struct ScaledSums {
+  int64_t m;
+  int64_t n;
+  const float* sums;
+  const float* row_scales;
+  const float* column_scales;
+  float* result;
+  int64_t stride;  // of both matrices
+  bool accumulates;
+};
+using ScalingLoop = void (*)(const ScaledSums& work);
+ScalingLoop FindScalingLoop(Isa isa);
+
 // f64 for double. f32, bf16, f16, e4m3fn and e5m2 for float.
 bool HasProductLoops(DType stored);
 template <typename Real>

@@ -97,8 +97,8 @@ void BlockProgram::CutIntoBlocks() {
                is_tile && kernel_.ReducesColumns() ? kReducedColumns : kBlockElements);
   block_.columns = std::min(whole_.columns, widest);
   block_.rows = kBlockElements / RoundUp(block_.columns, kLoopStep);
-  if (std::ranges::any_of(kernel_.instrs, &Instr::IsBlockMax))
-    block_ = {kBlockSide, std::min(whole_.columns, kBlockElements / kBlockSide)};
+  const int64_t side = kernel_.block_side;
+  if (side > 0) block_ = {side, std::min(whole_.columns, std::max(side, kBlockElements / side))};
   block_.rows = std::min(block_.rows, whole_.rows);
   if (!is_tile && !kernel_.ReducesColumns() && kernel_.dims.back() >= kLeastLine)
     line_.columns = kernel_.dims.back();
@@ -118,8 +118,9 @@ void BlockProgram::CutIntoBlocks() {
     const int64_t pieces = whole_.columns / item_.columns >= kEnoughStrips ? 1 : kMostColumnPieces;
     item_.rows = std::max({item_.rows, kLeastRowsPerColumnPiece, whole_.rows / pieces});
   }
-  item_.rows = RoundUp(item_.rows, transposed_size > 0 ? kPanelRows : block_.rows);
-  panel_ = {transposed_size > 0 ? kPanelRows : item_.rows, item_.columns};
+  const int64_t panel_rows = std::max(kPanelRows, side);
+  item_.rows = RoundUp(item_.rows, transposed_size > 0 ? panel_rows : block_.rows);
+  panel_ = {transposed_size > 0 ? panel_rows : item_.rows, item_.columns};
   items_ = {CeilDiv(whole_.rows, item_.rows), CeilDiv(whole_.columns, item_.columns)};
 }
 
@@ -246,7 +247,7 @@ BlockProgram::Step BlockProgram::PlainStep(int index) {
   }
   if (!step.operands.empty()) {
     step.loop = instr.IsBlockMax()
-                    ? FindBlockMaxLoop(instr.primitive, isa_)
+                    ? FindBlockMaxLoop(instr.primitive, kernel_.block_side, isa_)
                     : FindMapLoop(instr.primitive, kernel_.instrs[step.operands.back()].dtype,
                                   instr.dtype, isa_);
   }

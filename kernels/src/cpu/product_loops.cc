@@ -317,7 +317,33 @@ ProductLoops<Real> LoopsOf(Isa isa) {
   });
 }
 
+// With the smaller scale first, nothing overflows unless the result does.
+template <bool Accumulates>
+GO_INLINE void ScaleRows(const ScaledSums& work) {
+  const float* const column_scales = work.column_scales;
+  const int64_t n = work.n;
+  for (int64_t i = 0; i < work.m; ++i) {
+    const float* const sums = work.sums + i * work.stride;
+    float* const result = work.result + i * work.stride;
+    const float of_row = work.row_scales[i];
+#pragma omp simd
+    for (int64_t j = 0; j < n; ++j) {
+      const float of_column = column_scales[j];
+      const float smaller = of_row < of_column ? of_row : of_column;
+      const float larger = of_row < of_column ? of_column : of_row;
+      const float term = sums[j] * smaller * larger;
+      result[j] = Accumulates ? result[j] + term : term;
+    }
+  }
+}
+
+GO_INLINE void ScaleSums(const ScaledSums& work) {
+  work.accumulates ? ScaleRows<true>(work) : ScaleRows<false>(work);
+}
+
 }  // namespace
+
+ScalingLoop FindScalingLoop(Isa isa) { return ForIsa<ScaleSums>(isa); }
 
 bool HasProductLoops(DType stored) {
   return stored == DType::kF64 || stored == DType::kF32 || stored == DType::kBF16 ||

@@ -104,12 +104,13 @@ GO_INLINE float* FloatRow(const Operand& operand, int64_t row) {
   return reinterpret_cast<float*>(operand.data + row * operand.row_step);
 }
 
+template <int Side>
 GO_INLINE void MaxAcross(Operand* operands, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t first = 0; first < columns; first += kBlockSide) {
-      const float top = Extreme<ops::Maximum>(FloatRow(operands[1], row) + first, kBlockSide);
+    for (int64_t first = 0; first < columns; first += Side) {
+      const float top = Extreme<ops::Maximum>(FloatRow(operands[1], row) + first, Side);
       float* out = FloatRow(operands[0], row) + first;
-      for (int i = 0; i < kBlockSide; ++i) out[i] = top;
+      for (int i = 0; i < Side; ++i) out[i] = top;
     }
   }
 }
@@ -127,16 +128,30 @@ GO_INLINE std::array<T, kLoopStep> ExtremesDown(const Rows& in, int64_t column) 
   return tops;
 }
 
+template <int Side>
 GO_INLINE void MaxDown(Operand* operands, int64_t rows, int64_t columns) {
   const int64_t step = operands[1].row_step;
-  for (int64_t first = 0; first < rows; first += kBlockSide) {
+  for (int64_t first = 0; first < rows; first += Side) {
     for (int64_t column = 0; column < columns; column += kLoopStep) {
       const auto tops = ExtremesDown<ops::Maximum, float>(
-          {operands[1].data + first * step, step, kBlockSide, columns}, column);
-      for (int row = 0; row < kBlockSide; ++row)
-        Write(FloatRow(operands[0], first + row) + column, tops);
+          {operands[1].data + first * step, step, Side, columns}, column);
+      for (int row = 0; row < Side; ++row) Write(FloatRow(operands[0], first + row) + column, tops);
     }
   }
+}
+
+template <int Side>
+GO_INLINE void MaxOfSquare(Operand* operands, int64_t rows, int64_t columns) {
+  MaxDown<Side>(operands, rows, columns);
+  std::array<Operand, 2> in_place = {operands[0], operands[0]};
+  MaxAcross<Side>(in_place.data(), rows, columns);
+}
+
+template <int Side>
+MapLoop BlockMaxLoop(Primitive primitive, Isa isa) {
+  if (primitive == Primitive::kMaxAcross) return ForIsa<MaxAcross<Side>>(isa);
+  return primitive == Primitive::kMaxDown ? ForIsa<MaxDown<Side>>(isa)
+                                          : ForIsa<MaxOfSquare<Side>>(isa);
 }
 
 // For Add, Maximum and Minimum.
@@ -379,8 +394,9 @@ ReduceLoops LoopsFor(Reduction::Kind kind) {
 
 }  // namespace
 
-MapLoop FindBlockMaxLoop(Primitive primitive, Isa isa) {
-  return primitive == Primitive::kMaxDown ? ForIsa<MaxDown>(isa) : ForIsa<MaxAcross>(isa);
+MapLoop FindBlockMaxLoop(Primitive primitive, int side, Isa isa) {
+  return side == kBlockSides[0] ? BlockMaxLoop<kBlockSides[0]>(primitive, isa)
+                                : BlockMaxLoop<kBlockSides[1]>(primitive, isa);
 }
 
 ReduceLoops FindAmaxLoops(DType dtype, Isa isa) {

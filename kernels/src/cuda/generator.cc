@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "ir/internal/support/status.h"
+#include "kernels/internal/cuda/phases.h"
 #include "kernels/internal/cuda/shortcuts.h"
 
 namespace graphopt::cuda {
@@ -34,11 +35,11 @@ std::string ConstantText(DType dtype, uint64_t bits) {
 // Whether it is a function of the math library, whose last bit no standard fixes.
 bool IsApproximate(const Instr& instr) {
   using enum Primitive;
-  constexpr std::array kExact = {kTake,    kConvert, kBitcast,  kMaxAcross, kMaxDown, kSelect,
-                                 kAbs,     kNeg,     kFloor,    kCeil,      kRound,   kTrunc,
-                                 kSqrt,    kAdd,     kSub,      kMul,       kDiv,     kFmod,
-                                 kMaximum, kMinimum, kClampMin, kClampMax};
-  return IsFloat(instr.dtype) && std::ranges::count(kExact, instr.primitive) == 0;
+  constexpr std::array kExact = {kTake, kConvert, kBitcast, kSelect,  kAbs,      kNeg,     kFloor,
+                                 kCeil, kRound,   kTrunc,   kSqrt,    kAdd,      kSub,     kMul,
+                                 kDiv,  kFmod,    kMaximum, kMinimum, kClampMin, kClampMax};
+  return IsFloat(instr.dtype) && !instr.IsBlockMax() &&
+         std::ranges::count(kExact, instr.primitive) == 0;
 }
 
 // By instruction, whether it depends on no memory, so that a compiler might work it out.
@@ -61,7 +62,6 @@ class Generator {
         geometry_(geometry),
         variation_(variation),
         bundled_(bundled),
-        together_(std::ranges::any_of(kernel.instrs, &Instr::IsBlockMax)),
         foreseeable_(Foreseeable(kernel)),
         numbers_(bundled ? kBundleHeadWords : kernel.num_buffers + 2),
         lanes_(geometry.lanes),
@@ -250,8 +250,7 @@ class Generator {
         return Cat("Take(", source, ", ", operands[0], ", ", FieldText(instr.bits, "I64"), ", ",
                    site_++, ")");
       }
-      case Primitive::kMaxAcross: return Cat("MaxAcross<", lanes_, ">(", operands[0], ")");
-      case Primitive::kMaxDown: return Cat("MaxDown<", lanes_, ">(", operands[0], ")");
+      case Primitive::kMaxAcross: return MaxAcrossText(operands[0]);
       case Primitive::kLoad: break;
       default: return Cat("Map<", FunctorName(instr), ">(", Join(operands), ")");
     }
@@ -264,8 +263,13 @@ class Generator {
                "[step])");
   }
 
-  void Define(int index) {
-    Line("const auto v", index, " = ", Expression(index), ";");
+  std::string MaxAcrossText(const std::string& values) const {
+    return Cat("MaxAcross<", kernel_.block_side, ", ", lanes_, ">(", values, ")");
+  }
+
+  void Define(int index) { Define(index, Expression(index)); }
+  void Define(int index, const std::string& expression) {
+    Line("const auto v", index, " = ", expression, ";");
     if (IsSharedDivisor(kernel_, index)) Line("const SharedDivisors by", index, "(v", index, ");");
   }
 
@@ -331,12 +335,14 @@ class Generator {
   // Of the points that share an address, as those of a block share its scale, the first stores.
   void ElementStore(const Store& store) {
     const Ints& strides = store.access.strides;
-    const int down_dim = kernel_.num_row_dims - 1;
     std::vector<std::string> firsts;
-    if (strides.back() == 0)
-      firsts.push_back(Cat("column % ", DivisorText(last_dim(), last_dim() + 1), " == 0"));
-    if (down_dim >= 0 && strides[down_dim] == 0)
-      firsts.push_back(Cat("row % ", DivisorText(down_dim, down_dim + 1), " == 0"));
+    const auto test = [&](std::string_view position, int first_dim, int end) {
+      int dim = end;
+      while (dim > first_dim && strides[dim - 1] == 0) --dim;
+      if (dim < end) firsts.push_back(Cat(position, " % ", DivisorText(dim, end), " == 0"));
+    };
+    test("column", kernel_.num_row_dims, last_dim() + 1);
+    test("row", 0, kernel_.num_row_dims);
     if (!firsts.empty()) Open("if (", Join(firsts, " && "), ") {");
     StoreLine(store.access, kernel_.instrs[store.value].dtype, last_dim(),
               strides.back() == 0 ? 1 : lanes_, Cat("v", store.value));
@@ -356,7 +362,11 @@ class Generator {
 
   void ElementBody(int pass) {
     for (const int index : kernel_.ElementInstrs(pass)) Define(index);
-    if (together_) Line("if (!active) return;");
+    Effects(pass);
+  }
+
+  // The stores and reductions, and the end of the body.
+  void Effects(int pass) {
     for (int i = 0; i < std::ssize(kernel_.stores); ++i) {
       const auto& [value, access] = kernel_.stores[i];
       if (access.IsFixed() || kernel_.IsPerRow(kernel_.stores[i]) || PassOf(value) != pass)
@@ -458,8 +468,36 @@ class Generator {
   }
 
   void DeclareStaging(std::string_view name, int key, DType dtype, int offset) {
-    Line("const Staging<", TypeName(dtype), "> ", name, key, "{reinterpret_cast<", TypeName(dtype),
-         "*>(SharedMemory() + ", offset, ")};");
+    Line("const Staging<", TypeName(dtype), ", ", geometry_.tile_rows.value, "> ", name, key,
+         "{reinterpret_cast<", TypeName(dtype), "*>(SharedMemory() + ", offset, ")};");
+  }
+
+  void PassOverBand(const Phase& phase) {
+    const int64_t threads = geometry_.line_threads.value;
+    const int64_t steps = kernel_.block_side * threads / kBlockThreads;
+    for (const int i : phase.maxima) Line("Fold<Maximum, F32> tops", i, "[", lanes_, "];");
+    for (const int i : phase.held)
+      Line("Words<", TypeName(kernel_.instrs[i].dtype), ", ", lanes_, "> held", i, "[", steps,
+           "];");
+    Open(
+        "s.ForEachVectorOfBand<", steps,
+        ">(top, band, [&](Index row, Index column, int down, int across, int step, bool active) {");
+    for (const int i : phase.instrs) {
+      const bool recalled = std::ranges::count(phase.recalled, i) > 0;
+      Define(i, recalled ? Cat("Unpack(held", i, "[step])") : Expression(i));
+    }
+    if (phase.maxima.empty()) {
+      Line("if (!active) return;");
+      return Effects(0);
+    }
+    for (const int i : phase.held) Line("held", i, "[step] = AsWords<", lanes_, ">(v", i, ");");
+    for (const int i : phase.maxima)
+      Line("TakeColumns(tops", i, ", v", kernel_.instrs[i].operands[0], ");");
+    Close();
+    for (const int i : phase.maxima) {
+      const std::string down = Cat("MaxDown<", threads, ">(tops", i, ")");
+      Define(i, kernel_.instrs[i].primitive == Primitive::kMaxDown ? down : MaxAcrossText(down));
+    }
   }
 
   void TileBody() {
@@ -485,16 +523,17 @@ class Generator {
       DeclareStaging("out", i, kernel_.instrs[kernel_.stores[i].value].dtype, offset);
     }
     if (!geometry_.staged_loads.empty()) Line("Barrier();");
-    if (together_) {
-      Open(
-          "s.ForEachVectorTogether(top, [&](Index row, Index column, int down, int across, bool "
-          "active) {");
+    if (kernel_.block_side > 0) {
+      Open("for (Index band = 0; band < s.tile_rows; band += ", kernel_.block_side, ") {");
+      for (const Phase& phase : PhasesOf(kernel_)) PassOverBand(phase);
+      Close("}");
     } else if (geometry_.batch > 1) {
       OpenBatch(0, "top", "Index row, Index column, int down, int across, int step");
+      ElementBody(0);
     } else {
       Open("s.ForEachVector", kVisitor);
+      ElementBody(0);
     }
-    ElementBody(0);
     if (!geometry_.staged_stores.empty()) Line("Barrier();");
     for (const auto& [i, offset] : geometry_.staged_stores) {
       const auto& [value, access] = kernel_.stores[i];
@@ -511,8 +550,6 @@ class Generator {
   const Geometry& geometry_;
   const Variation& variation_;
   const bool bundled_;
-  // Whether a tile's body has barriers.
-  const bool together_;
   const std::vector<bool> foreseeable_;
   NumberWriter numbers_;
   std::map<std::pair<const void*, std::string>, std::string> fields_;

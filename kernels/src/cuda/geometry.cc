@@ -12,17 +12,17 @@ namespace {
 constexpr int64_t kVectorsPerThread = 4;
 // Of the 255 that a thread may have, the registers for loads kept between passes.
 constexpr int64_t kKeptRegisters = 96;
-// Staging in device/schedules.cuh.
-constexpr int kStagingSide = 64;
+// Of a tile that passes through shared memory, unless its blocks are larger.
+constexpr int kLeastStagedSide = 64;
+// A line of threads with this many lanes spans a tile that has blocks.
+constexpr int kLanesInBlocks = 8;
 // One thread merges a column's pieces in turn.
 constexpr int64_t kMaxColumnPieces = 256;
-// kBlocksPerGroup and kBlockMaxThreads in device/schedules.cuh.
+// As in device/schedules.cuh.
 constexpr int64_t kBlocksPerGroup = 16;
-constexpr int kBlockMaxThreads = kBlockThreads / kBlockSide;
 
-bool HasBlockMax(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.instrs, &Instr::IsBlockMax);
-}
+bool HasBlockMax(const Kernel& kernel) { return kernel.block_side > 0; }
+int StagedSide(const Kernel& kernel) { return std::max(kLeastStagedSide, kernel.block_side); }
 
 int LanesDividing(int64_t size, int most) {
   return std::min(most, 1 << std::min(std::countr_zero(static_cast<uint64_t>(size)), 8));
@@ -70,8 +70,7 @@ bool IsLongOnIntegers(Primitive primitive) {
 // reductions along columns would run out of registers with so many. A value that is the same in
 // every lane is held once, whatever its width.
 int MostLanes(const Kernel& kernel) {
-  // A line of threads must span a block.
-  if (HasBlockMax(kernel)) return 8;
+  if (HasBlockMax(kernel)) return kLanesInBlocks;
   const std::vector<bool> by_lane = DiffersByLane(kernel);
   int64_t registers = 0;
   int64_t length = 0;
@@ -217,8 +216,8 @@ void StageTransposes(const Kernel& kernel, const Variation& variation, Geometry&
   if (kernel.num_row_dims == 0) return;
   int widest_bytes = 1;
   const auto stage = [&](std::map<int, int>& staged, int key, const Access& access, DType dtype) {
-    const int bytes =
-        kStagingSide * (kStagingSide * SizeBytes(dtype) + std::max(4, SizeBytes(dtype)));
+    const int side = StagedSide(kernel);
+    const int bytes = side * (side * SizeBytes(dtype) + std::max(4, SizeBytes(dtype)));
     if (!kernel.IsTransposed(access) || geometry.shared_bytes + bytes > kMaxSharedBytes) return;
     staged[key] = geometry.shared_bytes;
     geometry.shared_bytes += bytes;
@@ -240,15 +239,15 @@ void StageTransposes(const Kernel& kernel, const Variation& variation, Geometry&
 }
 
 void LayOutTiles(const Kernel& kernel, const Variation& variation, Geometry& geometry) {
+  const int side = StagedSide(kernel);
   // The warps meet at the start of shared memory for a maximum down the columns.
-  if (HasBlockMax(kernel)) geometry.shared_bytes = kBlockThreads / kWarpThreads * kStagingSide * 4;
+  if (HasBlockMax(kernel)) geometry.shared_bytes = kBlockThreads / kWarpThreads * side * 4;
   StageTransposes(kernel, variation, geometry);
   const int64_t rows = geometry.rows.value;
   const auto [columns, columns_vary] = geometry.columns;
   if (geometry.shared_bytes > 0) {
-    geometry.line_threads = {HasBlockMax(kernel) ? kBlockMaxThreads
-                                                 : kStagingSide / geometry.lanes};
-    geometry.tile_rows = {kStagingSide};
+    geometry.line_threads = {side / (HasBlockMax(kernel) ? kLanesInBlocks : geometry.lanes)};
+    geometry.tile_rows = {side};
   } else {
     const int threads = PowerOfTwoAtLeast(columns / geometry.lanes, kWarpThreads);
     geometry.line_threads = {threads, columns_vary};

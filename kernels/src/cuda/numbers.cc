@@ -40,7 +40,7 @@ std::vector<int64_t> StructureOf(const Kernel& kernel) {
     for (const int64_t stride : access.strides) add(std::min<int64_t>(stride, 2));
   };
   add(kernel.schedule, kernel.dims.size(), kernel.num_row_dims, kernel.num_buffers,
-      kernel.instrs.size(), kernel.stores.size(), kernel.gate);
+      kernel.instrs.size(), kernel.stores.size(), kernel.gate, kernel.block_side);
   for (const Instr& instr : kernel.instrs) {
     add(instr.primitive, instr.dtype, instr.reduction, instr.result);
     for (const int operand : instr.operands) add(operand);

@@ -23,6 +23,16 @@ ValueId Builder::operator()(Op op, Args args) {
   return status_.ok() ? Place(graph_.AddNode(IdOf(op), std::move(args))) : ValueId{};
 }
 
+ValueId Builder::operator()(std::string_view op, Args args) {
+  return status_.ok() ? Place(graph_.AddNode(OpTable::Builtin()->Find(op), std::move(args)))
+                      : ValueId{};
+}
+
+ValueId Builder::Transpose(ValueId matrices) {
+  const bool is_stack = status_.ok() && graph_.type(matrices).rank() == 3;
+  return (*this)(Op::kPermute, {matrices, is_stack ? Ints{0, 2, 1} : Ints{1, 0}});
+}
+
 // Inference cannot find a symbolic size that is new, so it is told.
 ValueId Builder::AddShaped(OpId op, Args args, const Ints& shape) {
   const DType dtype = graph_.type(args[0].value()).dtype;

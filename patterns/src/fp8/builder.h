@@ -16,6 +16,8 @@ class Builder {
       : graph_(graph), product_(product), rule_(rule) {}
 
   ValueId operator()(Op op, Args args);
+  // For a library op.
+  ValueId operator()(std::string_view op, Args args);
   // An f32 without dims.
   ValueId Number(double number) {
     return Reshape((*this)(Op::kFull, {Ints{1}, number, DType::kF32}), {});
@@ -26,7 +28,8 @@ class Builder {
   // With zeros after the elements.
   ValueId Pad(ValueId value, const Ints& shape);
   ValueId Crop(ValueId value, const Ints& shape);
-  ValueId Transpose(ValueId matrix) { return (*this)(Op::kPermute, {matrix, Ints{1, 0}}); }
+  // Of a matrix, or of each in a stack.
+  ValueId Transpose(ValueId matrices);
 
   // A buffer of f32 that holds `initial` everywhere. A number is added to a name that is taken.
   ValueId AddState(const std::string& target, const Ints& shape, double initial);

@@ -1,4 +1,6 @@
 // Replaces the products of the chosen layers by FP8 ones.
+#include <functional>
+#include <optional>
 #include <utility>
 
 #include "ir/internal/sizes/size_expr.h"
@@ -22,10 +24,11 @@ absl::Status CheckRanges(const Fp8Options& options) {
   return absl::OkStatus();
 }
 
-int64_t RoundedUp(int64_t size, int64_t multiple) {
-  const int64_t groups =
-      Combine(SizeOp::kFloorDiv, Combine(SizeOp::kAdd, size, multiple - 1), multiple);
-  return Combine(SizeOp::kMul, groups, multiple);
+// With scales for blocks of 128, cuBLASLt also needs the result's rows to be a multiple of this.
+constexpr int64_t kBlockwiseRowMultiple = 8;
+
+bool IsTensorwise(Recipe recipe) {
+  return recipe == Recipe::kDelayed || recipe == Recipe::kCurrent;
 }
 
 class Converter {
@@ -52,49 +55,90 @@ class Converter {
   }
 
  private:
-  DType FormatOf(const Matrix& matrix) const {
-    using enum Fp8Options::Recipe;
+  // One scale would not suit both busy and idle experts, and PyTorch's grouped kernels take none.
+  Recipe RecipeOf(const MatrixProduct& product) const {
+    return product.grouped && IsTensorwise(options_.recipe) ? Recipe::kRowwise : options_.recipe;
+  }
+
+  DType FormatOf(const MatrixProduct& product, const Matrix& matrix) const {
     const bool hybrid = options_.format == Fp8Options::Format::kAuto
-                            ? options_.recipe == kDelayed || options_.recipe == kCurrent
+                            ? IsTensorwise(RecipeOf(product))
                             : options_.format == Fp8Options::Format::kHybrid;
     return hybrid && provenance_[matrix.root.index].gradient ? DType::kE5M2 : DType::kE4M3FN;
   }
 
   std::string WhySkipped(const Site& site) const {
-    if (!site.product.obstacle.empty()) return site.product.obstacle;
-    if (FormatOf(site.product.a) == DType::kE5M2 && FormatOf(site.product.b) == DType::kE5M2)
+    const MatrixProduct& product = site.product;
+    if (!product.obstacle.empty()) return product.obstacle;
+    if (options_.keep_weight_gradients && site.role == Fp8Report::Role::kWeightGradient)
+      return "the weights' gradients are to keep their precision";
+    if (product.offs && IsSymbolic(graph_.type(product.offs).numel()))
+      return "the number of its groups varies";
+    if (FormatOf(product, product.a) == DType::kE5M2 &&
+        FormatOf(product, product.b) == DType::kE5M2)
       return "both operands are gradients, and no GPU multiplies e5m2 by e5m2";
     return "";
   }
 
+  // Every group gets a chunk, so that no library has to multiply an empty one.
+  Regrouping Regroup(Builder& add, const MatrixProduct& product) const {
+    const int64_t groups = graph_.type(product.offs).numel();
+    const int64_t chunk = SumMultiple(RecipeOf(product));
+    const int64_t whole_chunks = Combine(SizeOp::kFloorDiv, product.a.shape()[1], chunk);
+    const Chunking chunking{groups, chunk, Combine(SizeOp::kAdd, whole_chunks, groups), true};
+    return {chunking, AlignGroups(std::ref(add), product.offs, chunking)};
+  }
+
   absl::Status Convert(const Site& site, Fp8Report::Product& entry) {
     const MatrixProduct& product = site.product;
+    const Recipe recipe = RecipeOf(product);
     Builder add(graph_, product.node, rule_);
+    std::optional<Regrouping> regrouping;
+    if (product.grouped && !product.a.groups && !product.b.groups)
+      regrouping = Regroup(add, product);
     const Ints shape = {product.a.shape()[0], product.b.shape()[1]};
-    const int64_t terms = RoundedUp(product.a.shape()[1], quantizer_.SumMultiple());
-    entry.a = {FormatOf(product.a), {shape[0], terms}};
-    entry.b = {FormatOf(product.b), {terms, RoundedUp(shape[1], kFp8Multiple)}};
-    entry.padded = entry.b.shape != product.b.shape();
-    const auto cast = [&](const Matrix& matrix, const TensorType& type, int summed_dim,
-                          const std::string& part) {
-      return quantizer_.Cast(add, {matrix, type.dtype, type.shape, summed_dim, site.layer, part,
-                                   provenance_[matrix.root.index].varies});
+    const bool pads_rows = recipe == Recipe::kBlockwise && !product.grouped;
+    const Ints padded = {pads_rows ? RoundedUp(shape[0], kBlockwiseRowMultiple) : shape[0],
+                         RoundedUp(shape[1], kFp8Multiple)};
+    const int64_t terms =
+        regrouping ? Combine(SizeOp::kMul, regrouping->chunking.chunks, regrouping->chunking.chunk)
+                   : RoundedUp(product.a.shape()[1], SumMultiple(recipe));
+    const auto cast = [&](const Matrix& matrix, const Ints& sizes, int summed_dim,
+                          const std::string& part, TensorType& type) {
+      type = {FormatOf(product, matrix), matrix.Stacked(sizes)};
+      entry.padded = entry.padded || sizes != matrix.shape();
+      // A tile of a matrix that is cut could belong to several groups.
+      const bool tiles = part == "weight" && (!product.grouped || matrix.groups);
+      return quantizer_.Cast(
+          add, {recipe, matrix, type.dtype, sizes, summed_dim, site.layer, part,
+                provenance_[matrix.root.index].varies, tiles, regrouping ? &*regrouping : nullptr});
     };
-    const Quantized a = cast(product.a, entry.a, 1, site.a_is);
-    const Quantized b = cast(product.b, entry.b, 0, site.b_is);
+    const Quantized a = cast(product.a, {padded[0], terms}, 1, site.a_is, entry.a);
+    const Quantized b = cast(product.b, {terms, padded[1]}, 0, site.b_is, entry.b);
+    if (recipe != options_.recipe)
+      entry.note = Cat("experts have rowwise scales, also under ", options_.recipe);
+
+    const TensorType type = graph_.type(graph_.result(product.node));
+    const bool fast_accum = site.role == Fp8Report::Role::kForward && recipe != Recipe::kBlockwise;
+    if (product.grouped) {
+      const ValueId offs =
+          regrouping ? add.Cast(regrouping->aligned.ends, DType::kI32) : product.offs;
+      const ValueId result = add(Op::kGroupedGemm, {a.data, b.data, type.dtype, a.scale, b.scale,
+                                                    fast_accum, offs ? Arg(offs) : Arg()});
+      replacements_.emplace_back(graph_.result(product.node), add.Crop(result, type.shape));
+      return add.status();
+    }
 
     // addmm's bias may be any tensor that broadcasts, of which the epilogue takes only a row.
-    const TensorType& type = graph_.type(graph_.result(product.node));
     const bool row_bias =
         product.bias && product.beta == 1 && graph_.type(product.bias).shape == Ints{shape[1]};
     const bool late_bias = product.bias && !row_bias;
-    const Ints padded = {shape[0], entry.b.shape[1]};
     const Arg bias = row_bias ? add.Pad(product.bias, {padded[1]}) : Arg();
     const Arg addend = product.addend ? add.Pad(add.Reshape(product.addend, shape), padded) : Arg();
-    ValueId result = add(Op::kGemm, {a.data, b.data, late_bias ? DType::kF32 : type.dtype, a.scale,
-                                     b.scale, site.role == Fp8Report::Role::kForward,
-                                     product.alpha == 1 ? Arg(1) : Arg(product.alpha), bias, addend,
-                                     product.activation});
+    ValueId result =
+        add(Op::kGemm,
+            {a.data, b.data, late_bias ? DType::kF32 : type.dtype, a.scale, b.scale, fast_accum,
+             product.alpha == 1 ? Arg(1) : Arg(product.alpha), bias, addend, product.activation});
     result = add.Reshape(add.Crop(result, shape), type.shape);
     if (late_bias) {
       const ValueId wide = add.Cast(product.bias, DType::kF32);

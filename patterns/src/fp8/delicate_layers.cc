@@ -118,7 +118,7 @@ Reasons FindDelicateLayers(const Graph& graph, const std::vector<Provenance>& pr
     // What follows the graph is only guessed, so the layer must also have a router's shape.
     const bool picks_later =
         host.picks_later && fate.leaves && width < Evaluate(product.a.shape()[1]);
-    if ((fate.picks || picks_later) && width <= kMostExperts) {
+    if ((fate.picks || picks_later) && width <= kMostExperts && !product.grouped) {
       reasons[site.layer] = "its result picks experts or classes, and FP8 would pick others";
     } else if (!Is16Bit(graph, product.a.root) && (widened || is_16_bit_model)) {
       reasons[site.layer] = "a 16-bit model computes it in f32";

@@ -66,8 +66,8 @@ class Finder {
   bool IsPassedWeight(const Matrix& weight, const Matrix& data) const {
     const ValueId value = Uncovered(graph_, weight.root);
     const Input* input = graph_.input(value);
-    if (input == nullptr || graph_.type(value).rank() != 2 || !IsFloat(graph_.type(value).dtype) ||
-        IsGradient(weight))
+    if (input == nullptr || graph_.type(value).rank() != (weight.groups ? 3 : 2) ||
+        !IsFloat(graph_.type(value).dtype) || IsGradient(weight))
       return false;
     if (host_ != nullptr ? !host_->choices.contains(input->name) : is_module_) return false;
     // An outer product, such as that of positions and frequencies, is no layer.

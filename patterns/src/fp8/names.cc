@@ -6,7 +6,8 @@
 namespace graphopt {
 
 std::string ToString(Fp8Options::Recipe recipe) {
-  return std::array{"delayed", "current", "rowwise", "mxfp8"}[static_cast<size_t>(recipe)];
+  return std::array{"delayed", "current", "rowwise", "mxfp8",
+                    "blockwise"}[static_cast<size_t>(recipe)];
 }
 
 std::string ToString(Fp8Options::Format format) {

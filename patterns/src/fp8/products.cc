@@ -9,7 +9,7 @@
 
 #include "ir/internal/core/views.h"
 #include "ir/internal/ops/contraction.h"
-#include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/products.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/internal/support/status.h"
 
@@ -85,6 +85,23 @@ Matrix AsMatrix(const Graph& graph, ValueId value) {
   return AsMatrix(graph, value, graph.type(value).rank() - 1);
 }
 
+// An operand of a grouped product.
+Matrix AsMatrixOrStack(const Graph& graph, ValueId value) {
+  const Ints& shape = graph.type(value).shape;
+  if (shape.size() == 2) return AsMatrix(graph, value);
+  Matrix stack{value, shape[1], shape[2], false, shape[0]};
+  for (NodeId node; (node = graph.producer(stack.root)); stack.root = graph.operand(node, 0)) {
+    if (KeepsOrder(graph, node)) continue;
+    const Args args = graph.args(node);
+    if (PermutationOf(OpOf(graph, node), Call(graph, args)) != Ints{0, 2, 1} ||
+        graph.type(stack.root).shape != stack.Stacked({stack.rows, stack.columns}))
+      break;
+    std::swap(stack.rows, stack.columns);
+    stack.transposed = !stack.transposed;
+  }
+  return stack;
+}
+
 // The one matrix that a batch repeats, as when a linear layer or an einsum is decomposed to bmm.
 ValueId RepeatedMatrix(const Graph& graph, ValueId value) {
   const auto last_two = [&](ValueId of) {
@@ -148,9 +165,22 @@ MatrixProduct ReadContraction(const Graph& graph, NodeId node, const Contraction
   return product;
 }
 
+MatrixProduct ReadGroupedProduct(const Graph& graph, NodeId node, int offs_index) {
+  const ValueId a = graph.operand(node, 0);
+  const ValueId b = graph.operand(node, 1);
+  MatrixProduct product{node, ObstacleIn(graph.type(a), graph.type(b)), AsMatrixOrStack(graph, a),
+                        AsMatrixOrStack(graph, b)};
+  product.grouped = true;
+  product.offs = graph.value_arg(node, offs_index);
+  if (Evaluate(graph.type(graph.result(node)).numel()) == 0) product.obstacle = "it is empty";
+  return product;
+}
+
 // Those that are never converted are listed too, so that none is left out silently.
 std::optional<MatrixProduct> ReadLibraryProduct(const Graph& graph, NodeId node) {
   const std::string& name = graph.op_def(node).short_name;
+  if (name == "_grouped_mm" || name == "_scaled_grouped_mm")
+    return ReadGroupedProduct(graph, node, name == "_grouped_mm" ? 2 : 4);
   constexpr std::array<std::string_view, 6> kOthers = {"baddbmm",    "addbmm", "bilinear",
                                                        "_trilinear", "mv",     "addmv"};
   if (std::ranges::count(kOthers, name) > 0)
@@ -193,6 +223,7 @@ std::optional<MatrixProduct> ReadProduct(const Graph& graph, NodeId node) {
       product.addend = graph.value_arg(node, gemm_arg::kAddend);
       product.activation = graph.arg(node, gemm_arg::kActivation).text();
       break;
+    case Op::kGroupedGemm: return ReadGroupedProduct(graph, node, kOffsArg);
     default: return IsLibraryOp(op) ? ReadLibraryProduct(graph, node) : std::nullopt;
   }
   const int first = op == Op::kAddmm ? 1 : 0;

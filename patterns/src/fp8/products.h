@@ -15,7 +15,14 @@ struct Matrix {
   int64_t rows = 0;
   int64_t columns = 0;
   bool transposed = false;
+  // If it is a stack of such matrices, one for each group: how many.
+  std::optional<int64_t> groups = {};
 
+  // A shape of one of its matrices, as that of them all.
+  Ints Stacked(Ints shape) const {
+    if (groups) shape.insert(shape.begin(), *groups);
+    return shape;
+  }
   Ints shape() const { return transposed ? Ints{columns, rows} : Ints{rows, columns}; }
   auto operator<=>(const Matrix&) const = default;
 };
@@ -39,6 +46,9 @@ struct MatrixProduct {
   ValueId bias = {};  // of any shape that broadcasts to the result's
   ValueId addend = {};
   std::string activation = "none";
+  // A grouped product has none of those. Unless both operands are stacks, it has offsets.
+  bool grouped = false;
+  ValueId offs = {};
 };
 
 // Nothing if the node is no matrix product.

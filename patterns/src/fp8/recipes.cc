@@ -1,5 +1,6 @@
 #include "patterns/src/fp8/recipes.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ir/internal/core/dtypes.h"
@@ -8,8 +9,6 @@
 
 namespace graphopt::fp8 {
 namespace {
-
-using Recipe = Fp8Options::Recipe;
 
 // The layout of an f32.
 constexpr int kMantissaBits = 23;
@@ -35,10 +34,54 @@ ValueId CurrentScale(Builder& add, ValueId amax, DType dtype) {
   return add(Op::kDiv, {limit, add(Op::kClamp, {amax, kLeastAmax})});
 }
 
+ValueId RowwiseScale(Builder& add, ValueId amax, DType dtype) {
+  return add(Op::kExp2, {add(Op::kFloor, {add(Op::kLog2, {CurrentScale(add, amax, dtype)})})});
+}
+
 Quantized Rowwise(Builder& add, ValueId x, int dim, DType dtype) {
-  const ValueId fitted = CurrentScale(add, Amax(add, x, {dim}), dtype);
-  const ValueId scale = add(Op::kExp2, {add(Op::kFloor, {add(Op::kLog2, {fitted})})});
+  const ValueId scale = RowwiseScale(add, Amax(add, x, {dim}), dtype);
   return {Saturated(add, x, scale, dtype), add(Op::kReciprocal, {scale})};
+}
+
+// A tensor with some of its dims cut into blocks.
+struct Blocks {
+  Blocks(const Ints& shape, const Ints& dims, int64_t side) : counts(shape) {
+    for (int dim = 0; dim < std::ssize(shape); ++dim) {
+      const bool is_cut = std::ranges::count(dims, dim) > 0;
+      if (is_cut) counts[dim] = Combine(SizeOp::kFloorDiv, shape[dim], side);
+      split.push_back(counts[dim]);
+      if (!is_cut) continue;
+      within.push_back(std::ssize(split));
+      split.push_back(side);
+    }
+  }
+
+  Ints counts;  // the shape of the scales
+  Ints split;   // the tensor's, with one more dim for each that is cut
+  Ints within;  // those dims
+};
+
+Quantized Blockwise(Builder& add, ValueId x, const Ints& shape, const Ints& dims, DType dtype) {
+  const Blocks blocks(shape, dims, kBlockwiseSide);
+  x = add.Reshape(x, blocks.split);
+  const ValueId scale = CurrentScale(add, Amax(add, x, blocks.within), dtype);
+  return {add.Reshape(Saturated(add, x, scale, dtype), shape),
+          add.Reshape(add(Op::kReciprocal, {scale}), blocks.counts)};
+}
+
+// A scale for each group of each column, as [groups, 1, columns]. Each chunk's amax is found first.
+Quantized RowwiseInGroups(Builder& add, ValueId x, const Ints& shape, const Regrouping& regrouping,
+                          DType dtype) {
+  const auto [groups, chunk, chunks, fills_empty] = regrouping.chunking;
+  const ValueId owners = regrouping.aligned.owners;
+  x = add.Reshape(x, {chunks, chunk, shape[1]});
+  const ValueId of_chunks = Amax(add, x, {1});
+  const ValueId zeros = add.Reshape(add(Op::kFull, {Ints{groups, shape[1]}, 0.0, DType::kF32}),
+                                    {groups, 1, shape[1]});
+  const ValueId scale =
+      RowwiseScale(add, add("index_reduce", {zeros, 0, owners, of_chunks, "amax"}), dtype);
+  return {add.Reshape(Saturated(add, x, add("index_select", {scale, 0, owners}), dtype), shape),
+          add(Op::kReciprocal, {scale})};
 }
 
 // The biased exponent of a block's scale, as an i32.
@@ -60,14 +103,11 @@ ValueId BlockExponent(Builder& add, ValueId amax, DType dtype, Fp8Options::MxRou
   return add(Op::kWhere, {add(Op::kIsFinite, {amax}), exponent, kNanExponent});
 }
 
-Quantized ByBlocks(Builder& add, ValueId x, const Ints& shape, int dim, DType dtype,
-                   Fp8Options::MxRounding rounding) {
-  Ints scales = shape;
-  scales[dim] = Combine(SizeOp::kFloorDiv, shape[dim], kMxBlockSize);
-  Ints split = scales;
-  split.insert(split.begin() + dim + 1, kMxBlockSize);
+Quantized Mxfp8(Builder& add, ValueId x, const Ints& shape, int dim, DType dtype,
+                Fp8Options::MxRounding rounding) {
+  const auto [scales, split, within] = Blocks(shape, {dim}, kMxBlockSize);
   const ValueId blocks = add.Reshape(x, split);
-  const ValueId exponent = BlockExponent(add, Amax(add, blocks, {dim + 1}), dtype, rounding);
+  const ValueId exponent = BlockExponent(add, Amax(add, blocks, within), dtype, rounding);
   const ValueId opposite = add(Op::kRsub, {exponent, 2 * kExponentBias});
   const ValueId factor =
       add(Op::kBitcast, {add(Op::kShiftLeft, {opposite, kMantissaBits}), DType::kF32});
@@ -77,8 +117,15 @@ Quantized ByBlocks(Builder& add, ValueId x, const Ints& shape, int dim, DType dt
 
 }  // namespace
 
-int64_t Quantizer::SumMultiple() const {
-  return options_.recipe == Recipe::kMxfp8 ? kMxBlockSize : kFp8Multiple;
+int64_t SumMultiple(Recipe recipe) {
+  if (recipe == Recipe::kBlockwise) return kBlockwiseSide;
+  return recipe == Recipe::kMxfp8 ? kMxBlockSize : kFp8Multiple;
+}
+
+int64_t RoundedUp(int64_t size, int64_t multiple) {
+  const int64_t groups =
+      Combine(SizeOp::kFloorDiv, Combine(SizeOp::kAdd, size, multiple - 1), multiple);
+  return Combine(SizeOp::kMul, groups, multiple);
 }
 
 Quantized Quantizer::Tensorwise(Builder& add, const CastRequest& request) {
@@ -115,26 +162,64 @@ ValueId Quantizer::HintFor(Builder& add, ValueId amax, const CastRequest& reques
   return hint;
 }
 
+// `x` is to be padded to `shape`, and is summed along `dim`.
+Quantized Quantizer::InParts(Builder& add, const CastRequest& request, ValueId x, const Ints& shape,
+                             int dim) const {
+  if (request.recipe == Recipe::kBlockwise && request.tiles) {
+    // Padded both ways, it is the same cast for the forward product and for the input's gradient.
+    const auto rank = static_cast<int64_t>(shape.size());
+    Ints whole = shape;
+    for (const int64_t cut : {rank - 2, rank - 1}) {
+      if (cut != dim) whole[cut] = RoundedUp(shape[cut], kBlockwiseSide);
+    }
+    const Quantized tiles =
+        Blockwise(add, add.Pad(x, whole), whole, {rank - 2, rank - 1}, request.dtype);
+    return {add.Crop(tiles.data, shape), tiles.scale};
+  }
+  x = add.Pad(x, shape);
+  if (request.recipe == Recipe::kBlockwise) return Blockwise(add, x, shape, {dim}, request.dtype);
+  if (request.recipe == Recipe::kMxfp8)
+    return Mxfp8(add, x, shape, dim, request.dtype, options_.mx_rounding);
+  return request.regrouping == nullptr
+             ? Rowwise(add, x, dim, request.dtype)
+             : RowwiseInGroups(add, x, shape, *request.regrouping, request.dtype);
+}
+
+// It works on the terms as rows, which is how tokens lie.
+Quantized Quantizer::Regrouped(Builder& add, const CastRequest& request) const {
+  const Matrix& matrix = request.matrix;
+  const AlignedGroups& aligned = request.regrouping->aligned;
+  const bool on_left = request.summed_dim == 1;
+  Ints shape = request.padded_shape;
+  if (on_left) std::swap(shape[0], shape[1]);
+  ValueId x = add.Reshape(matrix.root, {matrix.rows, matrix.columns});
+  if (matrix.transposed != on_left) x = add.Transpose(x);
+  x = add("index_select", {x, 0, add.Reshape(aligned.sources, {shape[0]})});
+  x = add(Op::kWhere, {add.Reshape(aligned.filled, {shape[0], 1}), x, 0.0});
+  const Quantized parts = InParts(add, request, x, shape, 0);
+  return on_left ? Quantized{add.Transpose(parts.data), add.Transpose(parts.scale)} : parts;
+}
+
 // A tensor is cast as it lies and transposed afterwards, so that one pass can serve all its uses.
 Quantized Quantizer::Cast(Builder& add, const CastRequest& request) {
+  if (request.regrouping != nullptr) return Regrouped(add, request);
   const Matrix& matrix = request.matrix;
   Ints shape = request.padded_shape;
   if (matrix.transposed) std::swap(shape[0], shape[1]);
-  const int dim = matrix.transposed ? 1 - request.summed_dim : request.summed_dim;
-  const auto padded = [&](ValueId value) {
-    return add.Pad(add.Reshape(value, {matrix.rows, matrix.columns}), shape);
+  shape = matrix.Stacked(shape);
+  const auto as_it_lies = [&](ValueId value) {
+    return add.Reshape(value, matrix.Stacked({matrix.rows, matrix.columns}));
   };
   const auto oriented = [&](ValueId value) {
     return matrix.transposed ? add.Transpose(value) : value;
   };
-  if (options_.recipe == Recipe::kDelayed || options_.recipe == Recipe::kCurrent) {
+  if (request.recipe == Recipe::kDelayed || request.recipe == Recipe::kCurrent) {
     const Quantized whole = Tensorwise(add, request);
-    return {oriented(padded(whole.data)), whole.scale};
+    return {oriented(add.Pad(as_it_lies(whole.data), shape)), whole.scale};
   }
-  const ValueId x = padded(matrix.root);
-  const Quantized parts = options_.recipe == Recipe::kRowwise
-                              ? Rowwise(add, x, dim, request.dtype)
-                              : ByBlocks(add, x, shape, dim, request.dtype, options_.mx_rounding);
+  const int dim =
+      (matrix.groups ? 1 : 0) + (matrix.transposed ? 1 - request.summed_dim : request.summed_dim);
+  const Quantized parts = InParts(add, request, as_it_lies(matrix.root), shape, dim);
   return {oriented(parts.data), oriented(parts.scale)};
 }
 

@@ -43,6 +43,8 @@ class _Compilation:
         if self.layers:
             self.layers.convert(module, hinted)
             self._conversion = self.layers.conversion
+            notes = Counter(product.note for product in self._conversion.converted if product.note)
+            self._notes += [f"{count} x grouped product: {note}" for note, count in notes.items()]
         return self.layers.link if self.layers else None
 
     def _move_quantizes(self, module: GraphModule) -> None:

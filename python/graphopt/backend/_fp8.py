@@ -1,6 +1,8 @@
 """Puts the products that graphopt's FP8 recipes make in place of an FX graph's own."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from graphopt._fx.fakes import Fakes
 from graphopt._fx.memory import is_collective, same_sizes
 from graphopt._fx.recording import Recording, operands_of
 
+from . import _experts
 from ._choices import Choice
 from ._fx import (
     OF_RECIPE,
@@ -29,11 +32,15 @@ from ._fx import (
     tensors,
     value,
 )
-from ._gemm_op import gemm
+from ._gemm_op import gemm, grouped_gemm
 from ._placement import plan_device
 from ._weights import Argument, layer_name
 
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.mv, aten.addmv)
+_PRODUCTS = (
+    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.mv, aten.addmv),
+    *(aten._grouped_mm, aten._scaled_grouped_mm),
+)
+_GEMMS = {"graphopt.gemm": gemm, "graphopt.grouped_gemm": grouped_gemm}
 _COPIES = (aten._to_copy.default, aten.clone.default)
 _LOOKUPS = (aten.index.Tensor, aten.index_select.default)
 
@@ -119,6 +126,7 @@ class _Converter:
         self._by_name = {node.name: node for node in graph.nodes}
         self._conversion = Conversion()
         self._layerless: dict[Node, str] = {}  # products, with why they are not converted
+        self._notes: dict[str, str] = {}  # by product: what a GPU runs instead
         for node in graph.nodes:
             self._record(node)
             if isinstance(held := self._recording.values.get(node), int):
@@ -151,8 +159,8 @@ class _Converter:
                 if getattr(node.target, "overloadpacket", None) in _PRODUCTS:
                     self._list(Fp8Product(node.name, "", "", "", "", "", False, str(error)))
 
-    def _list(self, entry: Fp8Product) -> None:
-        """Gives it the user's names."""
+    def _list(self, entry: Fp8Product, as_asked: bool = False) -> None:
+        """Gives it the user's names. What is skipped `as_asked` is no fault of its layer."""
         node = self._by_name.get(entry.node)
         index = (
             self._argument_index(self._by_name[entry.layer])
@@ -161,7 +169,7 @@ class _Converter:
         )
         if index is not None:
             entry = dataclasses.replace(entry, layer=layer_name(self._arguments[index].names[0]))
-            if not self._conversion.reasons.get(index):
+            if not self._conversion.reasons.get(index) and not as_asked:
                 self._conversion.reasons[index] = entry.reason
         elif node:
             self._layerless[node] = entry.reason
@@ -197,19 +205,24 @@ class _Converter:
         converted, skipped, replacements, casts = _core.add_fp8_products(
             self._draft, options, by_input, host.hinted, host.is_16_bit_model, host.picks_later
         )
-        for entry in (*converted, *skipped):
-            self._list(Fp8Product(*entry))
+        for entry in itertools.starmap(Fp8Product, (*converted, *skipped)):
+            self._list(entry, options.fp8_keep_weight_gradients and entry.role == "weight_gradient")
         self._explain_other_uses()
         casts.sort(key=lambda cast: cast[1] == "grad")
         if casts:
             self._add_hints([hint for _, _, hint, _ in casts])
         for old, new in replacements:
             self._replace(self._nodes[old], old, new)
+        self._conversion.converted = list(map(self._with_note, self._conversion.converted))
         self._conversion.casts = [
             DelayedCast(inputs[layer] or 0, part, self._nodes[hint], self._nodes[amax])
             for layer, part, hint, amax in casts
         ]
         return self._conversion
+
+    def _with_note(self, entry: Fp8Product) -> Fp8Product:
+        notes = filter(None, (entry.note, self._notes.get(entry.node)))
+        return dataclasses.replace(entry, note="; ".join(notes))
 
     def _add_hints(self, hints: Sequence[int]) -> None:
         device = self._recording.fakes.device
@@ -247,10 +260,20 @@ class _Converter:
         assert made is not None, "every input has its node"
         operands = {one: self._emit(one, like) for one in operands_of(self._draft, made)}
         name, fakes = self._draft.op(made), self._recording.fakes
-        op = gemm if name == "graphopt.gemm" else calls.find_op(name)
+        op = _GEMMS.get(name) or calls.find_op(name)
         args, kwargs = calls.decode(op, self._draft.args(made), fakes, operands.__getitem__)
         if not operands:
             kwargs["device"] = fakes.device
+        if op is grouped_gemm and fakes.device.type == "cuda":
+            add = functools.partial(self._add, like)
+            node, self._notes[like.name] = _experts.by_pytorch(add, _experts.GroupedProduct(*args))
+        else:
+            node = self._add(like, op, *args, **kwargs)
+        self._nodes[held] = node
+        return node
+
+    def _add(self, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+        fakes = self._recording.fakes
         args = tree_map_only(torch.SymInt, lambda n: self._emitter.size(fakes.size(n)), args)
         # One of graphopt's ops stands for the overloads that take numbers, too.
         given = zip(op._schema.arguments, args, strict=False)
@@ -259,8 +282,7 @@ class _Converter:
                 op._schema.name, *map_arg(args, value), **kwargs
             )
             op = getattr(op.overloadpacket, overload)
-        node = self._nodes[held] = add_call(self._graph, op, args, kwargs, like)
-        return node
+        return add_call(self._graph, op, args, kwargs, like)
 
 
 def convert(

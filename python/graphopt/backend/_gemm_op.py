@@ -1,4 +1,4 @@
-"""graphopt.gemm as an op of PyTorch, so that a product stays whole until a plan takes it."""
+"""graphopt's gemms as ops of PyTorch, so that a product stays whole until a plan takes it."""
 
 import torch
 
@@ -8,13 +8,23 @@ _library.define(
     "bool fast_accum=False, Scalar alpha=1, Tensor? bias=None, Tensor? addend=None, "
     'str activation="none") -> Tensor'
 )
+_library.define(
+    "grouped_gemm(Tensor a, Tensor b, ScalarType out_dtype, Tensor? scale_a=None, "
+    "Tensor? scale_b=None, bool fast_accum=False, Tensor? offs=None) -> Tensor"
+)
 
 
-def _dequantized(data: torch.Tensor, scale: torch.Tensor | None, summed_dim: int) -> torch.Tensor:
+def block_side(scale: torch.Tensor) -> int:
+    return 32 if scale.dtype == torch.float8_e8m0fnu else 128
+
+
+def _dequantized(data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     if scale is None:
         return data.float()
-    if scale.dtype == torch.float8_e8m0fnu:
-        return data.float() * scale.float().repeat_interleave(32, summed_dim)
+    side, scale = block_side(scale), scale.float()
+    for dim in range(-min(scale.dim(), 2), 0):
+        if scale.shape[dim] not in (1, data.shape[dim]):
+            scale = scale.repeat_interleave(side, dim).narrow(dim, 0, data.shape[dim])
     return data.float() * scale
 
 
@@ -32,7 +42,7 @@ def _gemm(
     activation: str = "none",
 ) -> torch.Tensor:
     """By its definition, for where the product has to stay in PyTorch."""
-    result = alpha * (_dequantized(a, scale_a, -1) @ _dequantized(b, scale_b, -2))
+    result = alpha * (_dequantized(a, scale_a) @ _dequantized(b, scale_b))
     for term in (bias, addend):
         if term is not None:
             result += term
@@ -49,5 +59,38 @@ def _gemm_type(
     return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
 
 
+@torch.library.impl(_library, "grouped_gemm", "CompositeExplicitAutograd")  # type: ignore[untyped-decorator]
+def _grouped_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out_dtype: torch.dtype,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+    fast_accum: bool = False,
+    offs: torch.Tensor | None = None,
+) -> torch.Tensor:
+    if scale_a is not None and scale_b is not None and scale_a.dim() > a.dim():
+        product = _grouped_gemm(a, b, torch.float32, offs=offs) * scale_a * scale_b
+    else:
+        wide = _dequantized(a, scale_a).contiguous(), _dequantized(b, scale_b).contiguous()
+        product = torch._grouped_mm(*wide, offs)
+    return product.to(out_dtype).contiguous()
+
+
+def _grouped_gemm_type(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out_dtype: torch.dtype,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+    fast_accum: bool = False,
+    offs: torch.Tensor | None = None,
+) -> torch.Tensor:
+    groups = (a if offs is None else offs).shape[:1] if a.dim() == b.dim() else ()
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
 torch.library.register_fake("graphopt::gemm", _gemm_type, lib=_library)
+torch.library.register_fake("graphopt::grouped_gemm", _grouped_gemm_type, lib=_library)
 gemm = torch.ops.graphopt.gemm.default
+grouped_gemm = torch.ops.graphopt.grouped_gemm.default

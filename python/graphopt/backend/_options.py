@@ -25,6 +25,7 @@ _FP8 = {
     "fp8_only": None,
     "fp8_skip": None,
     "fp8_strict": None,
+    "fp8_keep_weight_gradients": None,
     "fp8_margin": "delayed",
     "fp8_history": "delayed",
     "fp8_amax": "delayed",
@@ -91,7 +92,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     _check_names(given)
     if given.get("device") not in (None, *_DEVICES):
         raise InvalidError(f"expected a device of {', '.join(_DEVICES)}, found {given['device']!r}")
-    for name in (*_SWITCHES, "fp8_strict"):
+    for name in (*_SWITCHES, "fp8_strict", "fp8_keep_weight_gradients"):
         if not isinstance(given.get(name, False), bool):
             raise InvalidError(f"expected a bool for the option '{name}'")
 
@@ -107,7 +108,15 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     if only and not rewriting["only"]:
         rewriting["disable"] = ["*"]
 
-    settings = ("fp8", "fp8_format", "fp8_margin", "fp8_history", "fp8_amax", "fp8_mx_rounding")
+    settings: tuple[str, ...] = (
+        "fp8",
+        "fp8_format",
+        "fp8_margin",
+        "fp8_history",
+        "fp8_amax",
+        "fp8_mx_rounding",
+    )
+    settings += ("fp8_keep_weight_gradients",)
     fp8 = {name: given[name] for name in settings if given.get(name) is not None}
     rules = UserRules(rewriting)
     # This checks the values, even if no graph turns out to need them.

@@ -15,7 +15,7 @@ from ._options import Options
 
 COLLECTIVE = "torch.distributed runs collectives"
 BETTER = "PyTorch chooses the best kernel for it on a GPU"
-_BETTER_ON_GPU = re.compile("aten::.*(convolution|attention)")
+_BETTER_ON_GPU = re.compile("aten::.*(convolution|attention|grouped_mm)")
 
 
 def plan_device(graph: Graph) -> torch.device:

@@ -65,7 +65,9 @@ class Report:
 
     def __str__(self) -> str:
         total = f"graphopt runs {self.share:.1%} of the nodes of {len(self.graphs)} graphs"
-        left = {p.layer for graph in self.graphs for p in graph.fp8_skipped if p.layer}
+        skipped = (product for graph in self.graphs for product in graph.fp8_skipped)
+        # A layer that is left out has its other products skipped too.
+        left = {p.layer for p in skipped if p.layer and p.role != "weight_gradient"}
         if left:
             total += f", and leaves {len(left)} layers out of FP8"
         return "\n".join([*map(str, self.graphs), total])

@@ -57,8 +57,11 @@ std::vector<int> Grouper::Candidates(int task, int first, bool may_delay) const 
     if (list_.buffers[buffer].size_bytes < numel / 2) continue;
     for (const int user : users_[buffer] | std::views::reverse | std::views::take(kUsersSearched)) {
       const int64_t points = groups_[group_of_[user]].numel;
-      const bool per_row = !own.reduction && list_.tasks[user].reduction && points > numel &&
-                           std::ranges::count(list_.tasks[user].buffers, buffer) > 0;
+      // It follows a reduction's results, or what has followed those.
+      const Task& other = list_.tasks[user];
+      const bool per_row = !own.reduction && points > numel &&
+                           (other.reduction || Product(other.shape) == numel) &&
+                           std::ranges::count(other.buffers, buffer) > 0;
       if (points == numel || per_row) sharing.insert(group_of_[user]);
     }
   }

@@ -1,6 +1,7 @@
 // Brings a kernel from the order in which it was built to the form that back ends take.
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "runtime/src/fuser/kernel_builder.h"
@@ -115,7 +116,7 @@ int FindTransposedDim(Kernel& kernel, bool skip_scales) {
   int found = -1;
   ForEachAccess(kernel, [&](const Access& access) {
     for (size_t i = 0; skip_scales && i < kernel.dims.size(); ++i) {
-      if (kernel.dims[i] == kBlockSide && access.strides[i] == 0) return;
+      if (kernel.dims[i] == kernel.block_side && access.strides[i] == 0) return;
     }
     const auto dim = std::ranges::find(access.strides, 1) - access.strides.begin();
     if (found < 0 && access.buffer >= 0 && access.strides.back() > 1 &&
@@ -190,15 +191,43 @@ bool FindKeptDims(Kernel& kernel, std::vector<bool>& kept) {
   return kept == columns && CanReduceBothWays(kernel, kept);
 }
 
-// The one dim that a maximum of kBlockSide f32s is taken along, or -1 for any other reduction.
-int BlockDim(const Kernel& kernel, const Reduction& reduction) {
+// What a maximum is taken over, if that is a block which a tile can hold.
+struct BlockMax {
+  int side;
+  bool across = false;  // over the last dims
+  // The dims that go down a column, which must be the last of the rows.
+  int down_first = 0;
+  int down_end = 0;
+
+  bool down() const { return down_end > 0; }
+};
+
+std::optional<BlockMax> AsBlockMax(const Kernel& kernel, const Reduction& reduction) {
+  // A GPU's thread takes this many neighbours in a row.
+  constexpr int kLanes = 8;
   const std::vector<bool> kept = KeptDims(reduction);
-  const auto dim = static_cast<int>(std::ranges::find(kept, false) - kept.begin());
-  return reduction.kind == Reduction::Kind::kMax && kept.size() > 1 &&
-                 kernel.instrs[reduction.value].dtype == DType::kF32 &&
-                 std::ranges::count(kept, false) == 1 && kernel.dims[dim] == kBlockSide
-             ? dim
-             : -1;
+  if (reduction.kind != Reduction::Kind::kMax || reduction.outputs[0].access.IsFixed() ||
+      kernel.instrs[reduction.value].dtype != DType::kF32)
+    return std::nullopt;
+  for (const int side : kBlockSides) {
+    int dim = static_cast<int>(kept.size());
+    const auto take_side = [&] {
+      int64_t length = 1;
+      while (dim > 0 && !kept[dim - 1] && length < side) length *= kernel.dims[--dim];
+      return length == side;
+    };
+    const auto skip_kept = [&] {
+      while (dim > 0 && kept[dim - 1]) --dim;
+      return dim;
+    };
+    BlockMax block{side, !kept.back()};
+    if (block.across && (kernel.dims.back() % kLanes != 0 || !take_side())) continue;
+    block.down_end = skip_kept();
+    if (block.down() && !take_side()) continue;
+    block.down_first = dim;
+    if (skip_kept() == 0 && (block.across || block.down())) return block;
+  }
+  return std::nullopt;
 }
 
 // Makes the reduction an instruction, and its output a store.
@@ -218,11 +247,19 @@ void TakeWithinTiles(Kernel& kernel, int index, Primitive primitive) {
   kernel.stores.push_back({value, output.access});
 }
 
+// The first of the last dims, which together have that length.
+int FirstOfLast(const Kernel& kernel, int64_t length) {
+  int dim = static_cast<int>(kernel.dims.size());
+  while (length > 1) length /= kernel.dims[--dim];
+  return dim;
+}
+
 // A tile holds whole blocks both ways, so their maxima can be used at once, beside transposed
 // stores and reductions along columns. The dims keep their order.
 bool ScheduleBlocks(Kernel& kernel) {
   const int rank = static_cast<int>(kernel.dims.size());
   int row_dims = -1;
+  int most_row_dims = rank;
   const auto divide_at = [&](int dim) {
     if (row_dims < 0) row_dims = dim;
     return dim == row_dims && dim > 0 && dim < rank;
@@ -230,12 +267,16 @@ bool ScheduleBlocks(Kernel& kernel) {
   for (int i = 0; i < std::ssize(kernel.reductions); ++i) {
     Reduction& reduction = kernel.reductions[i];
     const std::vector<bool> kept = KeptDims(reduction);
-    const int block_dim = BlockDim(kernel, reduction);
-    if (block_dim == rank - 1) {
-      TakeWithinTiles(kernel, i, Primitive::kMaxAcross);
-    } else if (block_dim >= 0 && (block_dim > 0 || IsReused(kernel, i))) {
-      if (!divide_at(block_dim + 1)) return false;
-      TakeWithinTiles(kernel, i, Primitive::kMaxDown);
+    const std::optional<BlockMax> block = AsBlockMax(kernel, reduction);
+    if (block && (block->across || block->down_first > 0 || IsReused(kernel, i))) {
+      const int other_side = std::exchange(kernel.block_side, block->side);
+      if (other_side != 0 && other_side != block->side) return false;
+      if (block->down() && !divide_at(block->down_end)) return false;
+      if (block->across) most_row_dims = std::min(most_row_dims, FirstOfLast(kernel, block->side));
+      TakeWithinTiles(kernel, i,
+                      !block->down()  ? Primitive::kMaxAcross
+                      : block->across ? Primitive::kMaxOfSquare
+                                      : Primitive::kMaxDown);
     } else if (IsReused(kernel, i)) {
       return false;
     } else if (!reduction.outputs[0].access.IsFixed()) {
@@ -247,6 +288,7 @@ bool ScheduleBlocks(Kernel& kernel) {
   }
   const int transposed = FindTransposedDim(kernel, true);
   if (transposed >= 0 ? !divide_at(transposed + 1) : row_dims < 0) return false;
+  if (row_dims > most_row_dims) return false;
   kernel.schedule = Kernel::Schedule::kTile;
   kernel.num_row_dims = row_dims;
   return true;
@@ -300,12 +342,13 @@ bool ScheduleKernel(Kernel& kernel, const std::vector<bool>* live, bool picky, b
   MergeDims(kernel);
 
   const bool has_blocks = std::ranges::any_of(kernel.reductions, [&](const Reduction& reduction) {
-    return BlockDim(kernel, reduction) >= 0;
+    return AsBlockMax(kernel, reduction).has_value();
   });
   if (!has_blocks ||
       !Try(kernel, [&](Kernel& one) { return ScheduleWhole(one, true, long_rows); })) {
     if (has_blocks && Try(kernel, ScheduleBlocks)) {
       DropDeadWork(kernel, is_dead);
+      if (std::ranges::none_of(kernel.instrs, &Instr::IsBlockMax)) kernel.block_side = 0;
     } else if (!ScheduleWhole(kernel, picky, long_rows)) {
       return false;
     }

@@ -6,6 +6,7 @@
 #include "runtime/src/fuser/guesses.h"
 #include "runtime/src/fuser/tasks.h"
 #include "runtime/src/plan/convolutions.h"
+#include "runtime/src/plan/gemms.h"
 
 namespace graphopt {
 namespace {
@@ -95,14 +96,17 @@ class Chooser {
     }
     for (int i = 0; i < graph_.num_results(node); ++i) stored_[graph_.result(node, i).index] = true;
     const Op op = OpOf(graph_, node);
+    const Args args = IsGemm(op) ? graph_.args(node) : Args{};
+    const ScaleKind scales = IsGemm(op) ? ScaleKindOf(op, Call(graph_, args)) : ScaleKind::kNone;
     // A put's first operand is computed straight into its result.
     for (int i = op == Op::kPut ? 1 : 0;
          (HasOwnStep(op) || op == Op::kOpaque) && i < graph_.num_operands(node); ++i) {
-      // Libraries read a product's matrices and block scales, and all of attention's operands,
+      // These are computed straight into the layout that the step reads.
+      if (scales == ScaleKind::kBlockwise && (i == 2 || i == 3)) continue;
+      // Libraries read a product's matrices and MX scales, and all of attention's operands,
       // through their views. All else is read densely.
       const ValueId operand = graph_.operand(node, i);
-      const bool block_scales = i < 4 && graph_.type(operand).dtype == DType::kE8M0;
-      const bool viewed = IsAttention(op) || (op == Op::kGemm && (i < 2 || block_scales));
+      const bool viewed = IsAttention(op) || (IsGemm(op) && i < (scales == ScaleKind::kMx ? 4 : 2));
       const bool is_mask =
           IsAttention(op) && operand == graph_.value_arg(node, AttendArgs(op).mask);
       stored_[(viewed ? BehindViews(operand, is_mask) : operand).index] = true;

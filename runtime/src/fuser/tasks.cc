@@ -235,7 +235,7 @@ class TaskMaker {
         list_.views[value++] = std::move(view);
     }
     if (op == Op::kOpaque) return AddHostCall();
-    if (op == Op::kGemm) return AddGemm();
+    if (IsGemm(op)) return AddGemm();
     if (IsConvolution(op)) return AddConvolution();
     if (IsAttention(op)) return AddAttention();
     if (HasOwnStep(op)) return AddRoutine(op, call);
@@ -395,12 +395,31 @@ class TaskMaker {
     return found->first;
   }
 
+  int PlaceBlockwiseScales(int side, const Gemm& gemm) {
+    const ValueId value = graph_.value_arg(node_, gemm_arg::kScaleA + side);
+    const ScaleLayout place(gemm, side);
+    StridedView layout{graph_.type(value).shape, {place.line_stride, place.block_stride}};
+    if (side == 1) std::ranges::reverse(layout.strides);
+    if (layout.rank() == 3) layout.strides.insert(layout.strides.begin(), place.item_stride);
+    const auto found = FindInMemory(value);
+    bool is_there = found && found->second.offset == 0 &&
+                    list_.buffers[found->first].size_bytes >= place.size_bytes;
+    for (int dim = 0; is_there && dim < layout.rank(); ++dim)
+      is_there = layout.shape[dim] == 1 || layout.strides[dim] == found->second.strides[dim];
+    if (is_there) return found->first;
+    const int copy = CopyOf(value, layout);
+    list_.buffers[copy].size_bytes = std::max(list_.buffers[copy].size_bytes, place.size_bytes);
+    return copy;
+  }
+
   // The value's producer also stores it in this layout, once for all the steps that want that.
   int CopyOf(ValueId value, const StridedView& layout) {
     const auto found = FindInMemory(value);
     const auto key = [&](const StridedView& source) {
-      const StridedView in_order = source.Permuted(StorageOrder(layout.strides));
-      return std::vector{in_order.shape, in_order.strides, Ints{found->first, in_order.offset}};
+      const Ints order = StorageOrder(layout.strides);
+      const StridedView in_order = source.Permuted(order);
+      return std::vector{in_order.shape, in_order.strides, layout.Permuted(order).strides,
+                         Ints{found->first, in_order.offset}};
     };
     const std::vector<Ints> by_value = {Ints{value.index}, layout.strides};
     int& known = copies_.try_emplace(found ? key(found->second) : by_value, -1).first->second;
@@ -509,8 +528,10 @@ class TaskMaker {
     Gemm gemm = PreferredGemm(graph_, node_);
     std::vector<int> operands = OperandBuffers();
     for (const int i : {0, 1}) operands[i] = PlaceOperand(i, gemm);
-    for (int i = 2; gemm.scaling == Gemm::Scaling::kBlock && i < 4; ++i)
+    for (int i = 2; gemm.scaling == Gemm::Scaling::kMx && i < 4; ++i)
       operands[i] = list_.buffer_of[TilesOf(graph_, graph_.operand(node_, i)).index];
+    for (int side = 0; gemm.scaling == Gemm::Scaling::kBlockwise && side < 2; ++side)
+      operands[2 + side] = PlaceBlockwiseScales(side, gemm);
     AddWork(gemm, std::move(operands), Gemm::kResult);
   }
 

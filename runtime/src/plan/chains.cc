@@ -19,7 +19,7 @@ struct Made {
 
 std::optional<Made> MadeBy(const Work& work) {
   if (const auto* gemm = std::get_if<Gemm>(&work))
-    return Made{Gemm::kResult, gemm->batch * gemm->m, gemm->n};
+    return Made{Gemm::kResult, gemm->result_rows(), gemm->n};
   const auto* convolution = std::get_if<Convolution>(&work);
   if (convolution == nullptr || !convolution->images_channels_last ||
       (convolution->groups > 1 && !convolution->IsDepthwise()))

@@ -7,6 +7,7 @@
 
 #include "runtime/src/fuser/joins.h"
 #include "runtime/src/plan/convolutions.h"
+#include "runtime/src/plan/gemms.h"
 
 namespace graphopt {
 namespace {
@@ -118,7 +119,7 @@ class OrderChooser {
       for (UseId use = graph_.first_use(graph_.result(view, i)); use; use = graph_.next_use(use)) {
         const NodeId user = graph_.user(use);
         if (!user || ReorderingOf(user) != Reordering::kNone) return false;
-        if (const Op op = OpOf(graph_, user); op != Op::kGemm && !IsView(op)) return false;
+        if (const Op op = OpOf(graph_, user); !IsGemm(op) && !IsView(op)) return false;
       }
     }
     return true;

@@ -21,8 +21,7 @@ bool DropLastStage(Gemm& gemm) {
   if (std::exchange(gemm.addend, std::nullopt)) return true;
   if (std::exchange(gemm.bias, std::nullopt)) return true;
   if (std::exchange(gemm.alpha, 1) != 1) return true;
-  return gemm.scaling != Scaling::kBlock &&
-         std::exchange(gemm.scaling, Scaling::kNone) != Scaling::kNone;
+  return !gemm.ScalesInsideSum() && std::exchange(gemm.scaling, Scaling::kNone) != Scaling::kNone;
 }
 
 // The most of `whole` that the library does. What a kernel is to finish stays wide, so that the
@@ -56,17 +55,19 @@ std::optional<Gemm> LargestPart(const Gemm& whole, Target& target, bool& unfores
 // The same for operands of the narrowest type that holds them and that the library takes. Block
 // scales go into those operands, and other scales are left to the kernel.
 std::optional<Gemm> LargestPartOfWider(const Gemm& whole, Target& target, bool& unforeseen) {
-  const bool blocks = whole.scaling == Scaling::kBlock;
+  const bool blocks = whole.ScalesInsideSum();
   Gemm wider = whole;
   wider.fast_accum = false;
+  wider.tiled = {};
   if (blocks) wider.scaling = Scaling::kNone;
   if (wider.scaling != Scaling::kNone) {
     while (DropLastStage(wider)) wider.result = DType::kF32;
   }
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-    // f16 lacks the range of a block's scale.
+    // f16 lacks the range of a block's scale, and bf16 the digits of one that is an f32.
     if (!IsFloat(whole.a.dtype) || !HoldsEveryValue(dtype, whole.a.dtype) ||
-        !HoldsEveryValue(dtype, whole.b.dtype) || (blocks && dtype == DType::kF16)) {
+        !HoldsEveryValue(dtype, whole.b.dtype) || (blocks && dtype == DType::kF16) ||
+        (whole.scaling == Scaling::kBlockwise && dtype != DType::kF32)) {
       continue;
     }
     wider.a.dtype = wider.b.dtype = dtype;
@@ -130,7 +131,7 @@ class Replacer {
     const auto apply = [&](Op op, int index) {
       value = add_(op, {value, Convert(Value(index), part.result)});
     };
-    if (part.scaling != whole_.scaling && whole_.scaling != Scaling::kBlock) {
+    if (part.scaling != whole_.scaling && !whole_.ScalesInsideSum()) {
       // With the smaller scale first, nothing overflows unless the result does.
       const Args scales = {Convert(Value(gemm_arg::kScaleA), part.result),
                            Convert(Value(gemm_arg::kScaleB), part.result)};
@@ -184,26 +185,18 @@ class Replacer {
   int64_t Lines(int side) const { return side == 0 ? whole_.m : whole_.n; }
 
   ValueId Operand(int side, DType dtype) {
-    if (whole_.scaling != Scaling::kBlock || IsFp8(dtype)) return Widen(Value(side), dtype);
-    const int64_t blocks = whole_.k / kMxBlockSize;
-    const auto by_block = [&](int index, int64_t each) {
-      return Convert(
-          add_(Op::kReshape, {Flip(side, Value(index)), Ints{Lines(side), blocks, each}}),
-          DType::kF32);
-    };
-    const ValueId data = by_block(side, kMxBlockSize);
-    const ValueId scaled = add_(Op::kMul, {data, by_block(gemm_arg::kScaleA + side, 1)});
-    return Flip(side, add_(Op::kReshape, {Convert(scaled, dtype), Ints{Lines(side), whole_.k}}));
+    if (!whole_.ScalesInsideSum() || IsFp8(dtype)) return Widen(Value(side), dtype);
+    return Dequantized(add_, args_, TypesOfProduct(Op::kGemm, Call(graph_, args_)), side, dtype);
   }
 
   Arg Scale(int side, Scaling scaling) {
     if (scaling == Scaling::kNone) return {};
     const ValueId scale = Value(gemm_arg::kScaleA + side);
-    if (scaling == Scaling::kBlock) {
+    if (scaling == Scaling::kMx) {
       return Flip(side,
                   ViewOverTiles(add_, Flip(side, scale), {Lines(side), whole_.k / kMxBlockSize}));
     }
-    if (scaling == Scaling::kTensor || graph_.type(scale).numel() == Lines(side)) return scale;
+    if (scaling != Scaling::kRow || graph_.type(scale).numel() == Lines(side)) return scale;
     return add_(Op::kExpand, {scale, side == 0 ? Ints{whole_.m, 1} : Ints{1, whole_.n}});
   }
 
@@ -245,8 +238,8 @@ void NoteDequantizedProducts(const Graph& graph, Fallbacks& fallbacks) {
       stored_as[graph.result(node, i).index] = first ? first : second;
     if (keeps || !first || !second) continue;
     if (const DType wide = graph.type(graph.operand(node, 0)).dtype; !IsFp8(wide)) {
-      fallbacks[node] = Cat(*first, " x ", *second, " is dequantized to ", wide,
-                            ": no rule could move its scales into an FP8 product");
+      fallbacks.try_emplace(node, Cat(*first, " x ", *second, " is dequantized to ", wide,
+                                      ": no rule could move its scales into an FP8 product"));
     }
   }
 }

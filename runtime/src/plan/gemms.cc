@@ -9,20 +9,26 @@
 namespace graphopt {
 namespace {
 
-Gemm::Scaling ScalingOf(const Call& call) {
+void ReadScaling(Op op, const Call& call, Gemm& gemm) {
   using enum Gemm::Scaling;
-  if (call[gemm_arg::kScaleA].is_none()) return kNone;
-  const TensorType& scale_a = call.type(gemm_arg::kScaleA);
-  if (scale_a.dtype == DType::kE8M0) return kBlock;
-  return scale_a.numel() == 1 && call.type(gemm_arg::kScaleB).numel() == 1 ? kTensor : kRow;
+  if (call[gemm_arg::kScaleA].is_none()) return;
+  const ProductTypes types = TypesOfProduct(op, call);
+  if (types.Kind() == ScaleKind::kOuter) {
+    const bool single = types.scales[0].numel() == 1 && types.scales[1].numel() == 1;
+    gemm.scaling = single && !types.grouped ? kTensor : kRow;
+    return;
+  }
+  gemm.scaling = types.Kind() == ScaleKind::kMx ? kMx : kBlockwise;
+  gemm.tiled = {types.Block(0)[0] > 1, types.Block(1)[1] > 1};
 }
 
-int64_t ScaleBytes(const Gemm& gemm, int64_t lines) {
+int64_t ScaleBytes(const Gemm& gemm, int side) {
   switch (gemm.scaling) {
+    case Gemm::Scaling::kNone: return 0;
     case Gemm::Scaling::kTensor: return SizeBytes(DType::kF32);
-    case Gemm::Scaling::kRow: return lines * SizeBytes(DType::kF32);
-    case Gemm::Scaling::kBlock: return BlockScales{lines, gemm.k / kMxBlockSize}.size_bytes();
-    default: return 0;
+    case Gemm::Scaling::kMx:
+      return BlockScales{side == 0 ? gemm.m : gemm.n, gemm.k / kMxBlockSize}.size_bytes();
+    default: return ScaleLayout(gemm, side).needed_bytes;
   }
 }
 
@@ -47,8 +53,15 @@ Gemm PreferredGemm(const Graph& graph, NodeId node) {
   gemm.result = graph.type(graph.result(node)).dtype;
   const Args args = graph.args(node);
   const Call call(graph, args);
-  gemm.scaling = ScalingOf(call);
+  ReadScaling(OpOf(graph, node), call, gemm);
   gemm.fast_accum = args[gemm_arg::kFastAccum].flag() && IsFp8(a.dtype);
+  if (OpOf(graph, node) == Op::kGroupedGemm) {
+    gemm.cut = CutOf(a.rank(), b.rank());
+    if (gemm.cut != GroupCut::kNone) gemm.batch = call.type(kOffsArg).numel();
+    if (a.rank() == 2) gemm.a.batch_stride = 0;
+    if (b.rank() == 2) gemm.b.batch_stride = 0;
+    return gemm;
+  }
   gemm.alpha = args[gemm_arg::kAlpha].number();
   if (args[gemm_arg::kBias].is_value()) gemm.bias = call.type(gemm_arg::kBias).dtype;
   if (args[gemm_arg::kAddend].is_value()) gemm.addend = call.type(gemm_arg::kAddend).dtype;
@@ -74,26 +87,31 @@ std::optional<Gemm::Operand> AsOperand(DType dtype, const StridedView& layout) {
 }
 
 Traffic LeastTraffic(const Gemm& gemm) {
-  const auto bytes = [&](const Gemm::Operand& operand, int64_t lines) {
-    return (operand.batch_stride == 0 ? 1 : gemm.batch) * lines * gemm.k *
+  const auto bytes = [&](const Gemm::Operand& operand, int side) {
+    return (operand.batch_stride == 0 ? 1 : gemm.batch) * (side == 0 ? gemm.m : gemm.n) * gemm.k *
                SizeBytes(operand.dtype) +
-           ScaleBytes(gemm, lines);
+           ScaleBytes(gemm, side);
   };
-  const int64_t results = gemm.batch * gemm.m * gemm.n;
-  return {bytes(gemm.a, gemm.m) + bytes(gemm.b, gemm.n) +
+  const int64_t results = gemm.result_rows() * gemm.n;
+  return {bytes(gemm.a, 0) + bytes(gemm.b, 1) +
+              (gemm.cut == GroupCut::kNone ? 0 : gemm.batch * SizeBytes(DType::kI32)) +
               (gemm.bias ? gemm.n * SizeBytes(*gemm.bias) : 0) +
               (gemm.addend ? results * SizeBytes(*gemm.addend) : 0),
           results * SizeBytes(gemm.result)};
 }
 
 std::string ToString(const Gemm& gemm) {
-  constexpr std::array kScalings = {"", "", " by rows", " by blocks"};
+  constexpr std::array kScalings = {"", "", " by rows", " by blocks", " by blocks of 128"};
   constexpr std::array kActivations = {"", ", relu", ", gelu"};
   const auto operand = [&](const Gemm::Operand& one, int64_t rows, int64_t columns) {
-    const Ints shape = gemm.batch > 1 ? Ints{gemm.batch, rows, columns} : Ints{rows, columns};
+    const bool is_batch = gemm.cut == GroupCut::kNone
+                              ? gemm.batch > 1
+                              : gemm.cut == GroupCut::kRows && &one == &gemm.b;
+    const Ints shape = is_batch ? Ints{gemm.batch, rows, columns} : Ints{rows, columns};
     return Cat(TensorType{one.dtype, shape}, one.column_major ? "'" : "");
   };
   return Cat(operand(gemm.a, gemm.m, gemm.k), " x ", operand(gemm.b, gemm.k, gemm.n),
+             gemm.cut == GroupCut::kNone ? "" : Cat(" in ", gemm.batch, " groups"),
              kScalings[static_cast<size_t>(gemm.scaling)],
              gemm.alpha == 1 ? "" : Cat(" * ", Arg(gemm.alpha)), gemm.bias ? " + bias" : "",
              gemm.addend ? " + addend" : "", kActivations[static_cast<size_t>(gemm.activation)]);

@@ -1,4 +1,5 @@
-// graphopt.gemm nodes as a device's library sees them, and how they are fitted to what it can do.
+// Gemms, also grouped ones, as a device's library sees them, and how they are fitted to what it can
+// do.
 #pragma once
 
 #include <optional>
@@ -10,7 +11,10 @@
 
 namespace graphopt {
 
-// The product with both operands dense along the contraction, which libraries support best.
+inline bool IsGemm(Op op) { return op == Op::kGemm || op == Op::kGroupedGemm; }
+
+// The product with both operands dense along the contraction, which libraries support best. A
+// grouped one must not cut its columns.
 Gemm PreferredGemm(const Graph& graph, NodeId node);
 // That layout of operand 0 or 1, over its logical shape.
 StridedView PreferredLayout(const Ints& shape, int operand);
@@ -26,6 +30,12 @@ Traffic LeastTraffic(const Gemm& gemm);
 std::string ToString(const Gemm& gemm);
 // Whether the step gives the same result if it writes that straight over `buffer`.
 bool CanOverwrite(const Gemm& gemm, const std::vector<int>& buffers, int buffer);
+
+// group_legalizer.cc
+
+// Checks the offsets of each grouped gemm, and turns one that cuts its columns on its side. One
+// that the target refuses gets wider operands, or else becomes a batched gemm, and is noted.
+absl::Status LegalizeGroupedGemms(Graph& graph, Target& target, Fallbacks& fallbacks);
 
 // gemm_legalizer.cc
 

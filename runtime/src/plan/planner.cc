@@ -120,6 +120,7 @@ absl::StatusOr<Plan> LegalizeAndFuse(Graph& graph, Target& target, const PlanOpt
   std::vector<std::string> refused;
   GO_RETURN_IF_ERROR(LegalizeAttention(graph, target, fallbacks, refused));
   GO_RETURN_IF_ERROR(LegalizeConvolutions(graph, target, fallbacks, refused));
+  GO_RETURN_IF_ERROR(LegalizeGroupedGemms(graph, target, fallbacks));
   GO_RETURN_IF_ERROR(LegalizeGemms(graph, target, fallbacks, refused));
   GO_RETURN_IF_ERROR(ChooseBetweenHalves(graph));
   GO_RETURN_IF_ERROR(CheckGraphBytes(graph));

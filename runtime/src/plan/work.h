@@ -1,6 +1,7 @@
 // What one step does, and what a back end makes of that.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -10,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/internal/ops/products.h"
 #include "ir/internal/support/status.h"
 #include "kernels/internal/bundle.h"
 #include "kernels/internal/kernel.h"
@@ -37,16 +39,22 @@ struct Gemm {
 
     bool operator==(const Operand&) const = default;
   };
-  // One f32 for each operand, one for each row of a and each column of b, or one e8m0 for each
-  // block of the sum, laid out as block_scales.h says.
-  enum class Scaling : uint8_t { kNone, kTensor, kRow, kBlock };
+  // One f32 for each operand, or for each row of a and each column of b. Or one for each block of
+  // the sum, an e8m0 or an f32, laid out as block_scales.h says.
+  enum class Scaling : uint8_t { kNone, kTensor, kRow, kMx, kBlockwise };
   enum class Activation : uint8_t { kNone, kRelu, kGeluTanh };
-  // The positions of the step's buffers. The scales may be absent. Any bias and addend follow.
+  // The positions of the step's buffers. The scales may be absent. Any bias, addend and offsets
+  // follow.
   enum Buffer : uint8_t { kA, kB, kResult, kScaleA, kScaleB };
 
   int bias_buffer() const { return scaling == Scaling::kNone ? kScaleA : kScaleB + 1; }
   int addend_buffer() const { return bias_buffer() + (bias ? 1 : 0); }
-  int num_buffers() const { return addend_buffer() + (addend ? 1 : 0); }
+  int offsets_buffer() const { return addend_buffer() + (addend ? 1 : 0); }
+  int num_buffers() const { return offsets_buffer() + (cut == GroupCut::kNone ? 0 : 1); }
+
+  bool ScalesInsideSum() const { return scaling >= Scaling::kMx; }
+  // Of all matrices of the result together.
+  int64_t result_rows() const { return cut == GroupCut::kRows ? m : batch * m; }
 
   int64_t batch = 1;
   int64_t m = 1;
@@ -63,6 +71,11 @@ struct Gemm {
   Activation activation = Activation::kNone;
   // Whether every run reads the same b.
   bool constant_b = false;
+  // For kBlockwise, of a and b: whether a scale is that of a tile, and not of a part of one line.
+  std::array<bool, 2> tiled = {};
+  // With kRows or kSum, the items of the batch are groups, whose ends are i32s in memory. Each has
+  // its own rows of one a and one result, or its own terms of one a and one b.
+  GroupCut cut = GroupCut::kNone;
 
   bool operator==(const Gemm&) const = default;
 };

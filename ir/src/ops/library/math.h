@@ -12,7 +12,7 @@ Function OfTensors, OfNumbers, OfFloats, ToFloats, ToDoubles, PairOfFloats, Pred
 // math_reductions.cc
 Function Quantifier, WholeProduct, Accumulation, NanMean, CountNonzero, BothExtremes, LogSumExp,
     Deviation, DeviationAndMean, SumToSize, RunningTotal, LogCumSumExp, Differences, TopK, KthValue,
-    WholeMedian, Median, PowerSum;
+    WholeMedian, Median, PowerSum, Histogram;
 // Values and their positions, or the positions alone, along the dim that is argument `Dim`.
 template <int Dim>
 Result Ordered(Op op, const Call& call);

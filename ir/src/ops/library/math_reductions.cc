@@ -1,5 +1,6 @@
 // Type inference for the library's reductions, scans and sorts.
 #include <algorithm>
+#include <cmath>
 
 #include "ir/src/ops/library/math_checks.h"
 
@@ -175,6 +176,18 @@ Result WholeMedian(Op /*op*/, const Call& call) {
   GO_RETURN_IF_ERROR(CheckArithmetic(call.type(0).dtype));
   if (call.type(0).numel() == 0) return Unimplemented("an empty tensor has no median");
   return One(call.type(0).dtype, {});
+}
+
+Result Histogram(Op /*op*/, const Call& call) {
+  const DType dtype = call.type(0).dtype;
+  GO_RETURN_IF_ERROR(CheckArithmetic(dtype));
+  if (dtype == DType::kBool) return Invalid("expected numbers, found ", call.type(0));
+  if (call[1].integer() < 1) return Invalid("expected at least one bin, found ", call[1]);
+  const double least = call[2].number();
+  const double most = call[3].number();
+  if (!std::isfinite(least) || !std::isfinite(most) || least > most)
+    return Invalid("expected a finite range, found ", call[2], " to ", call[3]);
+  return One(dtype, {call[1].integer()});
 }
 
 }  // namespace graphopt::infer

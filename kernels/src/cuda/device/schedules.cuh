@@ -144,28 +144,27 @@ GO_INLINE void TakeColumns(R (&mine)[Lanes], const Vec<T, Given>& values) {
   for (int i = 0; i < Lanes; ++i) mine[i].template Take<1>(Vec<T>{{values[i]}});
 }
 
-// With this many threads to a line, a thread block holds 32 rows at a time. Every thread must call
-// the two functions below, which give the greatest of 32 elements along a row or down a column.
-inline constexpr int kBlockMaxThreads = 8;
-
-template <int Lanes, int Given>
+// Every thread must call the two functions below. This gives the greatest of `Side` elements along
+// a row.
+template <int Side, int Lanes, int Given>
 GO_INLINE Vec<F32> MaxAcross(const Vec<F32, Given>& values) {
   Fold<Maximum, F32> mine;
   mine.Take<Lanes>(values);
-  return {{MergeGroup<32 / Lanes>(mine).value}};
+  return {{MergeGroup<Side / Lanes>(mine).value}};
 }
 
-template <int Lanes, int Given>
-GO_INLINE Vec<F32, Lanes> MaxDown(const Vec<F32, Given>& values) {
-  constexpr int kWidth = kBlockMaxThreads * Lanes;
-  F32* by_warp = reinterpret_cast<F32*>(SharedMemory()) + ThreadIndex() % kBlockMaxThreads * Lanes;
+// For each column, the greatest of what all lines hold. A line has `Threads` threads.
+template <int Threads, int Lanes>
+GO_INLINE Vec<F32, Lanes> MaxDown(const Fold<Maximum, F32> (&mine)[Lanes]) {
+  constexpr int kWidth = Threads * Lanes;
+  F32* by_warp = reinterpret_cast<F32*>(SharedMemory()) + ThreadIndex() % Threads * Lanes;
   GO_UNROLL
   for (int i = 0; i < Lanes; ++i) {
-    F32 top = values[i];
+    F32 top = mine[i].value;
     GO_UNROLL
-    for (int mask = kBlockMaxThreads; mask < kWarpThreads; mask *= 2)
+    for (int mask = Threads; mask < kWarpThreads; mask *= 2)
       top = Maximum::Apply(top, BitCast<F32>(ShuffleXor(BitCast<U32>(top), mask)));
-    if (ThreadIndex() % kWarpThreads < kBlockMaxThreads)
+    if (ThreadIndex() % kWarpThreads < Threads)
       by_warp[ThreadIndex() / kWarpThreads * kWidth + i] = top;
   }
   Barrier();
@@ -183,10 +182,9 @@ GO_INLINE Vec<F32, Lanes> MaxDown(const Vec<F32, Given>& values) {
 
 // A square of elements in shared memory, written along one side and read along the other. An odd
 // number of 4-byte banks to a line spreads a column over all of them.
-template <typename T>
+template <typename T, int Side>
 struct Staging {
-  static constexpr int kSide = 64;
-  static constexpr int kLine = kSide + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);
+  static constexpr int kLine = Side + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);
   // Along a line, narrow elements move a bank at a time.
   template <int Lanes, bool Down>
   static constexpr int kBanks = Down || sizeof(T) >= 4 ? 0 : sizeof(T) * Lanes / 4;
@@ -274,12 +272,15 @@ struct TileSchedule {
     }
   }
 
-  // The same for a body with barriers. Threads outside the whole visit its start as inactive.
-  template <typename Body>
-  GO_INLINE void ForEachVectorTogether(Index top, Body body) const {
-    for (Index down = first_down; down < tile_rows; down += lines) {
+  // The same for the `Steps` vectors that a thread has from the tile's row `band` on, and for a body
+  // that all threads must enter. Those outside the whole visit its start as inactive.
+  template <int Steps, typename Body>
+  GO_INLINE void ForEachVectorOfBand(Index top, Index band, Body body) const {
+    GO_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+      const Index down = band + first_down + step * lines;
       const bool active = HasRow(top + down) && HasColumn(column);
-      body(active ? top + down : 0, active ? column : 0, down, across, active);
+      body(active ? top + down : 0, active ? column : 0, down, across, step, active);
     }
   }
 

@@ -39,6 +39,11 @@ GO_INLINE Vec<T, Lanes> Unpack(const Words<T, Lanes>& words) {
   return BitCast<Vec<T, Lanes>>(words);
 }
 
+template <int Lanes, typename T, int Given>
+GO_INLINE Words<T, Lanes> AsWords(const Vec<T, Given>& values) {
+  return BitCast<Words<T, Lanes>>(Repeat<Lanes>(values));
+}
+
 template <int Lanes, typename T>
 GO_INLINE Vec<T, Lanes> Load(const T* from, int site) {
   return Unpack(Fetch<Lanes>(from, site));
@@ -47,7 +52,7 @@ GO_INLINE Vec<T, Lanes> Load(const T* from, int site) {
 template <int Lanes, typename T, int Given>
 GO_INLINE void Store(T* to, const Vec<T, Given>& values, int site) {
   using W = Words<T, Lanes>;
-  const W stored = BitCast<W>(Repeat<Lanes>(values));
+  const W stored = AsWords<Lanes>(values);
   GO_UNROLL
   for (int i = 0; i < W::kCount; ++i)
     WriteGlobal(reinterpret_cast<Word<W::kBytes>*>(to) + i, stored.words[i], site);

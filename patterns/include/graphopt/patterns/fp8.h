@@ -12,14 +12,15 @@
 namespace graphopt {
 
 struct Fp8Options {
-  // Where a scale comes from: earlier steps if it still suits, the tensor, its row or column, or
-  // its block of 32.
-  enum class Recipe : uint8_t { kDelayed, kCurrent, kRowwise, kMxfp8 };
+  // Where a scale comes from: earlier steps if it still suits, the tensor, its row or column, its
+  // block of 32, or its block of 128, which for a weight is a square.
+  enum class Recipe : uint8_t { kDelayed, kCurrent, kRowwise, kMxfp8, kBlockwise };
   // kHybrid gives gradients e5m2. kAuto is kHybrid for one scale a tensor, and else kE4m3.
   enum class Format : uint8_t { kAuto, kE4m3, kHybrid };
   enum class AmaxAlgorithm : uint8_t { kMax, kMostRecent };
   enum class MxRounding : uint8_t { kRceil, kFloor };
 
+  static constexpr Recipe kLastRecipe = Recipe::kBlockwise;
   static constexpr int kMaxMargin = 64;
   static constexpr int kMaxHistoryLength = 1 << 20;
 
@@ -39,6 +40,9 @@ struct Fp8Options {
 
   // For kMxfp8.
   MxRounding mx_rounding = MxRounding::kRceil;
+
+  // Whether the products that give the weights' gradients stay in the model's own dtype.
+  bool keep_weight_gradients = false;
 };
 
 std::string ToString(Fp8Options::Recipe recipe);
@@ -60,6 +64,8 @@ struct Fp8Report {
     bool padded = false;
     // Of a skipped one.
     std::string reason = {};
+    // Of a converted one: how it departs from the recipe, if it does.
+    std::string note = {};
   };
 
   // Every matrix product of the graph is in one of these.

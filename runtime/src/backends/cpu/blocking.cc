@@ -26,6 +26,30 @@ constexpr int64_t kMostColumns = 1024;
 // With more rows, packing b in every run costs too little to keep a copy.
 constexpr int64_t kMostRowsToPackAhead = 2048;
 
+// A group's last block of depth is padded, so it must not be deep.
+constexpr int64_t kBf16GroupDepth = 256;
+
+// With twice the mean number of rows, most groups take one task for each block of columns.
+Multiplication TypicalOf(const Multiplication& problem) {
+  Multiplication typical{.form = problem.form,
+                         .batch = problem.batch,
+                         .m = problem.m,
+                         .n = problem.n,
+                         .k = problem.k,
+                         .a = problem.a,
+                         .b = problem.b,
+                         .constant_b = problem.constant_b,
+                         .finish = {},
+                         .cut = problem.cut,
+                         .scales = problem.scales};
+  const auto mean = [&](int64_t whole, int64_t factor, int64_t least) {
+    return std::min(whole, std::max(least, factor * CeilDiv(whole, problem.batch)));
+  };
+  if (problem.cut == GroupCut::kRows) typical.m = mean(problem.m, 2, 4);
+  if (problem.cut == GroupCut::kSum) typical.k = mean(problem.k, 1, 64);
+  return typical;
+}
+
 double WorkOf(const Multiplication& problem) {
   return static_cast<double>(std::max<int64_t>(problem.m, 4)) * static_cast<double>(problem.n) *
          static_cast<double>(problem.k);
@@ -41,7 +65,9 @@ Blocking::Method MethodFor(const Multiplication& problem, Isa isa) {
   // Up to here, b's bytes take longer than the arithmetic, or packing them would.
   const bool packs_free = problem.constant_b && SizeBytes(problem.b.dtype) >= (in_bf16 ? 2 : 4);
   const int64_t few = packs_free || problem.k < 128 ? 4 : 16;
-  if (problem.m <= few && problem.b.IsPlain()) {
+  const bool short_blocks =
+      problem.cut == GroupCut::kSum || (problem.ScalesBlocks() && problem.k % kLoopStep != 0);
+  if (problem.m <= few && problem.b.IsPlain() && !short_blocks) {
     const auto [row_stride, column_stride] = problem.b.grid();
     if (row_stride == 1 && problem.k >= kLoopStep) return kByRows;
     if (column_stride == 1 && problem.n >= 4 * kLoopStep) return kInOrder;
@@ -56,10 +82,11 @@ int64_t EvenBlock(int64_t whole, int64_t most, int64_t step) {
 
 }  // namespace
 
-Blocking::Blocking(const Multiplication& problem, Isa isa, int most_threads)
-    : method(MethodFor(problem, isa)),
-      size(problem.a.dtype == DType::kF64 ? 8 : 4),
-      panel(kLoopStep) {
+Blocking::Blocking(const Multiplication& whole, Isa isa, int most_threads)
+    : size(whole.a.dtype == DType::kF64 ? 8 : 4), panel(kLoopStep) {
+  const Multiplication problem = TypicalOf(whole);
+  const bool grouped = problem.cut != GroupCut::kNone;
+  method = MethodFor(problem, isa);
   const auto [batch, m, n, k] = std::array{problem.batch, problem.m, problem.n, problem.k};
   int64_t row_step = strip = m;
   depth = EvenBlock(k, 4096, kLoopStep);
@@ -72,7 +99,8 @@ Blocking::Blocking(const Multiplication& problem, Isa isa, int most_threads)
   } else if (method == kBf16) {
     size = 2;
     panel = Bf16Block::kPanel;
-    depth = EvenBlock(k, kBf16Depth, Bf16Block::kDepthStep);
+    depth = EvenBlock(k, problem.cut == GroupCut::kSum ? kBf16GroupDepth : kBf16Depth,
+                      Bf16Block::kDepthStep);
     row_step = strip = std::min(m, EvenBlock(m, 128, 32));
   } else if (method == kFilter) {
     depth = k;
@@ -81,15 +109,19 @@ Blocking::Blocking(const Multiplication& problem, Isa isa, int most_threads)
   } else if (method == kFilterGradient) {
     depth = std::min<int64_t>(k, 64);
   }
+  if (problem.ScalesBlocks()) depth = kBlockwiseSide;
   depth_blocks = CeilDiv(k, depth);
 
   const int64_t tiles = batch * CeilDiv(m, 96) * CeilDiv(n, method == kByRows ? kLoopStep : 64);
   parts = static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
       kEnoughTiles / tiles, 1, std::clamp<int64_t>(k / 1024, 1, depth_blocks))));
+  if (grouped) parts = 1;
+  revisits = depth_blocks > parts || problem.cut == GroupCut::kSum;
   threads = static_cast<double>(batch) * WorkOf(problem) < kLeastSharedWork ? 1 : most_threads;
-  fetches = method == kTiles && WorkOf(problem) >= 16 * kLeastSharedWork;
+  fetches = method == kTiles && !grouped && WorkOf(problem) >= 16 * kLeastSharedWork;
   const bool grows = size > SizeBytes(problem.b.dtype);
-  packs_ahead = problem.constant_b && PacksB() && !grows && m <= kMostRowsToPackAhead;
+  packs_ahead = problem.constant_b && PacksB() && !grows && m <= kMostRowsToPackAhead &&
+                problem.cut != GroupCut::kSum;
 
   static const int64_t cache_bytes =
       std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), int64_t{512} * 1024);

@@ -23,11 +23,17 @@ cpu::OperandMatrix MatrixOf(const Gemm::Operand& operand, int buffer, int64_t ro
           .transposed = operand.column_major};
 }
 
+// Whether the scales depend on more than an element's row and column.
+bool ScalesEachBlock(const Gemm& gemm) {
+  return gemm.scaling == Gemm::Scaling::kBlockwise ||
+         (gemm.scaling == Gemm::Scaling::kRow && (gemm.batch > 1 || gemm.cut != GroupCut::kNone));
+}
+
 Kernel FinishOf(const Gemm& gemm, const Kernel* next) {
   const DType real = ComputeDType(gemm.a.dtype);
   cpu::Finishing finish(next != nullptr
                             ? *next
-                            : cpu::BareKernel({gemm.batch * gemm.m, gemm.n}, 1, gemm.num_buffers()),
+                            : cpu::BareKernel({gemm.result_rows(), gemm.n}, 1, gemm.num_buffers()),
                         real);
   Emitter& emit = finish.emit();
   const auto apply = [&](Primitive primitive, int a, int b = -1) {
@@ -37,7 +43,7 @@ Kernel FinishOf(const Gemm& gemm, const Kernel* next) {
     return apply(kMul, a, emit.Constant(number, real));
   };
   int value = finish.sums();
-  if (gemm.scaling != Gemm::Scaling::kNone) {
+  if (gemm.scaling != Gemm::Scaling::kNone && !ScalesEachBlock(gemm)) {
     const int64_t step = gemm.scaling == Gemm::Scaling::kRow ? 1 : 0;
     const int of_a = finish.Load(DType::kF32, finish.Strided(Gemm::kScaleA, step, 0));
     const int of_b = finish.Load(DType::kF32, finish.Strided(Gemm::kScaleB, 0, step));
@@ -83,13 +89,12 @@ std::string CpuRefusal(const Gemm& gemm) {
   for (const DType dtype : {gemm.a.dtype, gemm.b.dtype}) {
     if (!cpu::HasProductLoops(dtype)) return Cat("the CPU has no product of ", dtype);
   }
-  if (gemm.scaling == Gemm::Scaling::kBlock) return "the CPU's product takes no block scales";
-  return gemm.scaling == Gemm::Scaling::kRow && gemm.batch > 1 ? "a batch takes no scales by rows"
-                                                               : "";
+  return gemm.scaling == Gemm::Scaling::kMx ? "the CPU's product takes no block scales of e8m0"
+                                            : "";
 }
 
 cpu::Multiplication MultiplicationOf(const Gemm& gemm, const Kernel* next) {
-  if (gemm.n == 1 && gemm.batch == 1) {
+  if (gemm.n == 1 && gemm.batch == 1 && gemm.cut == GroupCut::kNone && !ScalesEachBlock(gemm)) {
     // One column lies as one row would, which reads the large operand where it is.
     cpu::Multiplication flipped{.n = gemm.m,
                                 .k = gemm.k,
@@ -108,7 +113,11 @@ cpu::Multiplication MultiplicationOf(const Gemm& gemm, const Kernel* next) {
           .a = MatrixOf(gemm.a, Gemm::kA, gemm.m, gemm.k),
           .b = MatrixOf(gemm.b, Gemm::kB, gemm.k, gemm.n),
           .constant_b = gemm.constant_b,
-          .finish = FinishOf(gemm, next)};
+          .finish = FinishOf(gemm, next),
+          .cut = gemm.cut,
+          .offsets_buffer = gemm.offsets_buffer(),
+          .scales = ScalesEachBlock(gemm) ? std::vector{ScaleLayout(gemm, 0), ScaleLayout(gemm, 1)}
+                                          : std::vector<ScaleLayout>{}};
 }
 
 }  // namespace graphopt

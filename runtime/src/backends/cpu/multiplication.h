@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/internal/kernel.h"
 #include "runtime/src/backends/cpu/operand_matrix.h"
+#include "runtime/src/plan/block_scales.h"
 
 namespace graphopt::cpu {
 
@@ -24,12 +26,21 @@ struct Multiplication {
   // Whether every run has the same b.
   bool constant_b = false;
   // Runs on each block of sums while that is in the cache, and reads it as its last buffer. It is a
-  // kRow kernel of batch * m rows and n columns, without reductions.
+  // kRow kernel of all the result's rows and n columns, without reductions.
   Kernel finish;
+  // As in a Gemm.
+  GroupCut cut = GroupCut::kNone;
+  int offsets_buffer = -1;
+  // Those of a and b, if the finishing kernel cannot apply them. They are in a Gemm's buffers.
+  std::vector<ScaleLayout> scales = {};
+
+  bool ScalesBlocks() const { return !scales.empty() && scales[0].block_stride > 0; }
 };
 
 // A task takes some rows and columns of one item, and one part of the sum. It goes through that a
 // block of depth at a time, and through its rows a strip at a time.
+//
+// The sizes of groups are not known yet, so they are cut as a typical one would be.
 //
 // Only the method, the depth and the parts decide the order of a sum, and the threads change none.
 struct Blocking {
@@ -42,7 +53,10 @@ struct Blocking {
     kFilterGradient,
   };
 
-  Blocking(const Multiplication& problem, Isa isa, int most_threads);
+  Blocking(const Multiplication& whole, Isa isa, int most_threads);
+
+  // oneDNN's blocks are compiled ahead, so a group's last strip is padded to one of a few heights.
+  static constexpr int64_t kGroupRowStep = 32;
 
   bool PacksB() const { return method == Method::kTiles || method == Method::kBf16; }
 
@@ -61,6 +75,7 @@ struct Blocking {
   int threads;
   bool fetches;      // what comes next, while it multiplies
   bool packs_ahead;  // all of b, once
+  bool revisits;     // whether a task may have several blocks of depth
 };
 
 }  // namespace graphopt::cpu

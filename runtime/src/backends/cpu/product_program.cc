@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "kernels/internal/cpu/product_loops.h"
 
@@ -32,9 +33,20 @@ class ProductWorker {
         shared_(reinterpret_cast<Real*>(scratch)),
         own_(scratch + program.SharedBytes()),
         a_(problem_.a, program.isa_),
-        b_(problem_.b, program.isa_) {}
+        b_(problem_.b, program.isa_),
+        scale_(FindScalingLoop(program.isa_)) {}
 
   void SetThread(int thread) { own_ += thread * places_.end; }
+
+  // Before any task is run. Where groups cut the rows, the count depends on their sizes.
+  int64_t CountTasks() {
+    if (problem_.cut != GroupCut::kRows) return blocking_.tasks;
+    for (int64_t item = 0, begin = 0; item <= problem_.batch; ++item) {
+      const int64_t end = GroupEnd(item, begin, problem_.m);
+      row_blocks_ += CeilDiv(end - std::exchange(begin, end), blocking_.rows);
+    }
+    return row_blocks_ * blocking_.column_blocks;
+  }
 
   absl::Status RunTask(int64_t number) {
     const Task task = TaskAt(number);
@@ -42,30 +54,36 @@ class ProductWorker {
     part_ = task.part;
     const auto [row, column, rows, columns] = task.area;
     const int64_t pitch = program_.SumPitch(columns);
-    for (int64_t block = task.first; block <= task.last; ++block) {
-      const Block of_b = DepthBlock(block, column, columns);
+    if (task.begin == task.end) DeliverZeros(task.area, pitch);
+    for (int64_t term = task.begin; term < task.end;) {
+      const Block of_b = DepthBlock(term, task.end, column, columns);
+      const bool first = term == task.begin;
+      const bool last = (term += of_b.rows) == task.end;
       const void* b = PlaceB(of_b);
-      const Task next = block < task.last ? task : TaskAt((number + 1) % blocking_.tasks);
-      const Block next_b = DepthBlock(block < task.last ? block + 1 : next.first, next.area.column,
-                                      next.area.columns);
-      if (blocking_.fetches)
+      if (!problem_.scales.empty())
+        PlaceScales(1, column, columns, of_b.row, Own<float>(places_.scales));
+      if (blocking_.fetches) {
+        const Task next = last ? TaskAt((number + 1) % blocking_.tasks) : task;
+        const Block next_b =
+            DepthBlock(last ? next.begin : term, next.end, next.area.column, next.area.columns);
         ahead_[kOfB] = blocking_.packs_ahead ? PackedStripes(next.item, next_b)
                                              : StripesOf(b_, next.item, next_b);
+      }
       for (int64_t top = row; top < row + rows; top += blocking_.strip) {
         const Block strip{top, column, std::min(blocking_.strip, row + rows - top), columns};
-        Real* sums = Own<Real>(places_.sums) + (task.first == task.last ? 0 : (top - row) * pitch);
+        Real* sums = Own<Real>(places_.sums) + (first && last ? 0 : (top - row) * pitch);
         if (blocking_.fetches) {
           const int64_t below = top + strip.rows;
           ahead_[kOfA] = StripesOf(
               a_, item_, {below, of_b.row, std::min(strip.rows, row + rows - below), of_b.rows});
           ahead_[kOfResult] =
-              block < task.last || blocking_.parts > 1
+              !last || blocking_.parts > 1
                   ? Stripes{}
                   : program_.finish_.Stored(
                         buffers_, {item_ * problem_.m + top, column, strip.rows, columns});
         }
-        GO_RETURN_IF_ERROR(Multiply(strip, of_b, b, sums, pitch, block > task.first));
-        if (block == task.last) Deliver(strip, sums, pitch);
+        GO_RETURN_IF_ERROR(MultiplyAndScale(strip, of_b, b, sums, pitch, !first));
+        if (last) Deliver(strip, sums, pitch);
       }
     }
     return absl::OkStatus();
@@ -83,8 +101,9 @@ class ProductWorker {
 
   // One panel of one item, in every block of depth.
   void PackAhead(int64_t item, int64_t column, const std::byte* b, std::byte* packed) const {
-    for (int64_t block = 0; block < blocking_.depth_blocks; ++block) {
-      const Block of_b = DepthBlock(block, column, std::min(blocking_.panel, problem_.n - column));
+    for (int64_t term = 0; term < problem_.k; term += blocking_.depth) {
+      const Block of_b =
+          DepthBlock(term, problem_.k, column, std::min(blocking_.panel, problem_.n - column));
       PackB(b_.Item(b, item), of_b, packed + PackedOffset(item, of_b));
     }
   }
@@ -97,12 +116,35 @@ class ProductWorker {
     int64_t item;
     int64_t part;
     Block area;
-    // Blocks of depth.
-    int64_t first;
-    int64_t last;
+    // Terms of the sum.
+    int64_t begin;
+    int64_t end;
   };
 
+  // What lies beyond the last group is one more. A run with bad offsets fails later, so they need
+  // only be kept within the operands.
+  int64_t GroupEnd(int64_t item, int64_t begin, int64_t size) const {
+    if (item == problem_.batch) return size;
+    const auto* ends = static_cast<const int32_t*>(buffers_[problem_.offsets_buffer]);
+    return std::clamp<int64_t>(ends[item], begin, size);
+  }
+
+  Task TaskInRowsOfGroup(int64_t number) const {
+    const int64_t column = number / row_blocks_ * blocking_.columns;
+    int64_t block = number % row_blocks_;
+    for (int64_t item = 0, begin = 0;; ++item) {
+      const int64_t end = GroupEnd(item, begin, problem_.m);
+      if (const int64_t row = begin + block * blocking_.rows; row < end) {
+        const Block area{row, column, std::min(blocking_.rows, end - row),
+                         std::min(blocking_.columns, problem_.n - column)};
+        return {item, 0, area, 0, item < problem_.batch ? problem_.k : 0};
+      }
+      block -= CeilDiv(end - std::exchange(begin, end), blocking_.rows);
+    }
+  }
+
   Task TaskAt(int64_t number) const {
+    if (problem_.cut == GroupCut::kRows) return TaskInRowsOfGroup(number);
     const auto take = [&](int64_t count) { return std::exchange(number, number / count) % count; };
     // The groups of a convolution lie side by side, and share cache lines.
     const int64_t group =
@@ -110,12 +152,21 @@ class ProductWorker {
     const int64_t row = take(blocking_.row_blocks) * blocking_.rows;
     const int64_t column = take(blocking_.column_blocks) * blocking_.columns;
     const int64_t part = take(blocking_.parts);
-    return {number + group,
-            part,
-            {row, column, std::min(blocking_.rows, problem_.m - row),
-             std::min(blocking_.columns, problem_.n - column)},
-            blocking_.depth_blocks * part / blocking_.parts,
-            blocking_.depth_blocks * (part + 1) / blocking_.parts - 1};
+    const auto start = [&](int64_t of_part) {
+      return std::min(blocking_.depth_blocks * of_part / blocking_.parts * blocking_.depth,
+                      problem_.k);
+    };
+    Task task{number + group,
+              part,
+              {row, column, std::min(blocking_.rows, problem_.m - row),
+               std::min(blocking_.columns, problem_.n - column)},
+              start(part),
+              problem_.cut == GroupCut::kSum ? 0 : start(part + 1)};
+    for (int64_t item = 0; problem_.cut == GroupCut::kSum && item <= task.item; ++item) {
+      task.begin = task.end;
+      task.end = GroupEnd(item, task.begin, problem_.k);
+    }
+    return task;
   }
 
   struct Source {
@@ -150,9 +201,24 @@ class ProductWorker {
     return source.Item(buffers_[source.matrix.buffer], item_);
   }
 
-  Block DepthBlock(int64_t block, int64_t column, int64_t columns) const {
-    return {block * blocking_.depth, column,
-            std::min(blocking_.depth, problem_.k - block * blocking_.depth), columns};
+  // A group may start within a block that shares a scale.
+  Block DepthBlock(int64_t term, int64_t end, int64_t column, int64_t columns) const {
+    const int64_t passed = problem_.ScalesBlocks() ? term % blocking_.depth : 0;
+    return {term, column, std::min(blocking_.depth - passed, end - term), columns};
+  }
+
+  // One for each of some lines of a or b, padded with zeros.
+  void PlaceScales(int side, int64_t first, int64_t count, int64_t term, float* to) const {
+    const ScaleLayout& layout = problem_.scales[side];
+    const float* scales = static_cast<const float*>(buffers_[Gemm::kScaleA + side]) +
+                          item_ * layout.item_stride + term / kBlockwiseSide * layout.block_stride;
+    if (layout.lines_per_scale == 1) {
+      std::copy_n(scales + first, count, to);
+    } else {
+      for (int64_t i = 0; i < count; ++i)
+        to[i] = scales[(first + i) / kBlockwiseSide * layout.line_stride];
+    }
+    std::fill(to + count, to + Padded(count), 0.0F);
   }
 
   // Gives a block the type that is multiplied. Its lines are `pitch` apart, and are its columns if
@@ -267,14 +333,28 @@ class ProductWorker {
     const int64_t length = method == kBf16     ? blocking_.depth
                            : method == kByRows ? Padded(block.columns)
                                                : block.columns;
+    const int64_t rows = program_.PaddedRows(block.rows);
     if (a.IsPlain() && a_.size == blocking_.size && !a.RunsDown() && length == block.columns &&
-        (method != kBf16 || a.grid().row_stride == length)) {
+        rows == block.rows && (method != kBf16 || a.grid().row_stride == length)) {
       return {reinterpret_cast<const Real*>(a_.Corner(Data(a_), block)), a.grid()};
     }
     const bool down = method == kTiles && a.RunsDown();
     const int64_t pitch = method == kBf16 ? length : Pitch(down ? block.rows : length);
-    Fetch(a_, Data(a_), block, down, Own(places_.a), pitch, 0, down ? 0 : length);
+    Fetch(a_, Data(a_), block, down, Own(places_.a), pitch, down ? 0 : rows, down ? 0 : length);
     return {Own<Real>(places_.a), down ? Grid{1, pitch} : Grid{pitch, 1}};
+  }
+
+  absl::Status MultiplyAndScale(const Block& strip, const Block& of_b, const void* b, Real* sums,
+                                int64_t pitch, bool accumulates) {
+    if (problem_.scales.empty()) return Multiply(strip, of_b, b, sums, pitch, accumulates);
+    GO_RETURN_IF_ERROR(Multiply(strip, of_b, b, Own<Real>(places_.unscaled), pitch, false));
+    float* const of_columns = Own<float>(places_.scales);
+    float* const of_rows = of_columns + Padded(strip.columns);
+    PlaceScales(0, strip.row, strip.rows, of_b.row, of_rows);
+    // Only FP8 has scales, so the sums are f32.
+    scale_({strip.rows, Padded(strip.columns), Own<float>(places_.unscaled), of_rows, of_columns,
+            reinterpret_cast<float*>(sums), pitch, accumulates});
+    return absl::OkStatus();
   }
 
   absl::Status Multiply(const Block& strip, const Block& of_b, const void* b, Real* sums,
@@ -291,7 +371,8 @@ class ProductWorker {
     }
     const auto [a, grid] = PlaceA({strip.row, of_b.row, strip.rows, of_b.rows});
     if (method == kBf16) {
-      return program_.blocks_.at({strip.rows, pitch, blocking_.depth, accumulates})
+      return program_.blocks_
+          .at({program_.PaddedRows(strip.rows), pitch, blocking_.depth, accumulates})
           .Run(a, b, reinterpret_cast<float*>(sums), Own(places_.rest));
     }
     TileProduct<Real> product{strip.rows, strip.columns, of_b.rows, a,          grid, b,
@@ -341,8 +422,17 @@ class ProductWorker {
         });
   }
 
+  void DeliverZeros(const Block& area, int64_t pitch) const {
+    const int64_t end = area.row + area.rows;
+    for (int64_t top = area.row; top < end; top += blocking_.strip) {
+      const int64_t rows = std::min(blocking_.strip, end - top);
+      std::fill_n(Own<Real>(places_.sums), rows * pitch, Real{0});
+      Deliver({top, area.column, rows, area.columns}, Own<Real>(places_.sums), pitch);
+    }
+  }
+
   void Deliver(Block strip, Real* sums, int64_t pitch) const {
-    strip.row += item_ * problem_.m;
+    if (problem_.cut != GroupCut::kRows) strip.row += item_ * problem_.m;
     if (blocking_.parts == 1) return Finish(strip, sums, pitch);
     for (int64_t i = 0; i < strip.rows; ++i)
       std::copy_n(
@@ -364,6 +454,8 @@ class ProductWorker {
   std::byte* own_;
   const Source a_;
   const Source b_;
+  const ScalingLoop scale_;
+  int64_t row_blocks_ = 0;  // of all groups
   int64_t item_ = 0;
   int64_t part_ = 0;
   std::tuple<const std::byte*, int64_t, int64_t> held_ = {};  // which block of b
@@ -373,12 +465,14 @@ class ProductWorker {
 namespace {
 
 template <typename Real>
-absl::Status RunTasks(const ProductWorker<Real>& first, const Blocking& blocking, int64_t rows) {
+absl::Status RunTasks(ProductWorker<Real> first, const Blocking& blocking,
+                      const Multiplication& problem) {
+  const int64_t tasks = first.CountTasks();
+  const int64_t rows = problem.batch * problem.m;
   absl::Status status;
   if (blocking.threads == 1) {
-    ProductWorker<Real> worker = first;
-    for (int64_t task = 0; task < blocking.tasks; ++task) GO_RETURN_IF_ERROR(worker.RunTask(task));
-    for (int64_t row = 0; blocking.parts > 1 && row < rows; ++row) worker.MergeParts(row);
+    for (int64_t task = 0; task < tasks; ++task) GO_RETURN_IF_ERROR(first.RunTask(task));
+    for (int64_t row = 0; blocking.parts > 1 && row < rows; ++row) first.MergeParts(row);
     return status;
   }
 #pragma omp parallel num_threads(blocking.threads)
@@ -386,8 +480,14 @@ absl::Status RunTasks(const ProductWorker<Real>& first, const Blocking& blocking
     ProductWorker<Real> worker = first;
     worker.SetThread(omp_get_thread_num());
     absl::Status own;
+    // NOLINTNEXTLINE(bugprone-branch-clone): groups differ in size, and so do their tasks.
+    if (problem.cut == GroupCut::kNone) {
 #pragma omp for schedule(static) nowait
-    for (int64_t task = 0; task < blocking.tasks; ++task) own.Update(worker.RunTask(task));
+      for (int64_t task = 0; task < tasks; ++task) own.Update(worker.RunTask(task));
+    } else {
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t task = 0; task < tasks; ++task) own.Update(worker.RunTask(task));
+    }
     if (!own.ok()) {
 #pragma omp critical
       status = own;
@@ -413,16 +513,24 @@ absl::StatusOr<ProductProgram> ProductProgram::Make(Multiplication problem, Isa 
   ProductProgram program(std::move(problem), isa, threads);
   const Blocking& blocking = program.blocking_;
   const auto last = [](int64_t whole, int64_t block) { return (whole - 1) % block + 1; };
-  for (int variant = 0;
-       blocking.method == kBf16 && variant < (blocking.depth_blocks > blocking.parts ? 8 : 4);
-       ++variant) {
-    const Bf16Block::Shape shape{
-        (variant & 1) != 0 ? last(program.problem_.m, blocking.strip) : blocking.strip,
-        program.SumPitch((variant & 2) != 0 ? last(program.problem_.n, blocking.columns)
-                                            : blocking.columns),
-        blocking.depth, variant >= 4};
-    if (program.blocks_.contains(shape)) continue;
-    GO_ASSIGN_OR_RETURN(program.blocks_[shape], Bf16Block::Choose(shape));
+  std::vector heights = {blocking.strip, last(program.problem_.m, blocking.strip)};
+  if (program.problem_.cut == GroupCut::kRows) {
+    heights.pop_back();
+    for (int64_t rows = Blocking::kGroupRowStep; rows < blocking.strip;
+         rows += Blocking::kGroupRowStep)
+      heights.push_back(rows);
+  }
+  const int variants = blocking.revisits && program.problem_.scales.empty() ? 4 : 2;
+  for (const int64_t rows : heights) {
+    for (int variant = 0; blocking.method == kBf16 && variant < variants; ++variant) {
+      const Bf16Block::Shape shape{
+          rows,
+          program.SumPitch((variant & 1) != 0 ? last(program.problem_.n, blocking.columns)
+                                              : blocking.columns),
+          blocking.depth, variant >= 2};
+      if (program.blocks_.contains(shape)) continue;
+      GO_ASSIGN_OR_RETURN(program.blocks_[shape], Bf16Block::Choose(shape));
+    }
   }
   program.PlaceArrays();
   return program;
@@ -435,6 +543,12 @@ absl::Status ProductProgram::Compile() {
 
 int64_t ProductProgram::SumPitch(int64_t columns) const {
   return blocking_.method == kBf16 ? RoundUp(columns, blocking_.panel) : Pitch(columns);
+}
+
+int64_t ProductProgram::PaddedRows(int64_t rows) const {
+  return blocking_.method == kBf16 && problem_.cut == GroupCut::kRows
+             ? std::min(RoundUp(rows, Blocking::kGroupRowStep), blocking_.strip)
+             : rows;
 }
 
 void ProductProgram::PlaceArrays() {
@@ -466,10 +580,13 @@ void ProductProgram::PlaceArrays() {
       take(narrowest < blocking_.size ? std::max(of_a, staged) * blocking_.size / 2 : 0);
   places_.widened = take(filters ? 0 : staged * blocking_.size);
   // The finishing kernel may read a step past the end.
-  places_.sums = take(
-      ((blocking_.depth_blocks > blocking_.parts ? blocking_.rows : strip) * SumPitch(columns) +
-       kLoopStep) *
-      SumBytes());
+  places_.sums =
+      take(((blocking_.revisits ? RoundUp(blocking_.rows, strip) : strip) * SumPitch(columns) +
+            kLoopStep) *
+           SumBytes());
+  const int64_t scale_bytes = problem_.scales.empty() ? 0 : SumBytes();
+  places_.unscaled = take(strip * SumPitch(columns) * scale_bytes);
+  places_.scales = take((Padded(columns) + Padded(strip)) * scale_bytes);
   places_.rest = take(rest);
 }
 
@@ -484,10 +601,9 @@ int64_t ProductProgram::ScratchBytes() const {
 }
 
 absl::Status ProductProgram::Run(std::span<void* const> buffers, std::byte* scratch) const {
-  const int64_t rows = problem_.batch * problem_.m;
   return blocking_.size == 8
-             ? RunTasks(ProductWorker<double>(*this, buffers, scratch), blocking_, rows)
-             : RunTasks(ProductWorker<float>(*this, buffers, scratch), blocking_, rows);
+             ? RunTasks(ProductWorker<double>(*this, buffers, scratch), blocking_, problem_)
+             : RunTasks(ProductWorker<float>(*this, buffers, scratch), blocking_, problem_);
 }
 
 int64_t ProductProgram::PackedItemBytes() const {

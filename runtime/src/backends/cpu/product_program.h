@@ -41,7 +41,9 @@ class ProductProgram {
     int64_t stored;   // an operand's block before it is widened
     int64_t widened;  // and before it is packed
     int64_t sums;
-    int64_t rest;  // for oneDNN, the taps of a filter, or the finishing kernel
+    int64_t unscaled;  // the sums of one block of depth
+    int64_t scales;    // those of a task's columns, and then of a strip's rows
+    int64_t rest;      // for oneDNN, the taps of a filter, or the finishing kernel
     int64_t end;
   };
 
@@ -51,6 +53,8 @@ class ProductProgram {
   int64_t SumBytes() const { return blocking_.size == 8 ? 8 : 4; }
   // Of the sums of a task that has so many columns.
   int64_t SumPitch(int64_t columns) const;
+  // The rows that are multiplied for a strip that has so many.
+  int64_t PaddedRows(int64_t rows) const;
   int64_t PackedItemBytes() const;
 
   Multiplication problem_;

@@ -98,6 +98,8 @@ class CudaBackend final : public Backend {
 
  private:
   absl::StatusOr<Selection> For(const Gemm& gemm) {
+    if (gemm.cut != GroupCut::kNone)
+      return Selection{.refusal = {"graphopt has no grouped kernel for a GPU"}};
     LtProblem problem = DescribeForLt(gemm);
     problem.tf32 =
         options_.tf32_products && gemm.a.dtype == DType::kF32 && seam_->compute_capability() >= 80;

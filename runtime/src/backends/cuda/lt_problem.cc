@@ -15,9 +15,10 @@ using ScaleMode = LtProblem::ScaleMode;
 
 // A row-major [rows, columns] matrix is cuBLASLt's [columns, rows], and that is what it is to use.
 LtProblem::Matrix Swapped(const Gemm::Operand& operand, int64_t rows, int64_t columns,
-                          int64_t batch) {
+                          int64_t batch, bool tiled = false) {
   LtProblem::Matrix matrix{operand.dtype, columns, rows, operand.leading_stride,
                            batch > 1 ? operand.batch_stride : 0};
+  matrix.tile_scales = tiled;
   if (operand.column_major) {
     std::swap(matrix.rows, matrix.columns);
     matrix.transposed = true;
@@ -83,10 +84,19 @@ std::string BrokenProductRule(const LtProblem& problem, int compute_capability) 
 std::string BrokenScaleRule(const LtProblem& problem, int compute_capability) {
   if (problem.scale_mode == ScaleMode::kOuterVector && compute_capability != 90)
     return Cat("sm_", compute_capability, " has no rowwise scales");
-  if (problem.scale_mode == ScaleMode::kBlocks && compute_capability < 100)
+  if (problem.scale_mode == ScaleMode::kBlocksOf32 && compute_capability < 100)
     return Cat("sm_", compute_capability, " has no block scales");
-  if (problem.scale_mode == ScaleMode::kBlocks && problem.a.rows % kMxBlockSize != 0)
+  if (problem.scale_mode == ScaleMode::kBlocksOf32 && problem.a.rows % kMxBlockSize != 0)
     return "block scales need whole blocks";
+  if (problem.scale_mode == ScaleMode::kBlocksOf128) {
+    if (compute_capability != 90)
+      return Cat("sm_", compute_capability, " has no scales for blocks of 128");
+    if (problem.a.tile_scales && problem.b.tile_scales)
+      return "only one operand may have a scale for each tile";
+    // The manual asks for multiples of 4. Transformer Engine has found that it takes 8.
+    if (problem.d.rows % 8 != 0 || problem.d.columns % (problem.b.tile_scales ? 4 : 8) != 0)
+      return "blocks of 128 need a result whose sizes are multiples of 8";
+  }
   return problem.scale_mode > ScaleMode::kScalar && problem.batch > 1
              ? "a batch takes only one scale for each operand"
              : "";
@@ -110,7 +120,8 @@ ScaleMode ModeOf(Gemm::Scaling scaling) {
   switch (scaling) {
     case Gemm::Scaling::kTensor: return ScaleMode::kScalar;
     case Gemm::Scaling::kRow: return ScaleMode::kOuterVector;
-    case Gemm::Scaling::kBlock: return ScaleMode::kBlocks;
+    case Gemm::Scaling::kMx: return ScaleMode::kBlocksOf32;
+    case Gemm::Scaling::kBlockwise: return ScaleMode::kBlocksOf128;
     default: return ScaleMode::kNone;
   }
 }
@@ -127,13 +138,13 @@ LtProblem::Activation EpilogueOf(Gemm::Activation activation) {
 
 // cuBLASLt is column-major, so it computes the transposed result from the swapped operands.
 LtProblem DescribeForLt(const Gemm& gemm) {
-  return {.a = Swapped(gemm.b, gemm.k, gemm.n, gemm.batch),
-          .b = Swapped(gemm.a, gemm.m, gemm.k, gemm.batch),
+  return {.a = Swapped(gemm.b, gemm.k, gemm.n, gemm.batch, gemm.tiled[1]),
+          .b = Swapped(gemm.a, gemm.m, gemm.k, gemm.batch, gemm.tiled[0]),
           .d = Swapped({gemm.result, false, gemm.n, gemm.m * gemm.n}, gemm.m, gemm.n, gemm.batch),
           .batch = gemm.batch,
           .scale_mode = ModeOf(gemm.scaling),
           // The block-scaled kernels have no such mode.
-          .fast_accum = gemm.fast_accum && gemm.scaling != Gemm::Scaling::kBlock,
+          .fast_accum = gemm.fast_accum && !gemm.ScalesInsideSum(),
           .alpha = gemm.alpha,
           .bias = gemm.bias,
           .c = gemm.addend,
@@ -155,11 +166,12 @@ LtOperands OperandsForLt(const Gemm& gemm, std::span<void* const> buffers) {
 }
 
 std::string ProblemText(const LtProblem& problem) {
-  constexpr std::array kScales = {"", ", scalar scales", ", vector scales", ", block scales"};
+  constexpr std::array kScales = {"", ", scalar scales", ", vector scales", ", block scales",
+                                  ", scales for blocks of 128"};
   constexpr std::array kActivations = {"", ", relu", ", gelu"};
   const auto matrix = [&](const LtProblem::Matrix& one) {
     return Cat(TensorType{one.dtype, {one.rows, one.columns}}, one.transposed ? "'" : "", " ld ",
-               one.leading, " align ", one.alignment,
+               one.leading, " align ", one.alignment, one.tile_scales ? " in tiles" : "",
                problem.batch > 1 ? Cat(" stride ", one.batch_stride) : "");
   };
   return Cat("cuBLASLt A ", matrix(problem.a), ", B ", matrix(problem.b), ", D ", matrix(problem.d),

@@ -21,8 +21,8 @@ namespace graphopt::cuda {
 // One cuBLASLt call, in cuBLASLt's own terms, which are column-major:
 // D = activation(alpha * op(scale_a A) op(scale_b B) + C + bias), with a bias for each row of D.
 struct LtProblem {
-  // No scales, or SCALAR_32F, OUTER_VEC_32F or VEC32_UE8M0 for both A and B.
-  enum class ScaleMode : uint8_t { kNone, kScalar, kOuterVector, kBlocks };
+  // No scales, or SCALAR_32F, OUTER_VEC_32F, VEC32_UE8M0 or VEC128_32F for both A and B.
+  enum class ScaleMode : uint8_t { kNone, kScalar, kOuterVector, kBlocksOf32, kBlocksOf128 };
   // The relu keeps a NaN. The GELU is the approximation by tanh.
   enum class Activation : uint8_t { kNone, kRelu, kGelu };
 
@@ -35,6 +35,8 @@ struct LtProblem {
     bool transposed = false;
     // Of its address, in bytes: a power of two up to 256.
     uint32_t alignment = 16;
+    // Whether it has BLK128x128_32F in place of VEC128_32F.
+    bool tile_scales = false;
 
     bool operator==(const Matrix&) const = default;
   };
@@ -167,6 +169,6 @@ class Module {
 
 // The module exports a function of this name that gives a const Module*. The suffix changes
 // whenever this file or a problem's header does, so that a stale module is refused.
-#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_8
+#define GO_CUDA_MODULE_ENTRY graphopt_cuda_module_9
 
 }  // namespace graphopt::cuda

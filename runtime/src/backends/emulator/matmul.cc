@@ -1,5 +1,6 @@
 // A cuBLASLt call by its definition. It reads its buffers as the manual says that the library does,
 // and shares no code with what lays them out.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -59,8 +60,9 @@ class Evaluation {
         for (int64_t row = 0; row < d.rows; ++row) {
           double total = 0;
           for (int64_t first = 0, run = 0; first < inner_; first += RunLength(), ++run) {
-            const double part = Sum(std::span(left).subspan(row * inner_ + first, RunLength()),
-                                    std::span(right).subspan(column * inner_ + first, RunLength()));
+            const int64_t length = std::min(RunLength(), inner_ - first);
+            const double part = Sum(std::span(left).subspan(row * inner_ + first, length),
+                                    std::span(right).subspan(column * inner_ + first, length));
             total += part * scales_a[row * Runs() + run] * scales_b[column * Runs() + run];
           }
           Finish(total, row, Index(d, item, row, column));
@@ -73,9 +75,10 @@ class Evaluation {
  private:
   // The terms of a sum fall into runs that share their scales.
   int64_t RunLength() const {
-    return problem_.scale_mode == ScaleMode::kBlocks ? kMxBlockSize : inner_;
+    if (problem_.scale_mode == ScaleMode::kBlocksOf128) return 128;
+    return problem_.scale_mode == ScaleMode::kBlocksOf32 ? 32 : inner_;
   }
-  int64_t Runs() const { return inner_ / RunLength(); }
+  int64_t Runs() const { return CeilDiv(inner_, RunLength()); }
 
   double Sum(std::span<const double> a, std::span<const double> b) const {
     return options_.narrow_fp8_sums && IsFp8(problem_.a.dtype)
@@ -113,7 +116,20 @@ class Evaluation {
   absl::StatusOr<std::vector<double>> ReadScales(const void* start, int64_t lines, Site site) {
     std::vector<double> scales(lines * Runs(), 1);
     if (problem_.scale_mode == ScaleMode::kNone) return scales;
-    if (problem_.scale_mode != ScaleMode::kBlocks) {
+    if (problem_.scale_mode == ScaleMode::kBlocksOf128) {
+      // Lines are neighbours. Tiles run along the sum, in columns of a multiple of 4.
+      const bool tiles = (site == kScaleA ? problem_.a : problem_.b).tile_scales;
+      for (int64_t run = 0; run < Runs(); ++run) {
+        double scale = 0;
+        for (int64_t line = 0; line < lines; ++line) {
+          const int64_t index = tiles ? line / 128 * RoundUp(Runs(), 4) + run : run * lines + line;
+          if (!tiles || line % 128 == 0) scale = Read(DType::kF32, start, index, site);
+          scales[line * Runs() + run] = scale;
+        }
+      }
+      return scales;
+    }
+    if (problem_.scale_mode != ScaleMode::kBlocksOf32) {
       const int64_t step = problem_.scale_mode == ScaleMode::kOuterVector ? 1 : 0;
       for (int64_t line = 0; line < lines; ++line)
         scales[line] = Read(DType::kF32, start, line * step, site);

@@ -65,6 +65,8 @@ absl::Status EvaluateNode(const Graph& graph, NodeId node, std::span<Tensor> val
     const bool fails = std::ranges::count(values[args[1].value().index].bytes(), std::byte{0}) > 0;
     return fails ? Invalid(args[2].text()) : absl::OkStatus();
   }
+  if (OpOf(graph, node) == Op::kGroupedGemm)
+    return EvaluateGroupedGemm({Op::kGroupedGemm, call, values, results, narrow_fp8_sums});
   if (OpOf(graph, node) != Op::kCustom) {
     EvaluateBuiltin({OpOf(graph, node), call, values, results, narrow_fp8_sums});
     return absl::OkStatus();

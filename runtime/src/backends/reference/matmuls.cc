@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/core/views.h"
+#include "ir/internal/ops/products.h"
 #include "runtime/src/backends/fp8_sums.h"
 #include "runtime/src/backends/reference/reference.h"
 
@@ -65,18 +66,6 @@ std::vector<T> Multiply(const Tensor& a, const Tensor& b, bool transposed, const
   return product;
 }
 
-// A matrix in f64, each element times the scale of its block.
-Tensor ScaledByBlock(const Tensor& data, const Tensor& scales) {
-  Tensor scaled({DType::kF64, data.shape()});
-  const int64_t columns = data.shape()[1];
-  for (int64_t i = 0; i < data.numel(); ++i) {
-    const int64_t row = i / columns * scales.shape()[0] / data.shape()[0];
-    const int64_t column = i % columns * scales.shape()[1] / columns;
-    scaled.SetFloat(i, data.GetFloat(i) * scales.GetFloat(row * scales.shape()[1] + column));
-  }
-  return scaled;
-}
-
 // The scale that _scaled_mm keeps for one term of a row of its first operand, on side 0, or of a
 // column of its second.
 double BlockScale(const Tensor& scales, int side, const Ints& sizes, int64_t line, int64_t term) {
@@ -91,10 +80,9 @@ double BlockScale(const Tensor& scales, int side, const Ints& sizes, int64_t lin
                                    : term / kTile * scales.shape()[1] + outer);
 }
 
-// That operand of a gemm or a _scaled_mm in f64, with its block scales applied.
+// That operand of a _scaled_mm in f64, with its block scales applied.
 Tensor ScaledOperand(const Frame& frame, int side) {
   const Tensor& data = frame.tensor(side);
-  if (frame.op == Op::kGemm) return ScaledByBlock(data, frame.tensor(gemm_arg::kScaleA + side));
   Tensor scaled({DType::kF64, data.shape()});
   for (int64_t i = 0; i < data.numel(); ++i) {
     const Ints at = {i / data.shape()[1], i % data.shape()[1]};
@@ -106,8 +94,7 @@ Tensor ScaledOperand(const Frame& frame, int side) {
 
 bool HasBlockScales(const Frame& frame) {
   const Call& call = frame.call;
-  if (frame.op == Op::kGemm)
-    return call[gemm_arg::kScaleA].is_value() && call.type(gemm_arg::kScaleA).dtype == DType::kE8M0;
+  if (frame.op == Op::kGemm) return ScaleKindOf(frame.op, call) > ScaleKind::kOuter;
   if (frame.op != Op::kScaledMm) return false;
   const Ints& shape = frame.results[0].shape();
   return call.type(2).dtype == DType::kE8M0 ||
@@ -120,18 +107,22 @@ void Evaluate(const Frame& frame) {
   const Call& call = frame.call;
   const int first = frame.op == Op::kAddmm ? 1 : 0;
   const bool blocks = HasBlockScales(frame);
-  const bool narrow =
-      frame.narrow_fp8_sums && frame.op == Op::kGemm && IsFp8(call.type(0).dtype) && !blocks;
+  const bool narrow = frame.narrow_fp8_sums && frame.op == Op::kGemm && IsFp8(call.type(0).dtype);
   const auto sum = [&](std::span<const T> row, std::span<const T> column) {
     if constexpr (std::is_floating_point_v<T>) {
       if (narrow) return NarrowFp8Sum(row, column, call[gemm_arg::kFastAccum].flag());
     }
     return std::inner_product(row.begin(), row.end(), column.begin(), T{0});
   };
-  std::vector<T> values =
-      blocks
-          ? Multiply<T>(ScaledOperand(frame, 0), ScaledOperand(frame, 1), false, sum)
-          : Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear, sum);
+  std::vector<T> values;
+  if (!blocks) {
+    values =
+        Multiply<T>(frame.tensor(first), frame.tensor(first + 1), frame.op == Op::kLinear, sum);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    values = frame.op == Op::kGemm
+                 ? SumsByBlocks(frame)
+                 : Multiply<T>(ScaledOperand(frame, 0), ScaledOperand(frame, 1), false, sum);
+  }
   Tensor& result = frame.results[0];
   // Combines each value with an optional argument, broadcast.
   const auto apply = [&](int index, const auto& combine) {

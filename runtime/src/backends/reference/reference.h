@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "ir/internal/ops/ops.h"
 #include "runtime/src/plan/plan.h"
@@ -14,7 +15,7 @@ namespace graphopt::reference {
 // `evaluate` function.
 bool CanEvaluate(const Graph& graph, NodeId node);
 // Sets the node's results among `values`, which are by ValueId. With `narrow_fp8_sums`, a
-// graphopt.gemm of FP8 without block scales sums by NarrowFp8Sum().
+// gemm of FP8 without MX scales sums by NarrowFp8Sum().
 absl::Status EvaluateNode(const Graph& graph, NodeId node, std::span<Tensor> values,
                           bool narrow_fp8_sums);
 // A step for each node, in the host's memory. `borrows` is as in PlanOptions.
@@ -49,6 +50,9 @@ double TanhGelu(double x);
 void EvaluateMovement(const Frame& frame);
 void EvaluateReduction(const Frame& frame);
 void EvaluateMatmul(const Frame& frame);
+// The scaled sums of a gemm of two matrices, before the rest of its epilogue.
+std::vector<double> SumsByBlocks(const Frame& frame);
+absl::Status EvaluateGroupedGemm(const Frame& frame);
 void EvaluateNorm(const Frame& frame);
 void EvaluateIndexing(const Frame& frame);
 void EvaluateConvolution(const Frame& frame);

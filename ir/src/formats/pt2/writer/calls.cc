@@ -181,8 +181,9 @@ void WriteGuard(Program& program, const Args& args) {
 
 bool CanWrite(const Graph& graph, NodeId node) {
   const Op op = OpOf(graph, node);
-  return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm || op == Op::kCheck ||
-         op == Op::kOpaque || graph.op(node) == CondOp() || DeclarationOf(graph, node) != nullptr;
+  return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm ||
+         op == Op::kGroupedGemm || op == Op::kCheck || op == Op::kOpaque ||
+         graph.op(node) == CondOp() || DeclarationOf(graph, node) != nullptr;
 }
 
 TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args) {
@@ -218,7 +219,8 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
     // aten.copy has no derivative.
     case Op::kCopy: return {WriteCopy(program, type(), args[1])};
     case Op::kBatchNorm: return WriteBatchNorm(program, graph, node, std::move(args));
-    case Op::kGemm: return {WriteGemm(program, args, type())};
+    case Op::kGemm:
+    case Op::kGroupedGemm: return {WriteGemm(program, op, args, type())};
     case Op::kCheck: WriteCheck(program, args); return {self};
     // Its overload for a tensor takes only one without dims.
     case Op::kMaskedFill:

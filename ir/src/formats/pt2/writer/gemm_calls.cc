@@ -1,11 +1,12 @@
 #include "ir/src/formats/pt2/writer/gemm_calls.h"
 
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/formats/formats.h"
-#include "ir/internal/ops/ops.h"
+#include "ir/internal/ops/products.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "ir/src/formats/pt2/writer/layouts.h"
 
@@ -13,7 +14,7 @@ namespace graphopt::pt2 {
 namespace {
 
 // Whether _scaled_mm takes the operands on CUDA. Symbolic sizes are given the benefit of the
-// doubt. Block scales would have to be swizzled there, and only some GPUs have them.
+// doubt. Only some GPUs have block scales, each kind in a layout of its own.
 bool IsScaledMm(const TensorType& a, const TensorType& b, bool block_scales) {
   const auto known = [](DType dtype) { return dtype == DType::kE4M3FN || dtype == DType::kE5M2; };
   const auto aligned = [](int64_t size) { return IsSymbolic(size) || size % 16 == 0; };
@@ -25,16 +26,38 @@ bool IsScaledMm(const TensorType& a, const TensorType& b, bool block_scales) {
 // Each part of the gemm is taken out of `args_` once it is written.
 class GemmWriter {
  public:
-  GemmWriter(Program& program, Args args, TensorType type)
-      : program_(program), args_(std::move(args)), type_(std::move(type)) {}
+  GemmWriter(Program& program, Args args, TensorType type, bool grouped)
+      : program_(program), args_(std::move(args)), type_(std::move(type)) {
+    if (!Has(gemm_arg::kScaleA)) return;
+    scaled_ = {{TypeOf(gemm_arg::kA), TypeOf(gemm_arg::kB)},
+               {TypeOf(gemm_arg::kScaleA), TypeOf(gemm_arg::kScaleB)},
+               grouped};
+  }
+
+  // _scaled_grouped_mm has no kernel on the CPU, so FP8 is multiplied in f32.
+  TensorId WriteGrouped() {
+    const DType given = TypeOf(gemm_arg::kA).dtype;
+    const DType dtype = given == type_.dtype && !IsFp8(given) ? given : ComputeDType(given);
+    std::vector<Argument> arguments;
+    for (const int side : {0, 1}) {
+      const int rank = TypeOf(side).rank();
+      const bool scales_first = scaled_ && scaled_->scales[side].rank() == rank;
+      const TensorId operand = scales_first ? Dequantized(side) : Cast(program_, Take(side), dtype);
+      arguments.push_back(
+          {side == 0 ? "self" : "mat2", WithStrides(program_, operand, {}, Trust::kCertain)});
+    }
+    if (Has(kOffsArg))
+      arguments.push_back({"offs", WithStrides(program_, Take(kOffsArg), {}, Trust::kCertain)});
+    const TensorId product = program_.Call("_grouped_mm.default", std::move(arguments),
+                                           Fresh({dtype, type_.shape}, Trust::kGuess));
+    return Cast(program_, TimesScales(product), type_.dtype);
+  }
 
   TensorId Write() {
     TensorId value = IsScaledMm(TypeOf(gemm_arg::kA), TypeOf(gemm_arg::kB), HasBlockScales())
                          ? ScaledMm()
                          : PlainProduct();
-    for (const int factor : {gemm_arg::kScaleA, gemm_arg::kScaleB}) {
-      if (Has(factor)) value = Pointwise("mul.Tensor", value, {"other", Take(factor)});
-    }
+    value = TimesScales(value);
     if (HasAlpha()) value = Pointwise("mul.Tensor", value, {"other", args_[gemm_arg::kAlpha]});
     for (const int term : {gemm_arg::kBias, gemm_arg::kAddend}) {
       if (!Has(term)) continue;
@@ -57,8 +80,14 @@ class GemmWriter {
   TensorType TypeOf(int index) const { return program_[args_[index].value()].type(); }
   TensorId Take(int index) { return std::exchange(args_[index], {}).value(); }
 
-  bool HasBlockScales() const {
-    return Has(gemm_arg::kScaleA) && TypeOf(gemm_arg::kScaleA).dtype == DType::kE8M0;
+  bool HasBlockScales() const { return scaled_ && scaled_->Kind() != ScaleKind::kOuter; }
+
+  // Those that are still to be written.
+  TensorId TimesScales(TensorId value) {
+    for (const int factor : {gemm_arg::kScaleA, gemm_arg::kScaleB}) {
+      if (Has(factor)) value = Pointwise("mul.Tensor", value, {"other", Take(factor)});
+    }
+    return value;
   }
 
   bool TermsHaveResultType() const {
@@ -97,17 +126,24 @@ class GemmWriter {
                          Fresh({dtype, type_.shape}, Trust::kCertain));
   }
 
-  // Operand 0 or 1 in f32, times the scales of its blocks.
+  // Operand 0 or 1 in f32, times its scales.
   TensorId Dequantized(int side) {
     const Ints shape = TypeOf(side).shape;
-    const auto by_block = [&](int index, Ints dims, int64_t each) {
-      dims.insert(dims.begin() + 2 - side, each);
-      return Reshape(program_, Cast(program_, Take(index), DType::kF32), dims);
-    };
-    const Ints blocks = TypeOf(gemm_arg::kScaleA + side).shape;
-    const TensorId data = by_block(side, blocks, kMxBlockSize);
-    const TensorId scales = by_block(gemm_arg::kScaleA + side, blocks, 1);
-    return Reshape(program_, Pointwise("mul.Tensor", data, {"other", scales}), shape);
+    TensorId scales = Cast(program_, Take(gemm_arg::kScaleA + side), DType::kF32);
+    for (int i = 0; HasBlockScales() && i < 2; ++i) {
+      const int dim = static_cast<int>(shape.size()) - 2 + i;
+      const int64_t block = scaled_->Block(side)[i];
+      if (block == 1) continue;
+      Ints spread = program_[scales].layout.shape;
+      Ints split = spread;
+      split.insert(split.begin() + dim + 1, 1);
+      scales = Reshape(program_, scales, split);
+      split[dim + 1] = block;
+      spread[dim] = Combine(SizeOp::kMul, spread[dim], block);
+      scales = Reshape(program_, Expand(program_, scales, split), spread);
+      if (spread[dim] != shape[dim]) scales = Slice(program_, scales, dim, 0, shape[dim]);
+    }
+    return Pointwise("mul.Tensor", Cast(program_, Take(side), DType::kF32), {"other", scales});
   }
 
   TensorId PlainProduct() {
@@ -141,20 +177,24 @@ class GemmWriter {
   Program& program_;
   Args args_;
   const TensorType type_;
+  std::optional<ProductTypes> scaled_;
 };
 
 }  // namespace
 
-TensorId WriteGemm(Program& program, const Args& args, const TensorType& type) {
-  return GemmWriter(program, args, type).Write();
+TensorId WriteGemm(Program& program, Op op, const Args& args, const TensorType& type) {
+  GemmWriter writer(program, args, type, op == Op::kGroupedGemm);
+  return op == Op::kGroupedGemm ? writer.WriteGrouped() : writer.Write();
 }
 
 bool IsWrittenWithoutFp8(const Graph& graph, NodeId node) {
-  if (OpOf(graph, node) != Op::kGemm) return false;
-  const TensorType& a = graph.type(graph.value_arg(node, gemm_arg::kA));
-  const TensorType& b = graph.type(graph.value_arg(node, gemm_arg::kB));
-  const ValueId scale = graph.value_arg(node, gemm_arg::kScaleA);
-  return IsFp8(a.dtype) && !IsScaledMm(a, b, scale && graph.type(scale).dtype == DType::kE8M0);
+  const Op op = OpOf(graph, node);
+  if (op != Op::kGemm && op != Op::kGroupedGemm) return false;
+  const Args args = graph.args(node);
+  const Call call(graph, args);
+  const bool block_scales = ScaleKindOf(op, call) > ScaleKind::kOuter;
+  return IsFp8(call.type(0).dtype) &&
+         (op == Op::kGroupedGemm || !IsScaledMm(call.type(0), call.type(1), block_scales));
 }
 
 }  // namespace graphopt::pt2

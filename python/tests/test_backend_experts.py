@@ -1,0 +1,114 @@
+"""Grouped products and the routing around them, through torch.compile."""
+
+import pytest
+import torch
+from compiling import compiled, computed_by_pytorch, error, fresh_compiler, step  # noqa: F401
+from experts import FORMS, Experts, by_definition
+from torch import nn
+
+import graphopt
+from graphopt import backend
+
+
+def offsets(ends):
+    return None if ends is None else torch.tensor(ends, dtype=torch.int32)
+
+
+class Grouped(nn.Module):
+    """The stack of matrices is the weight, or else the right operand."""
+
+    def __init__(self, a, b):
+        super().__init__()
+        self.on_left = a.dim() > b.dim()
+        self.weight = nn.Parameter(a if self.on_left else b)
+
+    def forward(self, x, ends):
+        operands = (self.weight, x) if self.on_left else (x, self.weight)
+        return torch._grouped_mm(*operands, ends)
+
+
+@pytest.mark.parametrize(
+    ("form", "recipe"),
+    [
+        *((form, recipe) for form in FORMS for recipe in (None, "blockwise")),
+        ("rows", "rowwise"),
+        ("rows", "mxfp8"),
+        ("columns", "delayed"),
+    ],
+)
+def test_each_form_and_its_gradients(form, recipe):
+    *shapes, ends = FORMS[form]
+    # PyTorch wants rows of a multiple of 16 bytes.
+    shapes = [[-(-size // 8) * 8 if size > 4 else size for size in shape] for shape in shapes]
+    a, b = (torch.randn(shape).bfloat16() for shape in shapes)
+    model = Grouped(a.clone(), b.clone())
+    x = (b if model.on_left else a).clone()
+    # What no group holds must reach no scale.
+    if form == "rows":
+        x[ends[-1] :] = torch.nan
+    y = compiled(model, **({"fp8": recipe} if recipe else {}))(x.requires_grad_(), offsets(ends))
+    tangent = torch.randn_like(y)
+    leaves = (model.weight, x) if model.on_left else (x, model.weight)
+    got = y, *torch.autograd.grad(y, leaves, tangent)
+
+    wide = [operand.double().requires_grad_() for operand in (a, b)]
+    exact = by_definition(*wide, ends)
+    expected = exact, *torch.autograd.grad(exact, wide, tangent.double())
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (1 / 64 < error(ours, theirs) < 1 / 16) if recipe else error(ours, theirs) < 2**-8
+    assert computed_by_pytorch() == []
+    graph = backend.report().graphs[0]
+    assert len(graph.fp8_converted) == (3 if recipe else 0)
+    assert any("rowwise scales" in note for note in graph.notes) == (recipe == "delayed")
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_an_experts_gradient_has_scales_of_its_own(recipe):
+    model = Grouped(torch.empty(0, 0), torch.randn(3, 32, 32).bfloat16())
+    x, tangent = torch.randn(2, 40, 32).bfloat16()
+    tangent[:13] *= 2**30
+    y = compiled(model, fp8=recipe)(x, offsets([13, 13, 40]))
+    (gradient,) = torch.autograd.grad(y, model.weight, tangent)
+    assert error(gradient[2].float(), x[13:].float().T @ tangent[13:].float()) < 1 / 16
+    assert not gradient[1].any()
+
+
+def test_bad_offsets_are_an_error():
+    run = compiled(Grouped(torch.empty(0, 0), torch.randn(2, 8, 8).bfloat16()))
+    for ends in [5, 3], [-1, 3], [4, 9]:
+        with pytest.raises(graphopt.Error, match="offsets of a grouped product"):
+            run(torch.randn(8, 8).bfloat16(), offsets(ends))
+
+
+@pytest.mark.parametrize(("recipe", "dynamic"), [("rowwise", True), ("blockwise", True)])
+def test_experts_are_converted_and_their_router_is_not(recipe, dynamic):
+    model = Experts().bfloat16()
+    run = compiled(model, dynamic, fp8=recipe, fp8_skip="router")
+    for tokens in (70, 33):
+        x = torch.randn(tokens, 128).bfloat16()
+        (y, gradients), (exact, exact_gradients) = step(run, x), step(model, x)
+        for ours, theirs in zip((y, *gradients), (exact, *exact_gradients), strict=True):
+            assert error(ours.float(), theirs.float()) < 1 / 8
+    assert computed_by_pytorch() == []
+    forward, backward = backend.report().graphs
+    assert sorted((p.layer, p.role) for p in forward.fp8_converted) == [
+        ("down", "forward"),
+        ("down", "input_gradient"),
+        ("down", "weight_gradient"),
+        ("up", "forward"),
+        ("up", "weight_gradient"),
+    ]
+    assert forward.notes == backward.notes == ()
+
+
+def test_weight_gradients_can_keep_their_precision():
+    model = nn.Sequential(nn.Linear(128, 128, bias=False))
+    x, tangent = torch.randn(2, 16, 128)
+    run = compiled(model, fp8="blockwise", fp8_keep_weight_gradients=True, fp8_strict=True)
+    y = run(x.requires_grad_())
+    of_x, of_weight = torch.autograd.grad(y, (x, model[0].weight), tangent)
+    torch.testing.assert_close(of_weight, tangent.T @ x)
+    assert 1 / 64 < error(of_x, tangent @ model[0].weight) < 1 / 16
+    graph = backend.report().graphs[0]
+    assert [product.role for product in graph.fp8_skipped] == ["weight_gradient"]
+    assert "layers out of FP8" not in str(backend.report())
