@@ -3,6 +3,8 @@ graphopt_library(runtime ${sources})
 target_link_libraries(graphopt_runtime
   PUBLIC graphopt::patterns
   PRIVATE graphopt::kernels graphopt::onednn graphopt::openmp absl::cleanup ${CMAKE_DL_LIBS})
+file(GLOB page_parts src/page/*.html src/page/*.css src/page/*.js)
+graphopt_embed(graphopt_runtime page.inc ${page_parts})
 
 if(GRAPHOPT_CUDA)
   find_package(CUDAToolkit 12.8 QUIET)

@@ -1,6 +1,7 @@
 // The FP8 recipes for a host that has its own copy of the graph, and keeps the delayed state.
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <utility>
@@ -33,6 +34,8 @@ struct Fp8Products {
   // For each converted product, in the report's order: its result, and what is to replace that.
   std::vector<std::pair<ValueId, ValueId>> replacements;
   std::vector<HintedCast> casts;
+  // In that order too: which part of its layer each operand is.
+  std::vector<std::array<std::string, 2>> parts = {};
 };
 
 // What a host knows of the program of which its graph is a piece.
@@ -48,6 +51,8 @@ struct Fp8Host {
 // Only adds to the graph.
 absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options,
                                            const Fp8Host& host);
+// The same for a whole program, whose layers the options' globs choose.
+absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options, bool hinted);
 
 // Gives the new hints and histories of any number of casts, a row for each. It takes the old ones,
 // this step's amaxes, and the largest numbers of their formats.

@@ -74,6 +74,12 @@ def fp8_options(given: Mapping[str, Any]) -> _core.Fp8Options:
     return options
 
 
+def settings_under(recipe: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """With that recipe, and without the options that are only for another."""
+    kept = {name: value for name, value in given.items() if _RECIPE_OF.get(name, recipe) == recipe}
+    return {**kept, "fp8": recipe}
+
+
 class _Work:
     """The options in the extension's terms, and the graph as the rules are to find it."""
 

@@ -59,5 +59,6 @@ void BindGraphs(nb::module_& module);
 void BindRules(nb::module_& module);
 void BindTracedRules(nb::module_& module);
 void BindExecutables(nb::module_& module);
+void BindAudits(nb::module_& module);
 
 }  // namespace graphopt::python

@@ -33,4 +33,5 @@ NB_MODULE(_core, module) {
   python::BindRules(module);
   python::BindTracedRules(module);
   python::BindExecutables(module);
+  python::BindAudits(module);
 }

@@ -104,3 +104,30 @@ def test_ranks_may_run_different_layers_unless_they_reduce_amaxes(ranks):
     for rank in ranks:
         steps, message = rank["uneven_stages"]
         assert steps == 1 and "the ranks ran different FP8 layers" in message
+
+
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_fsdp_gathers_layers_in_half_the_bytes_for_the_same_losses(ranks, recipe):
+    block = make_llama().blocks[0]
+    matrices, norms = (sum(w.numel() for w in block.parameters() if w.dim() == n) for n in (2, 1))
+    for rank in ranks:
+        seen = rank["fsdp"][recipe]
+        fp8, bf16 = seen["fp8"], seen["bf16"]
+        # The root's gather comes first. Each block has one for each pass, of half its elements.
+        assert bf16["gathered"][1:] == [matrices + norms] * 4
+        assert fp8["gathered"] == [bf16["gathered"][0]] + [matrices // 2 + norms] * 4
+        assert fp8["reduces"] == bf16["reduces"] + 2
+        assert fp8["losses"] == bf16["losses"] and fp8["losses"][2:] == seen["resumed"]
+        assert len(seen["layers"]) == 14
+        assert seen["types"] == {("DTensor", "Tensor", "torch.float32")}
+
+
+def test_fsdp_gathers_uneven_shards_in_fp8(ranks):
+    for rank in ranks:
+        assert_equal(*rank["uneven_shards"])
+
+
+def test_a_weight_travels_in_fp8_only_to_its_own_cast(ranks):
+    for rank in ranks:
+        assert "FSDP gathers weight in FP8, but the graph reads it" in rank["read_twice"]
+        assert "expected the recipe 'current' or 'delayed'" in rank["by_rows"]

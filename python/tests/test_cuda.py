@@ -331,3 +331,16 @@ class TestStandIn:
                     token = optimized(token, caches)
         assert caches[0][0].shape[2] == 205 and stand_in.count("compilations") == 0
         assert all("attention" in op for op in left_to_better_kernels())
+
+
+def test_an_audit_has_the_figures_of_the_cpu():
+    def errors(device):
+        backend.clear_audit()
+        torch.manual_seed(0)
+        layer, x = nn.Linear(32, 16, bias=False), torch.randn(16, 32)
+        with torch.no_grad():
+            compiled(layer.to(device), fp8_audit=True)(x.to(device))
+        (product,) = backend.audit().data["layers"][0]["products"]
+        return [outcome["error"] for outcome in product["recipes"].values()]
+
+    assert errors("cuda") == pytest.approx(errors("cpu"), rel=0.02)

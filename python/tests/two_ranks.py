@@ -9,11 +9,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.distributed.checkpoint as checkpoint
 import torch.nn.functional as F
 from llama import batch, make_llama, train
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import graphopt
 from graphopt import backend
 
 RANK = int(os.environ["RANK"])
@@ -152,6 +156,96 @@ def uneven_stages(**options):
     return backend.fp8_state_dict(stage)["fp8.0.grad_amax_history"].count_nonzero().item()
 
 
+class Trainer:
+    """As torchtitan's: each block is compiled and sharded, and only then gets its weights."""
+
+    def __init__(self, recipe, in_fp8):
+        with torch.device("meta"):
+            self.model = model = make_llama()
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        for block in model.blocks:
+            block.compile(backend="graphopt", options={"fp8": recipe})
+            fully_shard(block, mp_policy=policy)
+        fully_shard(model, mp_policy=policy)
+        self.layers = backend.gather_in_fp8(model) if in_fp8 else []
+        model.to_empty(device="cpu")
+        model.frequencies.copy_(make_llama().frequencies)
+        torch.manual_seed(RANK)
+        for weight in model.parameters():
+            weight.to_local().detach().normal_(1 if weight.dim() == 1 else 0, 0.1)
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+
+    def step(self, number):
+        self.optimizer.zero_grad()
+        loss = self.model(*(x.chunk(2)[RANK] for x in batch(number)))
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+    def state(self):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer, "fp8": backend.fp8_state_dict(self.model)}
+
+    def resume(self, folder):
+        checkpoint.load(state := self.state(), checkpoint_id=folder)
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+        backend.load_fp8_state_dict(self.model, state["fp8"])
+
+
+def fully_sharded(recipe, folder):
+    torch._dynamo.reset()
+    seen = {}
+    for in_fp8 in (False, True):
+        trainer = Trainer(recipe, in_fp8)
+        losses = [trainer.step(0), trainer.step(1)]
+        if in_fp8:
+            checkpoint.save(trainer.state(), checkpoint_id=folder / recipe)
+        with traffic() as sent:
+            losses.append(trainer.step(2))
+        seen["fp8" if in_fp8 else "bf16"] = sent | {"losses": [*losses, trainer.step(3)]}
+    seen["layers"] = trainer.layers
+    seen["types"] = {
+        (type(x).__name__, type(x.to_local()).__name__, str(x.dtype))
+        for x in map(trainer.model.state_dict().get, dict(trainer.model.named_parameters()))
+    }
+    resumed = Trainer(recipe, True)
+    resumed.resume(folder / recipe)
+    return seen | {"resumed": [resumed.step(2), resumed.step(3)]}
+
+
+class Once(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Twice(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.weight.mean()
+
+
+def gathered_alone(layer, recipe="current", in_fp8=True):
+    """Gives a result and a gradient, or else the error."""
+    model = compiled(fully_shard(layer), fp8=recipe)
+    try:
+        if in_fp8:
+            backend.gather_in_fp8(model)
+        result = model(torch.linspace(-1, 1, 64).view(4, 16))
+    except graphopt.Error as error:
+        return str(error)
+    result.square().sum().backward()
+    return result.detach(), layer.weight.grad.to_local()
+
+
+def uneven_shards(in_fp8):
+    torch.manual_seed(0)
+    return gathered_alone(Once(16, 17), in_fp8=in_fp8)
+
+
 def main(folder):
     timeout = datetime.timedelta(minutes=1)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=RANK)
@@ -162,6 +256,10 @@ def main(folder):
         "sharded": sharded(),
         "sharded_bf16": sharded(disable=[RULE]),
         "resumed_apart": sharded(loaded_scale=(16.0, 1e9)[RANK]),
+        "fsdp": {recipe: fully_sharded(recipe, folder) for recipe in ("current", "delayed")},
+        "uneven_shards": [uneven_shards(True), uneven_shards(False)],
+        "read_twice": gathered_alone(Twice(16, 16)),
+        "by_rows": gathered_alone(nn.Linear(16, 16), "rowwise"),
         "changing_constant": changing_constant(),
         "uneven_stages": [uneven_stages(), uneven_stages(fp8_reduce_amax=True)],
     }

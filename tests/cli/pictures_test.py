@@ -63,8 +63,9 @@ class Pictures(unittest.TestCase):
         self.assertEqual(done.returncode, status, done.stderr)
         return done
 
-    def browse(self, graph, steps, *flags):
-        self.call("opt", graph, "--html", "page.html", "--device", "cuda-emu", *flags)
+    def browse(self, graph, steps, *flags, command="opt"):
+        device = "cuda-emu" if command == "opt" else "cpu"
+        self.call(command, graph, "--html", "page.html", "--device", device, *flags)
         page = (self.folder / "page.html").read_text(encoding="utf-8")
         driven = self.write("driven.html", page.replace("</body>", DRIVER.replace("STEPS", steps)))
         # Chromium's sandbox does not start as root. Nothing is fetched.
@@ -119,6 +120,25 @@ class Pictures(unittest.TestCase):
         self.assertIn(seen["boxes"], range(4, 12))
         self.assertEqual(seen["lines"], 3000)
         self.assertLess((self.folder / "page.html").stat().st_size, 2_000_000)
+
+    def test_an_audit_opens_with_a_dot_for_each_figure(self):
+        weight = f"w: f32[32, 32] = parameter({json.dumps(NAME, ensure_ascii=False)})"
+        graph = f'graph(x: f32[16, 32], {weight}) {{\ny = linear(x, w) @ "{SOURCE}"\nreturn y }}'
+        seen = self.browse(
+            self.write("layer.graph", graph),
+            """seen.tabs = texts("nav button"); seen.names = texts("text.name");
+            seen.dots = texts("circle"); seen.keys = all(".key").length;
+            seen.options = texts("pre")[0]; seen.elements = all("img, td b").length;""",
+            *("--fp8", "rowwise"),
+            command="audit",
+        )
+        self.assertEqual((seen["tabs"][0], seen["tabs"][-1]), ("Rewrites", "Audit"))
+        self.assertEqual(seen["names"], [NAME])
+        self.assertEqual(len(seen["dots"]), 3 * seen["keys"])
+        label, _, percent = seen["dots"][0].rpartition(": ")
+        self.assertEqual(label, f"{NAME}, delayed")
+        self.assertAlmostEqual(float(percent), 4, delta=0.5)
+        self.assertEqual((seen["options"], seen["elements"]), ("--fp8 rowwise", 0))
 
     def test_names_stay_text_in_the_page(self):
         seen = self.browse(

@@ -8,6 +8,4 @@ set_target_properties(graphopt_cli PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 target_compile_definitions(graphopt_cli PRIVATE GRAPHOPT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(graphopt_cli PRIVATE graphopt::runtime CLI11::CLI11 absl::strings)
-file(GLOB page_parts pictures/page.html pictures/page.css pictures/page.js)
-graphopt_embed(graphopt_cli page.inc ${page_parts})
 install(TARGETS graphopt_cli)

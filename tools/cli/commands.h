@@ -100,6 +100,7 @@ void WritePlanJson(const PlanSummary& plan, JsonWriter& json);
 absl::Status Run(const Flags& flags);
 absl::Status Bench(const Flags& flags);
 absl::Status VerifyCommand(const Flags& flags);
+absl::Status AuditCommand(const Flags& flags);
 
 // rule_commands.cc
 absl::Status ListRules(const Flags& flags);

@@ -210,7 +210,23 @@ int Main(int argc, char** argv) {
   bench
       ->add_option("--runs", flags.bench.runs, "How many runs to time; by default about a second's")
       ->check(CLI::Range(1, 1'000'000));
-  for (CLI::App* sub : {plan, bench}) sub->add_flag("--json", flags.json, "As JSON");
+
+  CLI::App* audit = add(app, "audit", AuditCommand, "Show where FP8 is safe and worth it",
+                        "audit model.pt2 --fp8 rowwise --inputs batch.safetensors");
+  audit->get_option("--fp8")->required();
+  audit
+      ->add_option_function<double>(
+          "--tolerance", [&](double value) { flags.tolerance = value; },
+          "The relative error above which a layer is inaccurate; by default 0.15")
+      ->check(CLI::Range(0.0, 1.0));
+  audit->add_option("--steps", flags.steps, "How often to run, each time from the last one's state")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 48))
+      ->capture_default_str();
+  audit->add_option("--html", flags.html, "Where to write a page with plots")
+      ->check(NonEmptyPath())
+      ->type_name("FILE");
+
+  for (CLI::App* sub : {plan, bench, audit}) sub->add_flag("--json", flags.json, "As JSON");
   for (CLI::App* sub : {run, plan, bench})
     sub->add_flag("--no-opt", flags.no_opt, "Only lower the graph");
 

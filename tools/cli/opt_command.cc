@@ -40,15 +40,6 @@ std::string ReportJson(const Flags& flags, const Rewritten& rewritten) {
   return json.text() + "\n";
 }
 
-absl::StatusOr<std::string> RewriteForPage(Flags flags, Rewritten& loaded) {
-  const Graph original = loaded.graph;
-  History history(original);
-  flags.optimize.on_rewrite = std::bind_front(&History::Record, &history);
-  GO_RETURN_IF_ERROR(RewriteLoaded(flags, loaded));
-  history.Finish(loaded.graph);
-  return MakePage(flags, original, loaded, history);
-}
-
 void WarnOfWideProducts(const Graph& graph) {
   const int64_t count = std::ranges::count_if(
       graph.nodes(), [&](NodeId node) { return pt2::IsWrittenWithoutFp8(graph, node); });

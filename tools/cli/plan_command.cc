@@ -32,6 +32,7 @@ void WritePlanJson(const PlanSummary& plan, JsonWriter& json) {
           json.Field("description", step.description);
           json.Field("bytes_read", step.bytes_read);
           json.Field("bytes_written", step.bytes_written);
+          if (step.operations > 0) json.Field("operations", step.operations);
           if (!step.fallback.empty()) json.Field("fallback", step.fallback);
         });
       }

@@ -43,15 +43,18 @@ class Converter {
 
   absl::StatusOr<Fp8Products> Run(const std::vector<Site>& sites) {
     Fp8Report report;
+    std::vector<std::array<std::string, 2>> parts;
     for (const Site& site : sites) {
       const NodeId node = site.product.node;
       Fp8Report::Product entry{std::string(graph_.name(graph_.result(node))),
                                std::string(graph_.origin(node).source), site.layer, site.role};
       entry.reason = WhySkipped(site);
       if (entry.reason.empty()) GO_RETURN_IF_ERROR(At(Convert(site, entry), site.layer));
+      if (entry.reason.empty()) parts.push_back({site.a_is, site.b_is});
       (entry.reason.empty() ? report.converted : report.skipped).push_back(std::move(entry));
     }
-    return Fp8Products{std::move(report), std::move(replacements_), quantizer_.hinted_casts()};
+    return Fp8Products{std::move(report), std::move(replacements_), quantizer_.hinted_casts(),
+                       std::move(parts)};
   }
 
  private:
@@ -159,21 +162,28 @@ class Converter {
 // Running no rules still removes dead and repeated nodes.
 absl::Status Tidy(Graph& graph) { return RunRules(graph, {}, {}).status(); }
 
+absl::StatusOr<Fp8Products> AddToProgram(Graph& graph, const Fp8Options& options, Keeper keeper) {
+  GO_RETURN_IF_ERROR(CheckRanges(options));
+  GO_ASSIGN_OR_RETURN(const std::vector<Provenance> provenance,
+                      TraceProvenance(graph, options.gradient_inputs));
+  std::vector<Site> sites = FindLayers(graph, provenance, nullptr);
+  GO_ASSIGN_OR_RETURN(const Choices choices, ChooseByGlobs(graph, options, sites));
+  LeaveOut(choices, FindDelicateLayers(graph, provenance, sites, {}), sites);
+  return Converter(graph, options, provenance, keeper).Run(sites);
+}
+
 }  // namespace
 }  // namespace fp8
 
+absl::StatusOr<Fp8Products> AddFp8Products(Graph& graph, const Fp8Options& options, bool hinted) {
+  return fp8::AddToProgram(graph, options, hinted ? fp8::Keeper::kHost : fp8::Keeper::kNobody);
+}
+
 absl::StatusOr<Fp8Report> ConvertToFp8(Graph& graph, const Fp8Options& options) {
-  GO_RETURN_IF_ERROR(fp8::CheckRanges(options));
   Graph converted = graph;
   GO_RETURN_IF_ERROR(fp8::Tidy(converted));
-  GO_ASSIGN_OR_RETURN(const std::vector<fp8::Provenance> provenance,
-                      fp8::TraceProvenance(converted, options.gradient_inputs));
-  std::vector<fp8::Site> sites = fp8::FindLayers(converted, provenance, nullptr);
-  GO_ASSIGN_OR_RETURN(const fp8::Choices choices, fp8::ChooseByGlobs(converted, options, sites));
-  fp8::LeaveOut(choices, fp8::FindDelicateLayers(converted, provenance, sites, {}), sites);
-  GO_ASSIGN_OR_RETURN(
-      Fp8Products products,
-      fp8::Converter(converted, options, provenance, fp8::Keeper::kGraph).Run(sites));
+  GO_ASSIGN_OR_RETURN(Fp8Products products,
+                      fp8::AddToProgram(converted, options, fp8::Keeper::kGraph));
   // Only now, since a site may name the result of an earlier one as its operand.
   for (const auto& [old, value] : products.replacements) {
     converted.SetName(value, std::string(converted.name(old)));

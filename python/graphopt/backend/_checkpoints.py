@@ -1,6 +1,5 @@
 """Saving and loading the state of delayed scaling."""
 
-import inspect
 from collections.abc import Mapping
 
 import torch
@@ -10,29 +9,18 @@ from graphopt import InvalidError
 
 from ._choices import Choice, choice_of
 from ._delayed import Slot, fitted, slots_of
-from ._options import DEFAULT_HISTORY, given_to, read_options
-from ._weights import Weight, compiled_call, layer_name, weights_of
+from ._options import DEFAULT_HISTORY, options_by_weight
+from ._weights import Weight, layer_name, weights_of
 
 _PARTS = ("input", "weight", "grad")
 
 
 def _planned_lengths(model: nn.Module) -> dict[Weight, int]:
     """Of the histories of the weights in compiled modules, by their options. 0 is for no state."""
-    lengths = {}
-    for module in model.modules():
-        if (call := compiled_call(module)) is None:
-            continue
-        # torch.compile keeps its options only in the closure of its wrapper.
-        given = given_to(inspect.getclosurevars(call).nonlocals.get("callback"))
-        if given is None:
-            continue
-        options = read_options(given, None)
-        for weight, places in weights_of(module).items():
-            own = options.layers.choice([place.name for place in places])
-            lengths[weight] = (
-                options.delayed.history if options.delayed and not own.objection else 0
-            )
-    return lengths
+    return {
+        weight: options.delayed.history if options.delayed and not own.objection else 0
+        for weight, (options, own) in options_by_weight(model).items()
+    }
 
 
 def fp8_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:

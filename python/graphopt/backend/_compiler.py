@@ -10,8 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from . import _gathers, _layouts, _losses, _norms, _training
+from . import _complex, _flex, _gathers, _layouts, _losses, _norms, _training
 from ._aliasing import Aliasing
+from ._auditing import Auditing
 from ._cuda_graphs import CudaGraphs
 from ._fp8 import Conversion
 from ._freezing import Freezer, Function
@@ -30,16 +31,23 @@ class _Compilation:
     def __init__(self, captured: GraphModule, examples: Sequence[Any], options: Options) -> None:
         self._name = f"graph {next(_numbers)}"
         self._options = options
-        self.layers = Layers(captured, examples, options) if options.fp8 else None
+        layers = Layers(captured, examples, options) if options.fp8 or options.audit else None
+        self.layers = layers if options.fp8 else None
         self._conversion = Conversion()
         freezes = options.freeze and not torch.is_grad_enabled()
         self.freezer = Freezer(examples) if freezes else None
+        self.auditing = (
+            Auditing(self._name, layers, options, freezes) if layers and options.audit else None
+        )
         self._cuda_graphs = CudaGraphs(options)
         self._joint_rules: Counter[str] = Counter()
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
 
     def _convert(self, module: GraphModule, hinted: bool) -> _training.DelayedLink | None:
+        _complex.use_real_numbers(module.graph)
+        if self.auditing:
+            self.auditing.take(module)
         if self.layers:
             self.layers.convert(module, hinted)
             self._conversion = self.layers.conversion
@@ -84,6 +92,7 @@ class _Compilation:
             self._cuda_graphs.note_static_inputs()
         mode = mode_of(module)
         fired = self._options.rules.apply(module)
+        _flex.keep_memory_linear(module)
 
         def compile_with(frozen: Mapping[Node, torch.Tensor]) -> Function:
             with outside_tracing():
@@ -101,6 +110,8 @@ class _Compilation:
             run = self.freezer.compile(module, static, compile_with)
         else:
             run = compile_with({})
+        if self.auditing:
+            run = self.auditing.before(run, module, kind)
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
@@ -142,6 +153,8 @@ def compile_graph(
         decompositions=_norms.decompositions() | _losses.decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+    if compilation.auditing:
+        compiled = compilation.auditing.around(compiled)
     if compilation.layers:
         compiled = compilation.layers.around(compiled)
     compiled = compilation.aliasing.around(compiled)

@@ -114,7 +114,9 @@ class Call:
         if model is not None:
             fates |= self._in_model(model, options, whole_model)
         left_out = defaultdict(list)
-        for name, reason, _ in fates.values():
+        for weight, (name, reason, _) in fates.items():
+            if reason and weight.travels:
+                raise cannot_travel(name, reason)
             if reason:
                 left_out[reason].append(name)
         lines = [f"{', '.join(names)}: {reason}" for reason, names in left_out.items()]
@@ -146,6 +148,13 @@ class Call:
             report = GraphReport("other layers", "eager", 0, 0, (), {}, (), tuple(missing), ())
             publish(report, warn=False)
         return fates
+
+
+def cannot_travel(name: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"FSDP gathers {name} in FP8, but {reason}; leave it out with fp8_skip or "
+        "choose_fp8_layers, before gather_in_fp8"
+    )
 
 
 def autocast_devices() -> set[str]:

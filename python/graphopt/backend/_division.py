@@ -203,11 +203,17 @@ class Division:
             elif self._try_to_record(view) and isinstance(value(view), torch.Tensor):
                 self._take(view)
 
+    def _is_given(self, node: Node) -> bool:
+        """A plan takes a complex input as its view in real numbers."""
+        if node.target is aten.view_as_real.default:
+            return _is_input(node.args[0]) and node.args[0] not in self._changed
+        return _is_input(node)
+
     def _take(self, node: Node) -> None:
         """From PyTorch, as an input or by a host step."""
         if (type_ := self._type_of(node)) is None:
             return
-        if self._has_written or not (_is_input(node) or is_size(node)):
+        if self._has_written or not (self._is_given(node) or is_size(node)):
             self._begin(keeps=True)
             self._hand_over(self._pending, [node])
             self._add_step([node])

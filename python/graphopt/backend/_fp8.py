@@ -54,6 +54,16 @@ class Host(NamedTuple):
     picks_later: bool
 
 
+class Recorded(NamedTuple):
+    """An FX graph as the recipes get it."""
+
+    draft: _core.Draft
+    nodes: dict[int, Node]  # by value
+    choices: dict[str, Choice]  # by the name of an input that may be a weight
+    arguments: dict[str, int | None]  # by the name of a node
+    symbols: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class DelayedCast:
     argument: int  # the layer's weight
@@ -70,6 +80,8 @@ class Conversion:
     reasons: dict[int, str] = field(default_factory=dict)
     # Likewise, for the matrices that are in no product.
     other_uses: dict[int, str] = field(default_factory=dict)
+    # The arguments that anything reads but a recipe's cast of the whole tensor.
+    read_otherwise: set[int] = field(default_factory=set)
     # For delayed scaling: a new input, with the hint of each cast. Those of gradients come last.
     hints: Node | None = None
     casts: list[DelayedCast] = field(default_factory=list)
@@ -101,6 +113,24 @@ def _uses(weight: Node) -> Iterator[Node]:
                 pending.append(user)
             else:
                 yield user
+
+
+def _is_only_cast(weight: Node) -> bool:
+    """A product that has been replaced has no users."""
+    pending = [weight] if isinstance(value(weight), torch.Tensor) else []
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            is_dead = not user.users and not user.is_impure()
+            if is_dead or user.meta.get(OF_RECIPE) or isinstance(value(user), torch.SymInt):
+                continue
+            moves = is_view(user) or user.target in _COPIES
+            if not moves or not isinstance(value(user), torch.Tensor):
+                return False
+            if not same_sizes(value(user).numel(), value(node).numel()):
+                return False
+            pending.append(user)
+    return True
 
 
 def _multiplies(node: Node, weight: Node) -> bool:
@@ -195,13 +225,17 @@ class _Converter:
                 else:
                     self._conversion.other_uses.setdefault(index, reason)
 
-    def run(self, options: _core.Fp8Options, host: Host) -> Conversion:
+    def recorded(self, host: Host) -> Recorded:
         inputs = {node.name: self._argument_index(node) for node in self._by_name.values()}
         by_input = {
             name: host.choices[index]
             for name, index in inputs.items()
             if index is not None and self._arguments[index].may_be_weight
         }
+        return Recorded(self._draft, self._nodes, by_input, inputs, self._recording.fakes.symbols())
+
+    def run(self, options: _core.Fp8Options, host: Host) -> Conversion:
+        _, _, by_input, inputs, _ = self.recorded(host)
         converted, skipped, replacements, casts = _core.add_fp8_products(
             self._draft, options, by_input, host.hinted, host.is_16_bit_model, host.picks_later
         )
@@ -214,6 +248,11 @@ class _Converter:
         for old, new in replacements:
             self._replace(self._nodes[old], old, new)
         self._conversion.converted = list(map(self._with_note, self._conversion.converted))
+        self._conversion.read_otherwise = {
+            index
+            for weight in self._graph.find_nodes(op="placeholder")
+            if (index := inputs.get(weight.name)) is not None and not _is_only_cast(weight)
+        }
         self._conversion.casts = [
             DelayedCast(inputs[layer] or 0, part, self._nodes[hint], self._nodes[amax])
             for layer, part, hint, amax in casts
@@ -293,3 +332,7 @@ def convert(
 ) -> Conversion:
     """Leaves the old products in the graph, without users."""
     return _Converter(graph, arguments).run(options, host)
+
+
+def record(graph: Graph, arguments: Sequence[Argument], host: Host) -> Recorded:
+    return _Converter(graph, arguments).recorded(host)

@@ -1,22 +1,25 @@
 """The `options` of torch.compile."""
 
 import difflib
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 from torch._inductor import config, list_mode_options
 
 import graphopt
 from graphopt import InvalidError
-from graphopt._optimize import optimize_by_engine
+from graphopt._optimize import fp8_options, optimize_by_engine, settings_under
 
-from ._choices import Filter, globs
+from ._choices import Choice, Filter, globs
 from ._delayed import Recipe
 from ._gathers import RULE
 from ._user_rules import UserRules
+from ._weights import Weight, compiled_call, weights_of
 
 _REWRITING = ("rules", "numerics", "only", "disable")
 # With the one recipe that each is for.
@@ -33,7 +36,7 @@ _FP8 = {
     "fp8_mx_rounding": "mxfp8",
 }
 _SWITCHES = ("fallback_random", "freeze", "cuda_graphs")
-_NAMES = ("fp8", *_FP8, *_REWRITING, "device", *_SWITCHES)
+_NAMES = ("fp8", *_FP8, "fp8_audit", *_REWRITING, "device", *_SWITCHES)
 _DEVICES = ("cpu", "cuda", "cuda-emu", "reference")
 DEFAULT_HISTORY = 1024
 
@@ -42,6 +45,7 @@ DEFAULT_HISTORY = 1024
 class Options:
     rules: UserRules
     fp8: Mapping[str, Any]  # for graphopt.optimize, and empty without a recipe
+    audit: Mapping[str, Any]  # likewise, for an audit
     layers: Filter
     fp8_strict: bool
     delayed: Recipe | None
@@ -64,6 +68,18 @@ def _amax_group(choice: object) -> Any:
     raise InvalidError(
         f"expected a bool or a ProcessGroup for the option 'fp8_reduce_amax', found {choice!r}"
     )
+
+
+def _audit_settings(choice: object, fp8: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(choice, bool | str):
+        raise InvalidError(
+            f"expected a bool or a recipe for the option 'fp8_audit', found {choice!r}"
+        )
+    if choice is False:
+        return {}
+    settings = settings_under(fp8.get("fp8", "current") if choice is True else choice, fp8)
+    fp8_options(settings)
+    return settings
 
 
 def _check_names(given: Mapping[str, Any]) -> None:
@@ -133,6 +149,7 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     return Options(
         rules=rules,
         fp8=fp8,
+        audit=_audit_settings(given.get("fp8_audit", False), fp8),
         layers=Filter(_globs(given, "fp8_only"), _globs(given, "fp8_skip")),
         fp8_strict=given.get("fp8_strict", False),
         delayed=delayed,
@@ -144,3 +161,18 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
         # torch.compile takes a mode or options, and not both.
         cuda_graphs=given.get("cuda_graphs", bool(replays)),
     )
+
+
+def options_by_weight(model: nn.Module) -> dict[Weight, tuple[Options, Choice]]:
+    """For the weights in modules that we compile, with what the options say of each."""
+    found = {}
+    for module in model.modules():
+        if (call := compiled_call(module)) is None:
+            continue
+        # torch.compile keeps its options only in the closure of its wrapper.
+        given = given_to(inspect.getclosurevars(call).nonlocals.get("callback"))
+        if given is not None:
+            options = read_options(given, None)
+            for weight, places in weights_of(module).items():
+                found[weight] = options, options.layers.choice([place.name for place in places])
+    return found

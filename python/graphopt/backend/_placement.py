@@ -16,6 +16,8 @@ from ._options import Options
 COLLECTIVE = "torch.distributed runs collectives"
 BETTER = "PyTorch chooses the best kernel for it on a GPU"
 _BETTER_ON_GPU = re.compile("aten::.*(convolution|attention|grouped_mm)")
+# In the meta of a node that a pass has left to PyTorch.
+REASON = "graphopt_reason"
 
 
 def plan_device(graph: Graph) -> torch.device:
@@ -35,6 +37,8 @@ def draws(node: Node) -> bool:
 
 
 def obstacle(node: Node, device: torch.device, options: Options) -> str | None:
+    if REASON in node.meta:
+        return node.meta[REASON]
     if is_collective(node):
         return COLLECTIVE
     if isinstance(node.target, torch._ops.HigherOrderOperator):

@@ -33,6 +33,7 @@ class Weight:
     accounted: set[bool] = field(default_factory=set)
     name: str = ""
     chosen: tuple[str, bool] | None = None  # by choose_fp8_layers
+    travels: str = ""  # the recipe by which FSDP gathers it in FP8
 
 
 class Place(NamedTuple):
@@ -92,13 +93,16 @@ def weights_of(model: nn.Module) -> dict[Weight, list[Place]]:
     while isinstance(model, OptimizedModule | DistributedDataParallel):
         model = model._orig_mod if isinstance(model, OptimizedModule) else model.module
     found: dict[Weight, list[Place]] = {}
+    # `to_empty` cannot swap a sharded tensor to which there is a weak reference.
+    on_meta: dict[torch.Tensor, Weight] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         own = _by_module.setdefault(module, {})
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 chosen = vars(module).get(_CHOSEN, {}).get(key)
-                weight = _by_tensor.get(tensor) or own.get(key) or Weight(chosen=chosen)
-                own[key] = _by_tensor[tensor] = weight
+                known = on_meta if tensor.is_meta else _by_tensor
+                weight = known.get(tensor) or own.get(key) or Weight(chosen=chosen)
+                own[key] = known[tensor] = weight
                 name = _WRAPPERS.sub("", f"{path}.{key}".lstrip("."))
                 found.setdefault(weight, []).append(Place(name, module, tensor))
     return found

@@ -22,6 +22,7 @@ struct Step {
   std::string kind = {};  // as in PlanSummary, or empty for a step that is not listed there
   Traffic traffic = {};
   Launcher start = {};
+  size_t launches = 1;  // among which its work is shared
 };
 
 struct Buffer {

@@ -6,6 +6,7 @@
 #include "runtime/src/fuser/fuser.h"
 #include "runtime/src/fuser/joins.h"
 #include "runtime/src/fuser/row_blocks.h"
+#include "runtime/src/plan/arithmetic.h"
 #include "runtime/src/plan/attentions.h"
 #include "runtime/src/plan/bundles.h"
 #include "runtime/src/plan/chains.h"
@@ -88,6 +89,7 @@ absl::Status SelectLaunches(std::vector<Step>& steps, bool clears, Plan& plan, T
     steps.push_back(std::move(step));
     for (size_t i = 0; i < count; ++i) {
       Step& stage = steps[steps.size() - count + i];
+      stage.launches = count;
       stage.traffic = selection.launches[i].traffic;
       stage.start = std::move(selection.launches[i].start);
       if (count > 1) Append(stage.description, " (", i + 1, " of ", count, ")");
@@ -108,6 +110,9 @@ std::vector<PlanSummary::Step> Summarize(const std::vector<Step>& steps) {
     if (step.kind.empty()) continue;
     summary.push_back({step.kind, step.description, step.traffic.bytes_read,
                        step.traffic.bytes_written, step.fallback});
+    const Arithmetic arithmetic = ArithmeticOf(step.work);
+    summary.back().operations = arithmetic.operations / static_cast<double>(step.launches);
+    summary.back().operand_dtype = arithmetic.dtype;
   }
   return summary;
 }

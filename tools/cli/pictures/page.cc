@@ -1,16 +1,15 @@
-// The page is a fixed template. All that comes from a file enters it as JSON, which its script
-// shows as text.
 #include "tools/cli/pictures/page.h"
 
 #include <algorithm>
-#include <map>
+#include <functional>
 #include <set>
 
-#include "absl/strings/str_replace.h"
 #include "ir/internal/formats/formats.h"
 #include "ir/internal/support/json.h"
 #include "patterns/internal/explain.h"
+#include "runtime/internal/page.h"
 #include "tools/cli/pictures/drawing.h"
+#include "tools/cli/pictures/history.h"
 
 namespace graphopt::cli {
 namespace {
@@ -109,8 +108,14 @@ void WriteRules(JsonWriter& json, const Rewritten& rewritten,
 
 }  // namespace
 
-absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
-                                     const Rewritten& rewritten, const History& history) {
+absl::StatusOr<std::string> RewriteForPage(const Flags& flags, Rewritten& rewritten,
+                                           const Audit* audit) {
+  const Graph original = rewritten.graph;
+  History history(original);
+  Flags recording = flags;
+  recording.optimize.on_rewrite = std::bind_front(&History::Record, &history);
+  GO_RETURN_IF_ERROR(RewriteLoaded(recording, rewritten));
+  history.Finish(rewritten.graph);
   ShowProgress("looking for near misses");
   GO_ASSIGN_OR_RETURN(
       const std::vector<NearMisses> misses,
@@ -130,6 +135,10 @@ absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
     WriteMisses(json, misses);
     WriteRules(json, rewritten, misses);
     WriteFp8Json(flags, rewritten.fp8, json);
+    if (audit != nullptr) {
+      json.Write("audit");
+      WriteAuditJson(*audit, json);
+    }
     json.Write("plan");
     plan.ok() ? WritePlanJson(*plan, json) : json.Write(Cat(plan.status().message()));
     ShowProgress("drawing");
@@ -137,15 +146,7 @@ absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
     if (pictures.ok()) json.ListField("pictures", *pictures);
   });
   GO_RETURN_IF_ERROR(pictures.status());
-
-  const std::map<std::string_view, const char*> parts = {
-#include "page.inc"
-  };
-  // Without a '<', nothing in the data can end its script element.
-  const std::string data = absl::StrReplaceAll(json.text(), {{"<", "\\u003c"}});
-  return absl::StrReplaceAll(parts.at("page.html"), {{"/*STYLE*/", parts.at("page.css")},
-                                                     {"/*SCRIPT*/", parts.at("page.js")},
-                                                     {"/*DATA*/", data}});
+  return FillPage(json);
 }
 
 }  // namespace graphopt::cli

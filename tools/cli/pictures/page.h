@@ -1,15 +1,15 @@
-// The page of `opt --html`.
+// The page of `opt --html` and `audit --html`.
 #pragma once
 
 #include <string>
 
+#include "runtime/internal/audit.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/pictures/history.h"
 
 namespace graphopt::cli {
 
-// `history` is of the rewrites from `original` to the rewritten graph.
-absl::StatusOr<std::string> MakePage(const Flags& flags, const Graph& original,
-                                     const Rewritten& rewritten, const History& history);
+// As RewriteLoaded(), and gives the page that shows each rewrite.
+absl::StatusOr<std::string> RewriteForPage(const Flags& flags, Rewritten& rewritten,
+                                           const Audit* audit = nullptr);
 
 }  // namespace graphopt::cli

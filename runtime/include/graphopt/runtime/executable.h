@@ -43,6 +43,9 @@ struct PlanSummary {
     int64_t bytes_read = 0;
     int64_t bytes_written = 0;
     std::string fallback = {};  // if it does not run as the graph asks, how and why
+    // Of a product, a convolution or attention: its multiplications and additions, and their type.
+    double operations = 0;
+    DType operand_dtype = DType::kF32;
   };
 
   Device device = Device::kReference;  // never kAuto

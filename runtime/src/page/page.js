@@ -1,7 +1,7 @@
-"use strict";
+// The data has the rewrites of a graph, an audit, or both.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const rules = new Map(data.rules.map((rule) => [rule.name, rule]));
+const rules = new Map(data.rules?.map((rule) => [rule.name, rule]));
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
 // Strings among the children become text, never markup.
@@ -103,11 +103,12 @@ function fp8View() {
   ];
 }
 
-const views = new Map([
+const views = new Map(data.rewrites && [
   ["Rewrites", rewriteView], ["Whole graph", wholeView], ["Near misses", missesView], ["Plan", planView],
 ]);
 if (data.fp8) views.set("FP8", fp8View);
-let current = "Rewrites";
+if (data.audit) views.set("Audit", () => auditView(data.audit));
+let current = data.audit ? "Audit" : "Rewrites";
 
 function show() {
   for (const button of byId("tabs").children) button.ariaCurrent = button.textContent === current ? "page" : null;
@@ -129,12 +130,24 @@ function listRewrites() {
   show();
 }
 
-const total = [...rules.values()].reduce((sum, rule) => sum + rule.count, 0);
+function prepareRewrites() {
+  const total = [...rules.values()].reduce((sum, rule) => sum + rule.count, 0);
+  byId("totals").textContent =
+    `${count(data.before.nodes, "node")} to ${data.after.nodes.toLocaleString("en")}, by ${count(total, "rewrite")}` +
+    (data.rewrites.length < total ? `, of which the first ${data.rewrites.length} are listed` : "");
+  byId("filter").oninput = listRewrites;
+  byId("rewrites").onchange = show;
+  listRewrites();
+  // report.html#12 opens at the twelfth rewrite.
+  const linked = Number(location.hash.slice(1)) - 1;
+  if (linked in data.rewrites) {
+    byId("rewrites").value = linked;
+    current = "Rewrites";
+  }
+}
+
 document.title = `${data.file} - graphopt`;
 byId("title").textContent = data.file;
-byId("totals").textContent =
-  `${count(data.before.nodes, "node")} to ${data.after.nodes.toLocaleString("en")}, by ${count(total, "rewrite")}` +
-  (data.rewrites.length < total ? `, of which the first ${data.rewrites.length} are listed` : "");
 for (const name of views.keys()) {
   const button = byId("tabs").appendChild(make("button", name));
   button.onclick = () => {
@@ -142,12 +155,5 @@ for (const name of views.keys()) {
     show();
   };
 }
-byId("filter").oninput = listRewrites;
-byId("rewrites").onchange = show;
-listRewrites();
-// report.html#12 opens at the twelfth rewrite.
-const linked = Number(location.hash.slice(1)) - 1;
-if (linked in data.rewrites) {
-  byId("rewrites").value = linked;
-  show();
-}
+if (data.rewrites) prepareRewrites();
+show();

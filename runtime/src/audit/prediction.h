@@ -1,0 +1,25 @@
+// The time that a graph would take on an H100, from the bytes and operations of its plan.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "graphopt/runtime/executable.h"
+#include "runtime/src/audit/excerpt.h"
+
+namespace graphopt::audit {
+
+// It borrows the registry.
+class Predictor {
+ public:
+  Predictor(const Registry& registry, const RunOptions& run) : registry_(registry), run_(run) {}
+
+  absl::StatusOr<double> Seconds(Excerpt part);
+
+ private:
+  const Registry& registry_;
+  RunOptions run_;
+  std::map<std::string, double> known_;  // by the graph's text
+};
+
+}  // namespace graphopt::audit
