@@ -344,3 +344,11 @@ def test_an_audit_has_the_figures_of_the_cpu():
         return [outcome["error"] for outcome in product["recipes"].values()]
 
     assert errors("cuda") == pytest.approx(errors("cpu"), rel=0.02)
+
+
+def test_complex_rope_stays_in_the_plan():
+    def rope(x, table):
+        pairs = torch.view_as_complex(x.view(5, 4, 2)) * torch.view_as_complex(table)
+        return torch.view_as_real(pairs).flatten(1).sin()
+
+    assert_like_cpu(rope, torch.randn(5, 8, requires_grad=True), torch.randn(5, 4, 2))

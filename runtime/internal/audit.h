@@ -108,7 +108,7 @@ class Auditor {
     std::vector<ValueId> operands;  // what Measure() takes
   };
 
-  Auditor(Registry registry, AuditOptions options);
+  Auditor(const Registry& registry, AuditOptions options);
   Auditor(const Auditor&) = delete;
   Auditor& operator=(const Auditor&) = delete;
   ~Auditor();

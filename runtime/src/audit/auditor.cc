@@ -200,8 +200,8 @@ double Audit::Layer::Error(size_t recipe) const {
 }
 
 struct Auditor::State {
-  State(Registry rules, AuditOptions given)
-      : registry(std::move(rules)),
+  State(const Registry& rules, AuditOptions given)
+      : registry(rules),
         options(std::move(given)),
         meter(registry, options.run),
         predictor(registry, options.run) {}
@@ -216,8 +216,8 @@ struct Auditor::State {
   std::vector<std::pair<int, Audit::NonFinite>> non_finite;
 };
 
-Auditor::Auditor(Registry registry, AuditOptions options)
-    : state_(std::make_unique<State>(std::move(registry), std::move(options))) {}
+Auditor::Auditor(const Registry& registry, AuditOptions options)
+    : state_(std::make_unique<State>(registry, std::move(options))) {}
 Auditor::~Auditor() = default;
 
 absl::StatusOr<int> Auditor::AddGraph(const Graph& graph, const Fp8Host* host,

@@ -83,8 +83,8 @@ std::string TimeTable(const Audit& audit) {
 }
 
 std::vector<std::string> Findings(const Audit& audit) {
-  std::vector<std::string> lines;
-  for (const std::string& note : audit.notes) lines.push_back(Cat("Note: ", note, "."));
+  std::vector<std::string> lines = audit.notes;
+  for (std::string& note : lines) note = Cat("Note: ", note, ".");
   std::map<std::string, std::vector<std::string>> left_out;
   for (const auto& [layer, reason] : audit.left_out) left_out[reason].push_back(layer);
   for (const auto& [reason, layers] : left_out)
