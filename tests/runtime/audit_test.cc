@@ -65,6 +65,14 @@ TEST(Audit, FindsTheFirstOverflowAndPassesOverMasks) {
             "grown model.py:7 inf 3");
 }
 
+TEST(Audit, PassesOverTheBranchThatIsNotTaken) {
+  const Audit audit = AuditOfText(R"(
+    graph(x: f32[8]) {
+      return graphopt.cond(lt(amax(x), 100.0), abs(x), log(neg(abs(x))))
+    })");
+  EXPECT_FALSE(audit.non_finite.has_value());
+}
+
 TEST(Audit, MeasuresEachProductOfATrainingStep) {
   const Audit audit = AuditOfText(R"(
     graph(x: f32[40, 24], w: f32[20, 24] = parameter("layer.weight"), tangent: f32[40, 20]) {

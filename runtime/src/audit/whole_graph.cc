@@ -1,6 +1,7 @@
 // The audit of a graph that graphopt runs itself. What the auditor must see becomes an output.
 #include <utility>
 
+#include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/support/status.h"
 #include "patterns/internal/driver.h"
@@ -26,7 +27,10 @@ class TappedGraph {
   }
 
   absl::Status TapRanges() {
-    const std::vector<NodeId> nodes = graph_.nodes();
+    // The branch of a cond that is not taken may hold anything, and must not fail the run.
+    std::vector<NodeId> nodes = graph_.nodes();
+    const std::vector<bool> conditional = ConditionalNodes(graph_);
+    std::erase_if(nodes, [&](NodeId node) { return conditional[node.index]; });
     for (const Input& input : graph_.inputs()) {
       const std::string& name = input.target.empty() ? input.name : input.target;
       if (input.value)
