@@ -14,14 +14,14 @@ loss_after() {
 
 first=$(loss_after 1)
 bf16=$(loss_after 200)
-echo "bf16     $bf16  (from $first)"
+echo "bf16      $bf16  (from $first)"
 awk -v first="$first" -v last="$bf16" 'BEGIN { exit !(last < first / 4) }'
 
 for recipe in delayed current rowwise mxfp8 blockwise; do
   loss=$(loss_after 200 --fp8 "$recipe" --fp8-gradient tangent --fp8-skip teacher)
   awk -v recipe="$recipe" -v loss="$loss" -v bf16="$bf16" 'BEGIN {
     percent = 100 * (loss / bf16 - 1)
-    printf "%-8s %s  (%+.1f%%)\n", recipe, loss, percent
+    printf "%-9s %s  (%+.1f%%)\n", recipe, loss, percent
     exit !(loss ~ /^[0-9]/ && percent > -5 && percent < 5)
   }'
 done

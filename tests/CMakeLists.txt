@@ -22,9 +22,9 @@ gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TES
 # The stand-in has the signatures of CUDA 13.
 if(TARGET graphopt_cuda AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
   add_subdirectory(stand_in)
-  # Those left out have many kernels and no library call, and run on cuda-emu.
+  # Those left out have many kernels and no new library call, and run on cuda-emu.
   gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-    TEST_FILTER */cuda:StandIn.*-On/OnePassValues.*:On/Guesses.Never* TEST_PREFIX stand_in.
+    TEST_FILTER */cuda:StandIn.*-On/OnePassValues.*:On/GroupedProducts.AreConv*:On/Guesses.Never* TEST_PREFIX stand_in.
     PROPERTIES ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:graphopt_stand_in>
       ENVIRONMENT_MODIFICATION GRAPHOPT_REQUIRE_GPU=set:1)
   add_test(NAME stand_in.Command COMMAND Python3::Interpreter

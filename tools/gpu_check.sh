@@ -52,7 +52,7 @@ done < <(ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u)
 
 cp -r tools/dev/gpu_check/. tests/fixtures examples/fp8_mlp.pt2 "$stage"
 cp -r bench/compare_jobs.py bench/comparison "$stage/bench"
-cp python/tests/{conftest,compiling,llama,on_cuda,torch_on_stand_in,test_cuda*}.py "$stage/python/tests"
+cp python/tests/{conftest,compiling,experts,llama,on_cuda,torch_on_stand_in,test_cuda*}.py "$stage/python/tests"
 for folder in "${folders[@]}"; do
   copy=$stage/corpus/$(basename "$folder")
   [[ ! -e $copy ]] || die "two folders are named $(basename "$folder")"

@@ -33,6 +33,33 @@ def llama_layer(compile: Compile, sizes: Sizes) -> Step:
     )
 
 
+class _Experts(nn.Module):
+    def __init__(self, count: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(count, 2 * hidden, width, dtype=BF16) / width**0.5)
+        self.down = nn.Parameter(torch.randn(count, width, hidden, dtype=BF16) / hidden**0.5)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        gate, up = torch._grouped_mm(x, self.up.mT, ends).chunk(2, -1)
+        return torch._grouped_mm(nn.functional.silu(gate) * up, self.down.mT, ends)
+
+
+def experts(compile: Compile, sizes: Sizes) -> Step:
+    """Both passes of Qwen3-30B-A3B's experts, on tokens that are sorted into uneven groups."""
+    count, width, hidden, rows = (4, 128, 128, 200) if sizes.small else (128, 2048, 768, 65536)
+    layer = _Experts(count, width, hidden)
+    x = torch.randn(rows, width, dtype=BF16, requires_grad=True)
+    ends = torch.randint(rows, (count,), dtype=torch.int32).sort().values
+    ends[-1] = rows
+    run = functools.partial(compile(layer), x, ends)
+    return Step(
+        gradients(run, [x, *layer.parameters()], torch.randn_like(x)),
+        # The longest path rounds about 8 times, in each result, and casts 6 operands.
+        tolerance=after_roundings({BF16: 16}),
+        fp8_tolerance=after_roundings({BF16: 16, torch.float8_e4m3fn: 6}),
+    )
+
+
 class _Head(nn.Module):
     def __init__(self, shape: llama.Shape) -> None:
         super().__init__()
@@ -120,6 +147,7 @@ def _workload(name: str, compile: Compile, sizes: Sizes) -> Step:
 GPU_JOBS = [
     Job("llama_layer", llama_layer, gpu_gib=6, fp8=True),
     Job("lm_head", lm_head, gpu_gib=20),
+    Job("experts", experts, gpu_gib=10, more_runners=("graphopt-rowwise", "graphopt-blockwise")),
     Job("decode", decode, gpu_gib=3.5),
     Job("resnet_block", functools.partial(_resnet_block, training=False), gpu_gib=2),
     *(Job(name, functools.partial(_workload, name), gpu_gib=3) for name in WORKLOADS),

@@ -46,4 +46,4 @@ class Experts(nn.Module):
         gate, up = torch._grouped_mm(x[order // 2], self.up.mT, ends).chunk(2, -1)
         y = torch._grouped_mm(nn.functional.silu(gate) * up, self.down.mT, ends)
         y = y * weights.flatten()[order, None]
-        return y[order.argsort()].view(len(x), 2, -1).sum(1).to(x.dtype)
+        return y[order.argsort()].view(x.shape[0], 2, -1).sum(1).to(x.dtype)

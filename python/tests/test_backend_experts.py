@@ -80,10 +80,31 @@ def test_bad_offsets_are_an_error():
             run(torch.randn(8, 8).bfloat16(), offsets(ends))
 
 
-@pytest.mark.parametrize(("recipe", "dynamic"), [("rowwise", True), ("blockwise", True)])
-def test_experts_are_converted_and_their_router_is_not(recipe, dynamic):
+def test_histc_counts_as_pytorch_does():
+    def histograms(x, ids):
+        ranges = (x, 5, 0, 0), (x, 2000, -2, 2.5), (x[:1], 4, 0, 0), (ids, 8, 0, 7)
+        return [torch.histc(*arguments) for arguments in ranges]
+
+    x, ids = torch.randn(500), torch.randint(-1, 10, (200,)).float()
+    ids[0] = torch.nan
+    torch.testing.assert_close(compiled(histograms)(x, ids), histograms(x, ids), rtol=0, atol=0)
+    assert computed_by_pytorch() == []
+
+
+def test_converted_experts_are_written_as_a_program(tmp_path):
+    model, x = Experts(width=256).bfloat16(), torch.randn(40, 256).bfloat16()
+    graph = graphopt.optimize(
+        graphopt.from_torch(torch.export.export(model, (x,))), fp8="blockwise"
+    )
+    graphopt.save(graph, tmp_path / "experts.pt2")
+    written = torch.export.load(tmp_path / "experts.pt2").module()(x)
+    assert 1 / 64 < error(written.float(), model(x).float()) < 1 / 8
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_experts_are_converted_and_their_router_is_not(recipe):
     model = Experts().bfloat16()
-    run = compiled(model, dynamic, fp8=recipe, fp8_skip="router")
+    run = compiled(model, dynamic=True, fp8=recipe)
     for tokens in (70, 33):
         x = torch.randn(tokens, 128).bfloat16()
         (y, gradients), (exact, exact_gradients) = step(run, x), step(model, x)
@@ -98,6 +119,7 @@ def test_experts_are_converted_and_their_router_is_not(recipe, dynamic):
         ("up", "forward"),
         ("up", "weight_gradient"),
     ]
+    assert {product.layer for product in forward.fp8_skipped} == {"router"}
     assert forward.notes == backward.notes == ()
 
 

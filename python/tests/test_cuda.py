@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_on_stand_in as stand_in
-from compiling import compiled, computed_by_pytorch, fresh_compiler, results_and_gradients  # noqa: F401
+from compiling import compiled, computed_by_pytorch, error, fresh_compiler, results_and_gradients  # noqa: F401
+from experts import Experts
 from llama import Block, batch, make_llama, train
 from on_cuda import library_log, neither_waiting_nor_allocating  # noqa: F401
 from torch import nn
@@ -59,6 +60,8 @@ def assert_like_cpu(function, *inputs, dtype=torch.float32, dynamic=None, in_pyt
         ("bfloat16", "current"),
         ("bfloat16", "rowwise"),
         ("bfloat16", "mxfp8"),
+        # The stand-in takes long over its kernels, and has them in the C++ tests.
+        *[("bfloat16", "blockwise")] * (not stand_in.LOADED),
     ],
 )
 def test_llama_trains_in_fp8_with_the_losses_of_the_cpu(dtype, recipe):
@@ -82,6 +85,38 @@ def test_llama_trains_in_fp8_with_the_losses_of_the_cpu(dtype, recipe):
     assert [
         note for note in notes if "has no block scales" not in note and "leaves" not in note
     ] == []
+
+
+def test_a_blockwise_operand_is_saved_as_the_backward_pass_reads_it():
+    model, x = nn.Linear(256, 128, bias=False).bfloat16(), torch.randn(100, 256).bfloat16()
+    expected = results_and_gradients(compiled(model, fp8="blockwise"), (x,))
+    run, saved = compiled(copy.deepcopy(model).cuda(), dynamic=True, fp8="blockwise"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        got = results_and_gradients(run, on_gpu((x,)))
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        assert error(ours.cpu().float(), theirs.float()) < 2**-6
+    assert [t.shape[0] for t in saved if t.dtype == torch.float8_e4m3fn] == [256]
+
+
+@pytest.mark.parametrize("recipe", [None, "rowwise", "blockwise"])
+def test_experts_go_to_pytorchs_grouped_kernels_and_their_routing_does_not(recipe):
+    model, x = Experts().bfloat16(), torch.randn(70, 128).bfloat16().requires_grad_()
+    # The last expert is never chosen.
+    x.data[:, 0], model.router.weight.data[-1, 0] = 1, -100
+    options = {"fp8": recipe, "fp8_skip": "router"} if recipe else {}
+    expected = results_and_gradients(compiled(model, **options), (x,))
+    backend.clear_report()
+    run = compiled(copy.deepcopy(model).cuda(), **options)
+    got = results_and_gradients(run, on_gpu((x,)))
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        # What is rounded otherwise flips a later FP8 rounding now and then.
+        assert error(ours.cpu().float(), theirs.float()) < (1 / 16 if recipe else 2**-6)
+    assert not got[2][-1][-1].any()
+    in_fp8 = recipe == "rowwise" and torch.cuda.get_device_capability()[0] == 9
+    assert left_to_better_kernels() == ["_scaled_grouped_mm" if in_fp8 else "_grouped_mm"] * 6
+    forward = backend.report().graphs[0]
+    assert len(forward.fp8_converted) == (6 if recipe else 0)
+    assert any("rounded to bf16" in note for note in forward.notes) == bool(recipe and not in_fp8)
 
 
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])

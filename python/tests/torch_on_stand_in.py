@@ -66,6 +66,17 @@ def _attend(op, *args, **kwargs):
     return results
 
 
+def _scaled_grouped_mm(a, b, scale_a, scale_b, offs=None, *rest):
+    """With what its CUDA kernel checks and asserts beyond what tracing does."""
+    assert a.shape[-1] % 16 == 0 and b.shape[-1] % 16 == 0 and a.stride(-1) == b.stride(-2) == 1
+    if a.dim() == b.dim() == 2:
+        assert (offs % 16 == 0).all()
+        scales = scale_a.view(len(offs), -1, 1) * scale_b.view(len(offs), 1, -1)
+        return (torch._grouped_mm(a.float(), b.float(), offs) * scales).bfloat16()
+    wide = a.float() * scale_a.unsqueeze(-1), b.float() * scale_b.unsqueeze(-2)
+    return torch._grouped_mm(*wide, offs).bfloat16()
+
+
 _ATTENTIONS = [
     getattr(_aten, f"_scaled_dot_product_{kernel}_attention{way}").default
     for kernel in ("flash", "efficient", "cudnn")
@@ -73,6 +84,7 @@ _ATTENTIONS = [
 ]
 # For ops that have no CPU kernel.
 _DEFINITIONS = {**decomposition_table, **{op: functools.partial(_attend, op) for op in _ATTENTIONS}}
+_DEFINITIONS[_aten._scaled_grouped_mm.default] = _scaled_grouped_mm
 
 
 def set_to(settings):

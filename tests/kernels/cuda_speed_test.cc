@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "bench/workloads.h"
+#include "graphopt/patterns/fp8.h"
 #include "kernels/internal/cuda/generator.h"
 #include "kernels/internal/cuda/integers.h"
 #include "runtime/src/backends/cuda/cuda_backend.h"
@@ -82,6 +83,33 @@ TEST(LargeKernels, LoadWideAndAheadConvertInPairsAndSpillNothing) {
 #endif
   for (const Workload& workload : bench::Fp8Workloads(4096, 4096)) ExpectFastCode(workload);
   for (const Workload& workload : bench::BatchNormWorkloads(64, 56)) ExpectFastCode(workload);
+}
+
+TEST(LargeKernels, HoldBlocksOf128InRegisters) {
+#ifndef GRAPHOPT_HAVE_CUDA
+  GTEST_SKIP() << "built without the CUDA Toolkit";
+#endif
+  Graph graph = Parse(R"(
+    graph(x: bf16[4096, 4096], g: bf16[4096, 4096], u: bf16[4096, 4096], tangent: bf16[4096, 4096],
+          v: bf16[4096, 4096] = parameter("v"), w: bf16[4096, 4096] = parameter("w")) {
+      p = silu_backward(mul(tangent, u), g)
+      q = mul(tangent, silu(g))
+      return mm(p, v), mm(t(p), x), mm(q, w), mm(t(q), x), mm(x, t(v)), mm(x, t(w))
+    })");
+  Must(ConvertToFp8(graph, {.recipe = Fp8Options::Recipe::kBlockwise}));
+  std::set<std::string> sources;
+  for (const Plan plan = LargePlan(PrintGraph(graph)); const Step& step : plan.steps) {
+    if (step.kind == "gemm" || !sources.insert(cuda::GenerateSource(std::array{&step}).text).second)
+      continue;
+    SCOPED_TRACE(step.description);
+    const cuda::Module::Binary binary = CompiledForH100(step);
+    EXPECT_THAT(binary.log, HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));
+    EXPECT_GE(LoadsInFlight(binary.ptx), 8);
+    // With a division for each element's scale there would be 64 more for each cast.
+    EXPECT_LE(Matches(binary.ptx, R"(\b(div\.rn))").size(), step.written.size() > 4 ? 200 : 32);
+  }
+  // The input, a weight, and both gradients together.
+  EXPECT_EQ(sources.size(), 3);
 }
 
 // From the first wide load to the barrier after it, which is one vector's work. That includes the

@@ -55,7 +55,7 @@ Effort Expected(const Producer& producer, const CastRecipe& recipe, DType dtype)
   // A scale for the whole tensor or a whole column is known only after a pass.
   if (recipe.name.starts_with("current") || recipe.name == "rowwise_both") return two_passes;
   // A norm takes whole rows, and a transposed copy or a block takes tiles.
-  const bool tiles = recipe.blocks || recipe.copies.back().transposed;
+  const bool tiles = recipe.block > 0 || recipe.copies.back().transposed;
   return producer.kind == Producer::kNorm && tiles ? two_passes : one_pass;
 }
 
@@ -63,8 +63,9 @@ class OnePassPlan : public ::testing::TestWithParam<size_t> {};
 
 TEST_P(OnePassPlan, HasTheLeastPassesAndBytes) {
   const CastRecipe& recipe = CastRecipes()[GetParam()];
-  const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{8192, 2048}, {7, 1184, 1984}}
-                                                 : std::vector<Ints>{{8191, 2040}, {7, 1171, 1990}};
+  std::vector<Ints> shapes = {{8191, 2040}, {7, 1171, 1990}};
+  if (recipe.block > 0)
+    shapes = {{8192, 2048}, recipe.block == 32 ? Ints{7, 1184, 1984} : Ints{7, 1152, 1792}};
   size_t turn = 0;
   for (const Producer& producer : Producers()) {
     for (const DType dtype : kDTypes) {
@@ -162,8 +163,9 @@ void ExpectRightValues(Device device, size_t recipe_number, size_t first, size_t
   const CastRecipe& recipe = CastRecipes()[recipe_number];
   SCOPED_TRACE(recipe.name);
   // Past the size up to which any tasks may share a kernel.
-  const std::vector<Ints> shapes = recipe.blocks ? std::vector<Ints>{{3, 32, 192}, {128, 160}}
-                                                 : std::vector<Ints>{{3, 43, 134}, {67, 264}};
+  std::vector<Ints> shapes = {{3, 43, 134}, {67, 264}};
+  if (recipe.block == 32) shapes = {{3, 32, 192}, {128, 160}};
+  if (recipe.block == 128) shapes = {{2, 64, 256}, {256, 256}};
   OnePassGraph narrow;
   OnePassGraph exact;
   struct Case {
@@ -214,8 +216,8 @@ class OnePassValues : public DeviceTest {};
 
 // The emulator compiles each kernel with the host's compiler, so its recipes share out the
 // producers.
-void ExpectRightValues(Device device, std::string_view recipes) {
-  const size_t stride = device == Device::kCudaEmu ? 7 : 1;
+void ExpectRightValues(Device device, std::string_view recipes, size_t least_stride = 1) {
+  const size_t stride = std::max<size_t>(device == Device::kCudaEmu ? 7 : 1, least_stride);
   int found = 0;
   for (size_t i = 0; i < CastRecipes().size(); ++i) {
     if (!CastRecipes()[i].name.starts_with(recipes)) continue;
@@ -244,6 +246,19 @@ TEST_P(OnePassValues, MatchF64WithDelayedScaling) { ExpectRightValues(GetParam()
 TEST_P(OnePassValues, MatchF64WithCurrentScaling) { ExpectRightValues(GetParam(), "current"); }
 TEST_P(OnePassValues, MatchF64WithRowwiseScaling) { ExpectRightValues(GetParam(), "rowwise"); }
 TEST_P(OnePassValues, MatchF64WithBlockScaling) { ExpectRightValues(GetParam(), "mx"); }
+TEST_P(OnePassValues, MatchF64WithBlocksOf128) { ExpectRightValues(GetParam(), "blockwise", 9); }
+
+// A value that waits for one maximum, and goes into another.
+TEST_P(OnePassValues, MatchTheReferenceForMaximaInTurn) {
+  for (const int side : {32, 128}) {
+    const Graph graph = Parse(Cat("graph(x: f32[2, ", side, R"(, 100]) {
+      y = div(x, amax(abs(x), dim=[1], keepdim=True))
+      z = sub(add(y, x), amax(mul(y, x), dim=[1], keepdim=True))
+      return z, transpose(reshape(z, [-1, 100]), 0, 1) })"));
+    EXPECT_EQ(Must(DescribePlan(graph, BuiltinRules(), {.device = GetParam()})).steps.size(), 1);
+    ExpectLikeReference(GetParam(), graph);
+  }
+}
 
 INSTANTIATE_TEST_SUITE_P(On, OnePassValues, EveryBackend(), DeviceName);
 

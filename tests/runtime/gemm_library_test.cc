@@ -58,16 +58,33 @@ TEST(CublasLt, ReadsBlockScalesOfSeveralTiles) {
   EXPECT_THAT(Fallbacks(graph, {.compute_capability = 120}), ElementsAre("", ""));
 }
 
+TEST(CublasLt, TakesBlocksOf128OnHopperByTheRulesOfItsManual) {
+  // The sum ends within its fifth block.
+  const auto fallback = [](int rows, int scales_a, int scales_b, int compute_capability = 90) {
+    return Fallbacks(Parse(Cat("graph(a: e4m3fn[", rows, ", 528], w: e4m3fn[144, 528], s: f32[",
+                               scales_a, ", 5], u: f32[5, ", scales_b, "], c: bf16[144]) {",
+                               "return _scaled_mm(a, t(w), s, u, c, out_dtype=bf16) }")),
+                     {.compute_capability = compute_capability})
+        .at(0);
+  };
+  EXPECT_EQ(fallback(8, 8, 2), "");
+  EXPECT_EQ(fallback(8, 8, 144), "");
+  EXPECT_EQ(fallback(132, 2, 144), "");
+  EXPECT_THAT(fallback(8, 1, 2), HasSubstr("only one operand may have a scale for each tile"));
+  EXPECT_THAT(fallback(4, 4, 2), HasSubstr("sizes are multiples of 8"));
+  EXPECT_EQ(fallback(8, 8, 2, 100),
+            "e4m3fn x e4m3fn is dequantized to f32: sm_100 has no scales for blocks of 128");
+}
+
 TEST(CublasLt, SaysWhenFp8OperandsWereWidenedBeforePlanning) {
   const auto fallbacks = [](std::string_view product) {
     return Fallbacks(Parse(Cat(R"(graph(a: e4m3fn[2, 144], w: e5m2[16, 144], h: f32[16, 144],
-        rows: f32[2, 2], blocks: f32[2, 1], mx: e8m0[1024], terms: f32[144]) { return )",
+        mx: e8m0[1024], terms: f32[144]) { return )",
                                product, "}")),
                      {});
   };
   const auto widened = ElementsAre(
       "e4m3fn x e5m2 is dequantized to f32: no rule could move its scales into an FP8 product");
-  EXPECT_THAT(fallbacks("_scaled_mm(a, t(w), rows, blocks, out_dtype=f32)"), widened);
   EXPECT_THAT(fallbacks("_scaled_mm(a, t(w), mx, mx, out_dtype=f32)"), widened);
   EXPECT_THAT(fallbacks("linear(mul(terms, cast(a, f32)), cast(w, f32))"), widened);
   // With one FP8 operand, no FP8 product was to be had.

@@ -152,7 +152,11 @@ TEST_P(OnGpu, TakesEveryProductThatItsManualAllows) {
     gemm.a = {gemm.a.dtype, layout / 2 == 1, layout / 2 == 1 ? gemm.m : gemm.k};
     gemm.b = {gemm.b.dtype, layout % 2 == 1, layout % 2 == 1 ? gemm.k : gemm.n};
   });
-  vary({0, 1, 2, 3}, [](Gemm& gemm, int kind) { gemm.scaling = static_cast<Gemm::Scaling>(kind); });
+  // The last two have tiles on one side.
+  vary({0, 1, 2, 3, 4, 5, 6}, [](Gemm& gemm, int kind) {
+    gemm.scaling = static_cast<Gemm::Scaling>(std::min(kind, 4));
+    gemm.tiled = {kind == 5, kind == 6};
+  });
   vary({false, true}, [](Gemm& gemm, bool fast) { gemm.fast_accum = fast; });
   vary({false, true}, [](Gemm& gemm, bool bias) {
     if (bias) gemm.bias = IsFp8(gemm.a.dtype) && gemm.result == kF32 ? kBF16 : gemm.result;

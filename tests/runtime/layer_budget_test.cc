@@ -153,13 +153,15 @@ TEST(LayerBudget, OfATrainingStep) {
   EXPECT_EQ(StepsOfKind(plan, "kernel"), 10);
 }
 
-TEST(LayerBudget, OfATrainingStepInDelayedFp8) {
-  Graph graph = Optimized(LayerText(8192).Training());
-  const Fp8Report report = Must(ConvertToFp8(graph, {.recipe = Fp8Options::Recipe::kDelayed}));
-  ASSERT_EQ(report.converted.size(), 21);
-  const PlanSummary plan = PlanOfLayer(graph);
-  EXPECT_LE(plan.steps.size(), 85);
-  EXPECT_LE(BytesMoved(plan), 11e9);
+TEST(LayerBudget, OfATrainingStepInFp8) {
+  for (const auto recipe : {Fp8Options::Recipe::kDelayed, Fp8Options::Recipe::kBlockwise}) {
+    Graph graph = Optimized(LayerText(8192).Training());
+    const Fp8Report report = Must(ConvertToFp8(graph, {.recipe = recipe}));
+    ASSERT_EQ(report.converted.size(), 21);
+    const PlanSummary plan = PlanOfLayer(graph);
+    EXPECT_LE(plan.steps.size(), 85) << ToString(recipe);
+    EXPECT_LE(BytesMoved(plan), 11e9) << ToString(recipe);
+  }
 }
 
 TEST(LayerBudget, OfDecodingOneToken) {

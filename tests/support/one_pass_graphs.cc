@@ -46,6 +46,17 @@ std::string Fitted(const std::string& name, std::string_view dims, std::string_v
              name, "_scale$ = reciprocal(", name, "_by$)\n");
 }
 
+// The same for blocks of 128, along `dims` of the matrix seen as `split`.
+std::string Blockwise(const std::string& name, std::string_view split, std::string_view dims,
+                      std::string_view scales) {
+  return absl::StrReplaceAll(
+      Cat("N_blocks$ = reshape(m$, ", split, ")\nN_top$ = cast(amax(abs(N_blocks$), dim=", dims,
+          ", keepdim=True), f32)\nN_by$ = mul(reciprocal(clamp(N_top$, 1e-12)), 448.0)\n",
+          "N_cast$ = reshape(", Cast("N_blocks$", "N_by$"), ", [@M, @K])\n",
+          "N_scale$ = reshape(reciprocal(N_by$), ", scales, ")\n"),
+      {{"N_", name + "_"}});
+}
+
 // MXFP8 by the floor rule, of `matrix` seen as `split`, with blocks along `dim`.
 std::string Blocks(const std::string& name, std::string_view matrix, std::string_view split,
                    int dim, std::string_view scales) {
@@ -107,6 +118,11 @@ const std::vector<CastRecipe>& CastRecipes() {
     const std::string mx_of_transpose =
         Blocks("own", "t(m$)", "[@K, -1, 32]", 2, "[@K, -1]") +
         "qt$ = reshape(own_cast$, [@K, @M])\nqt_scale$ = t(own_scale$)\n";
+    const std::string lines = Blockwise("q", "[@M, -1, 128]", "[2]", "[@M, -1]") +
+                              Blockwise("qt", "[-1, 128, @K]", "[1]", "[-1, @K]") +
+                              "q$ = alias(q_cast$)\nqt$ = t(qt_cast$)\n";
+    const std::string tiles = Blockwise("q", "[-1, 128, @B, 128]", "[1, 3]", "[-1, @B]") +
+                              "q$ = alias(q_cast$)\n" + also_transposed;
     const CastRecipe::Copy plain = {"q"};
     const CastRecipe::Copy transposed = {"qt", true};
     return std::vector<CastRecipe>{
@@ -124,10 +140,12 @@ const std::vector<CastRecipe>& CastRecipes() {
         {"current_both", Fitted("q", "[0, 1]") + also_transposed, {plain, transposed}},
         {"rowwise", Fitted("q", "[1]"), {plain}},
         {"rowwise_both", Fitted("q", "[1]") + Fitted("qt", "[0]", "t"), {plain, transposed}},
-        {"mx_rows", mx_rows, {plain}, "", true},
-        {"mx_columns", mx_columns, {transposed}, "", true},
-        {"mx_both", mx_rows + mx_columns, {plain, transposed}, "", true},
-        {"mx_both_by_transposing", mx_of_transpose + mx_rows, {plain, transposed}, "", true}};
+        {"mx_rows", mx_rows, {plain}, "", 32},
+        {"mx_columns", mx_columns, {transposed}, "", 32},
+        {"mx_both", mx_rows + mx_columns, {plain, transposed}, "", 32},
+        {"mx_both_by_transposing", mx_of_transpose + mx_rows, {plain, transposed}, "", 32},
+        {"blockwise_both", lines, {plain, transposed}, "", 128},
+        {"blockwise_tiles", tiles, {plain, transposed}, "", 128}};
   }();
   return recipes;
 }
@@ -161,6 +179,7 @@ std::string OnePassGraph::Add(const Producer& producer, const CastRecipe* recipe
   if (producer.kind == Producer::kWithColumnSum) results_.push_back("sum" + suffix);
   statements_ += absl::StrReplaceAll(text, {{"$", suffix},
                                             {"@K", Cat(width)},
+                                            {"@B", Cat(shape.back() / 128)},
                                             {"@H", Cat(width / 2)},
                                             {"@M", Cat(rows)},
                                             {"@L", Cat(leading)},

@@ -27,8 +27,9 @@ struct Producer {
 
 const std::vector<Producer>& Producers();
 
-// Statements that cast `m$`, which is y as a matrix of `@M` rows, with the given scale `s$` or with
-// their own. Each copy that they make is called `NAME$`, and `NAME_scale$` dequantizes it.
+// Statements that cast `m$`, which is y as a matrix of `@M` rows and `@B` times 128 columns, with
+// the given scale `s$` or with their own. Each copy that they make is called `NAME$`, and
+// `NAME_scale$` dequantizes it.
 struct CastRecipe {
   struct Copy {
     std::string name;
@@ -40,8 +41,8 @@ struct CastRecipe {
   std::vector<Copy> copies;
   // Another result, if any.
   std::string amax = {};
-  // Whether it needs sizes that 32 divides.
-  bool blocks = false;
+  // The side of its blocks, which must divide the sizes, or 0.
+  int block = 0;
 };
 
 const std::vector<CastRecipe>& CastRecipes();

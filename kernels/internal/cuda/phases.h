@@ -15,8 +15,9 @@ struct Phase {
   std::vector<int> recalled;
   // Those of `instrs` that stay in registers for a later phase.
   std::vector<int> held;
-  // They are known after the phase.
+  // They are known after the phase, and so is what `follows` from maxima alone, such as a scale.
   std::vector<int> maxima;
+  std::vector<int> follows;
 };
 
 std::vector<Phase> PhasesOf(const Kernel& kernel);

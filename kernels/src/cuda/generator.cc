@@ -498,6 +498,7 @@ class Generator {
       const std::string down = Cat("MaxDown<", threads, ">(tops", i, ")");
       Define(i, kernel_.instrs[i].primitive == Primitive::kMaxDown ? down : MaxAcrossText(down));
     }
+    for (const int i : phase.follows) Define(i);
   }
 
   void TileBody() {

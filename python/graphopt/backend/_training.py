@@ -15,7 +15,7 @@ from . import _delayed
 from ._fp8 import Conversion, add_primal
 from ._fx import add_call, aten, base_of, value
 from ._placement import draws
-from ._saved_images import save_channels_last
+from ._saved_orders import save_in_order
 from ._weights import Weight
 
 
@@ -169,5 +169,5 @@ def partition(
     if link:
         link.connect(forward, backward)
     _save_before_writing(forward, backward, num_fwd_outputs)
-    save_channels_last(forward, backward, num_fwd_outputs)
+    save_in_order(forward, backward, num_fwd_outputs)
     return forward, backward

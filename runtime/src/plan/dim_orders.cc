@@ -193,6 +193,13 @@ class OrderChooser {
     const std::optional<PlaneTake> take = AsPlaneTake(graph_, node);
     if (!take) {
       needs_[source.index].row_major = true;
+      // It is taken to gather whole rows, whose neighbours would be far apart in any other order.
+      constexpr int64_t kLeastRow = 16;
+      const auto row = [&](ValueId value) {
+        return shape(value).empty() ? 1 : shape(value).back();
+      };
+      if (row(result) == row(source) && row(result) >= kLeastRow)
+        needs_[result.index].row_major = true;
       return;
     }
     // Each dim that stays within a plane counts as running along the last of the source.

@@ -23,6 +23,7 @@ _SANITIZED = (
     "*CudnnAttention.TakesMasks*",
     "*CudnnAttention.ReadsOperands*",
     "*OnePassValues.*",
+    "*GroupedProducts.AreConverted*",
     "OnGpu.TakesItsPlace*",
 )
 # The libraries' own kernels are not ours to find races in. Every call's status is checked anyway.

@@ -1,11 +1,18 @@
-"""Saves images for the backward pass as the CPU's convolutions lay them out: channels last."""
+"""Saves tensors for the backward pass as it will read them.
 
+The CPU's convolutions put the channels last, and a GPU wants FP8 operands dense along their sum.
+"""
+
+import math
 import operator
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ._fx import add_call, aten, base_of, is_view, tensors, value
+from graphopt._fx.memory import readers_of, same_sizes
+
+from ._fx import OF_RECIPE, add_call, aten, base_of, is_view, tensors, value
+from ._gemm_op import gemm
 
 _Order = tuple[int, ...]  # of dims, from the outermost in memory
 
@@ -18,7 +25,7 @@ def _has_images(node: Node, rank: int) -> bool:
     return any(tensor.dim() == rank and tensor.is_cpu for tensor in tensors(node))
 
 
-def _orders(forward: GraphModule) -> dict[Node, _Order]:
+def _image_orders(forward: GraphModule) -> dict[Node, _Order]:
     """From each convolution on, through all that keeps the number of dims."""
     orders: dict[Node, _Order] = {}
     for node in forward.graph.nodes:
@@ -40,6 +47,27 @@ def _orders(forward: GraphModule) -> dict[Node, _Order]:
     return orders
 
 
+def _operand_orders(backward: GraphModule) -> dict[str, _Order]:
+    """By name, for those that were cast for one product alone, and lie across its sum."""
+    orders = {}
+    for product in backward.graph.find_nodes(op="call_function", target=gemm):
+        for side in (0, 1) if OF_RECIPE in product.meta else ():
+            operand, scale = product.args[side], product.args[3 + side]
+            saved, matrix = base_of(operand), value(operand)
+            if saved.op != "placeholder" or not matrix.is_cuda or not value(scale).dim():
+                continue
+            across = matrix.mT if side == 0 else matrix
+            if not across.is_contiguous() or set(readers_of(saved)) != {product}:
+                continue
+            shape = value(saved).shape
+            for rows in range(1, len(shape)):
+                if same_sizes(
+                    (math.prod(shape[:rows]), math.prod(shape[rows:])), tuple(across.shape)
+                ):
+                    orders[saved.name] = (*range(rows, len(shape)), *range(rows))
+    return orders
+
+
 def _reordered(module: GraphModule, node: Node, dims: _Order) -> Node:
     view = add_call(module.graph, aten.permute.default, (node, list(dims)))
     return add_call(
@@ -47,9 +75,11 @@ def _reordered(module: GraphModule, node: Node, dims: _Order) -> Node:
     )
 
 
-def save_channels_last(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
+def save_in_order(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
     """The copies cost nothing in a plan, and leave every other node its strides."""
-    orders = _orders(forward)
+    by_name = _operand_orders(backward)
+    orders = _image_orders(forward)
+    orders |= {node: by_name[node.name] for node in forward.graph.nodes if node.name in by_name}
     output = forward.graph.output_node()
     outputs = list(output.args[0])
     inputs = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
