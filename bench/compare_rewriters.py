@@ -19,7 +19,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from rewriters import WrongResult, mlir
+from rewriters import WrongResult, command, mlir
 
 FAMILIES = ("chain", "fan_out", "far_scale", "residual", "one_point")
 PEERS = ("mlir", "inductor", "load")
@@ -57,8 +57,8 @@ class Row:
         return "met" if COMPARISONS[self.comparison](self.value, self.target) else "MISSED"
 
 
-def run(*command: object) -> str:
-    words = [str(word) for word in command]
+def run(*given: object) -> str:
+    words = [str(word) for word in given]
     print("running", " ".join(words), file=sys.stderr, flush=True)
     paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths}
@@ -94,9 +94,9 @@ class Ours:
         both = sorted({sizes.compared, sizes.largest})
         names = [self.more_rules, *(f"Rewrite/{name}/{size}" for name in FAMILIES for size in both)]
         names = [*names, *(["Load"] if pt2 else [])] * args.repeats + [self.peak_memory]
-        command = [args.bench, "--benchmark_format=json", *([f"--pt2={pt2}"] if pt2 else [])]
+        bench = [args.bench, "--benchmark_format=json", *([f"--pt2={pt2}"] if pt2 else [])]
         self.runs = [
-            json.loads(run(*command, f"--benchmark_filter=^{name}$"))["benchmarks"][0]
+            json.loads(run(*bench, f"--benchmark_filter=^{name}$"))["benchmarks"][0]
             for name in names
         ]
         for result in self.runs:
@@ -136,10 +136,12 @@ def compare_with_peers(
     )
     nodes, repeats = sizes.compared, args.repeats
     mlir_us = absent.get("mlir") or mlir.us_per_node(args.mlir_opt, nodes, repeats, folder)
+    command_us = command.us_per_node(args.bench.with_name("graphopt"), nodes, repeats, folder)
     inductor_us = absent.get("inductor") or float(in_torch("inductor", nodes, repeats))
     load_ms = absent.get("load") or float(in_torch("pt2", "load", pt2, sizes.pt2))
     return ours, [
         speedup("MLIR's --canonicalize", wall_us, mlir_us, "µs a node", 1),
+        speedup("MLIR, through the command", command_us, mlir_us, "µs a node", 1.5),
         speedup("Inductor's hand patterns", cpu_us, inductor_us, "µs a node", 20),
         speedup("torch.export.load", ours.median("Load"), load_ms, "ms", 50)
         if pt2

@@ -12,6 +12,7 @@ set(rule_files common
   lower/arithmetic lower/activations lower/scans lower/distances lower/attention lower/losses
   lower/products lower/recurrences
   lower/indexing lower/assembling lower/convolution lower/pooling lower/resampling
-  rewrite/dequantize rewrite/scaled_mm)
+  rewrite/dequantize rewrite/scaled_mm
+  raise/activations raise/norms raise/attention raise/pieces)
 list(TRANSFORM rule_files REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/rules/\\0.rules")
 graphopt_embed(graphopt_patterns builtin_rules.inc ${rule_files})

@@ -19,4 +19,9 @@ absl::StatusOr<std::vector<NearMisses>> FindNearMisses(const Graph& original,
                                                        const Registry& registry,
                                                        const OptimizeOptions& options);
 
+// The same for the rules named raise.*, and only where the whole pattern matched.
+absl::StatusOr<std::vector<NearMisses>> FindUnraised(const Graph& original,
+                                                     const Registry& registry,
+                                                     const OptimizeOptions& options);
+
 }  // namespace graphopt

@@ -26,9 +26,8 @@ class RuleIndex {
   // Ascending. Includes every entry that matches at `node`.
   Candidates Find(const Graph& graph, NodeId node) const;
 
-  // Whether some pattern has this op below a root, and how far below a root one can be.
-  bool IsInner(OpId op) const { return inner_[op.index]; }
-  int max_depth() const { return max_depth_; }
+  // How far below a root some pattern has this op, or 0.
+  int DepthOf(OpId op) const { return depths_[op.index]; }
 
  private:
   // From the root, the argument to follow at each step.
@@ -58,8 +57,9 @@ class RuleIndex {
   const OpTable& ops_;
   std::vector<Entry> entries_;
   std::vector<TrieNode> trie_;  // the first ones are the roots, by op
-  std::vector<bool> inner_;
-  int max_depth_ = 0;
+  std::vector<int> depths_;     // by op
+  int views_depth_ = 0;
+  size_t longest_path_ = 0;  // for the rule in hand
 };
 
 // Calls `visit` on each op that the kCall pattern `call` admits.

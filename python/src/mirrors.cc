@@ -49,14 +49,15 @@ nb::list Matches(const View& view, const std::string& pattern) {
 }
 
 // Gives the rule and the sources of the root for each rewrite that improves, and refusals by rule.
-auto RewriteAndLower(Draft& draft, const Registry& registry, OptimizeOptions options) {
+auto RewriteAndLower(Draft& draft, const Registry& registry, OptimizeOptions options,
+                     bool is_differentiated) {
   std::vector<std::pair<std::string, std::string>> rewrites;
   options.on_rewrite = [&](const Graph& graph, const Rewrite& rewrite) {
     if (!rewrite.rule.respells)
       rewrites.emplace_back(rewrite.rule.name, graph.origin(rewrite.matched[0]).source);
   };
   const Report report = OrThrow(Optimize(draft.edit(), registry, options));
-  OrThrow(LowerFusedOps(draft.edit(), registry));
+  OrThrow(LowerFusedOps(draft.edit(), registry, is_differentiated));
   std::map<std::string, std::string> refused;
   for (const auto& [rule, refusals] : report.refusals) refused[rule] = refusals.first_reason;
   return std::pair(rewrites, refused);

@@ -3,7 +3,8 @@
 
 Each is exported in four forms: `default`, as torch.export leaves it; `core`, in Core ATen;
 `dynamic`, run at another size than it was exported at; and `joint`, with a loss and its backward
-pass. A case is written once, which needs torch and transformers. Checking needs only NumPy.
+pass. The forms `eager`, `eager_core` and `eager_dynamic` are the first three with attention that is
+written out. A case is written once, which needs torch and transformers. Checking needs only NumPy.
 
 A result may be off by 1e-5 of its norm, or by ten times the distance between PyTorch's own in f32
 and in f64. A written `.pt2` must also have the original's parameters and gradients, and with no
@@ -12,11 +13,13 @@ rule its nodes. Arguments after `--` go to graphopt.
 
 import argparse
 import fnmatch
+import functools
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from opinfo.arguments import make_parser, parse
@@ -25,6 +28,8 @@ from opinfo.compare import values
 from opinfo.tensor_files import read_tensors
 
 FORMS = ["default", "core", "dynamic", "joint"]
+EAGER_FORMS = {"eager": "default", "eager_core": "core", "eager_dynamic": "dynamic"}
+LEAST_SHARE_RAISED = 0.95
 # Holds PyTorch's error in place of a case, so that the export is not tried again.
 NOT_EXPORTED = "not_exported.txt"
 
@@ -40,10 +45,10 @@ def export_missing(folder: Path, globs: list[str], forms: list[str]) -> None:
         if not missing:
             continue
         print(f"exporting {name}", file=sys.stderr)
-        architecture = Architecture(name)
+        architecture = functools.cache(functools.partial(Architecture, name))
         for form, case in missing.items():
             try:
-                architecture.write(form, case)
+                architecture(form in EAGER_FORMS).write(EAGER_FORMS.get(form, form), case)
             except Exception as error:  # Export has no error type of its own.
                 case.mkdir(parents=True, exist_ok=True)
                 (case / NOT_EXPORTED).write_text(f"{type(error).__name__}: {error}\n")
@@ -116,11 +121,14 @@ def main() -> int:
     add = parser.add_argument
     add("models", nargs="*", metavar="GLOB", help="architectures, such as t5 or 'gpt*'")
     add("--cases", type=Path, default=Path("build/models"), help="where the cases are kept")
-    add("--forms", nargs="+", choices=FORMS, default=FORMS)
+    add("--forms", nargs="+", choices=[*FORMS, *EAGER_FORMS], default=FORMS)
     add("--through", choices=["pb", "graph", "pt2"], help="run what `opt` writes; pt2, in PyTorch")
+    add("--sites", action="store_true", help="with pt2, count the layers that were raised")
     add("--no-export", action="store_true", help="check only the cases that are there")
     add("--no-skip", action="store_true", help="fail if PyTorch cannot export a case")
     args = parse(parser)
+    if args.sites and args.through != "pt2":
+        parser.error("--sites needs --through pt2")
 
     if not args.no_export:
         export_missing(args.cases, args.models, args.forms)
@@ -129,6 +137,7 @@ def main() -> int:
     )
     cases = [args.cases / name / form for name in names for form in args.forms]
     passed = failed = skipped = 0
+    sites: dict[str, dict[str, Any]] = {form: {} for form in args.forms}
     with tempfile.TemporaryDirectory() as scratch:
         for case in filter(is_written, cases):
             label = case.relative_to(args.cases)
@@ -140,9 +149,20 @@ def main() -> int:
             try:
                 check(case, args, Path(scratch))
                 passed += 1
+                if args.sites:
+                    from models.sites import written_out
+
+                    both = case / "model.pt2", Path(scratch, "rewritten.pt2")
+                    sites[case.name][case.parent.name] = tuple(map(written_out, both))
             except Failure as problem:
                 print(f"FAIL {label}: {problem}", flush=True)
                 failed += 1
+    if args.sites:
+        from models.sites import print_table
+
+        if (share := print_table(sites)) < LEAST_SHARE_RAISED:
+            print(f"FAIL: only {share:.0%} of one form's layers were raised")
+            failed += 1
     where = "written back" if args.through == "pt2" else f"on {args.device}"
     print(f"models {where}: {passed} passed, {failed} failed, {skipped} skipped")
     return 0 if passed and not failed and not (skipped and args.no_skip) else 1

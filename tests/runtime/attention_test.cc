@@ -70,7 +70,7 @@ TEST(Attention, NeedsNoMoreWhenWrittenOut) {
 
 TEST(Attention, TakesLargerBlocksOfVeryManyRows) {
   const PlanSummary plan = PlanAt(R"(graph(q: f32[@S, 1], k: f32[1, 512], v: f32[512, 1]) {
-    return mm(softmax(mm(q, k), -1), v) })",
+    return mm(softmax(tanh(mm(q, k)), -1), v) })",
                                   (int64_t{1} << 32) - 5, Device::kCpu);
   EXPECT_EQ(std::ranges::count(plan.steps, "gemm", &PlanSummary::Step::kind), 2 * 512);
 }

@@ -94,7 +94,7 @@ void WriteFp8Json(const Flags& flags, const Fp8Report& report, JsonWriter& json)
 
 // *_command.cc
 absl::Status Print(const Flags& flags);
-absl::Status Opt(const Flags& flags);
+absl::Status Opt(const Flags& given);
 absl::Status Plan(const Flags& flags);
 void WritePlanJson(const PlanSummary& plan, JsonWriter& json);
 absl::Status Run(const Flags& flags);

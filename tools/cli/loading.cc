@@ -45,6 +45,9 @@ OptimizeOptions WithFolding(const Flags& flags, const Registry& registry) {
   options.evaluate_constants = FoldOnCpu(registry);
   // Nobody can change a weight inside one run of the command.
   options.freeze = true;
+  // The subcommands that take no graph are about all rules.
+  options.for_gpu = flags.input.empty() || flags.run.device == Device::kCuda ||
+                    flags.run.device == Device::kCudaEmu;
   return options;
 }
 

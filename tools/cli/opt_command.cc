@@ -6,16 +6,18 @@
 #include "graphopt/ir/io.h"
 #include "graphopt/patterns/fused_ops.h"
 #include "ir/internal/formats/formats.h"
+#include "ir/internal/formats/pt2_convention.h"
 #include "ir/internal/support/file.h"
 #include "ir/internal/support/json.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/pictures/drawing.h"
 #include "tools/cli/pictures/page.h"
+#include "tools/cli/summary.h"
 
 namespace graphopt::cli {
 namespace {
 
-std::string ReportJson(const Flags& flags, const Rewritten& rewritten) {
+std::string ReportJson(const Flags& flags, const Rewritten& rewritten, const Summary& summary) {
   const Report& report = rewritten.report;
   JsonWriter json;
   const auto counts = [&](std::string_view key, const auto& entries, const auto& count_of) {
@@ -30,6 +32,7 @@ std::string ReportJson(const Flags& flags, const Rewritten& rewritten) {
     counts("rules", report.rules, std::identity());
     counts("ops", report.ops, std::identity());
     counts("refused", report.refusals, &Report::Refusals::count);
+    WriteSummaryJson(summary, json);
     WriteFp8Json(flags, rewritten.fp8, json);
     json.Write("seconds");
     json.Object([&] {
@@ -59,14 +62,24 @@ int64_t CountFolds(const Report& report) {
 }
 
 // A graph that is only run may fold all its weights. One that is stored may yet be trained.
+OptimizeOptions OptionsToStore(const Flags& flags, const Registry& registry) {
+  OptimizeOptions options = WithFolding(flags, registry);
+  options.freeze = flags.output.empty() || flags.optimize.freeze || flags.store_fp8_weights;
+  return options;
+}
+
+// Whether a rule may have counted on a weight's data.
+bool ReadsWeights(const Report& report) {
+  return CountFolds(report) > 0 || report.rules.contains("raise.attention");
+}
+
 absl::StatusOr<Graph> GraphToStore(const Flags& flags, Graph loaded, const Rewritten& rewritten,
                                    std::vector<std::string>& notes) {
   const int64_t parameters = CountParameters(loaded);
-  if (flags.optimize.freeze || flags.store_fp8_weights || CountFolds(rewritten.report) == 0) {
+  const OptimizeOptions options = OptionsToStore(flags, rewritten.registry);
+  if (options.freeze || !ReadsWeights(rewritten.report)) {
     loaded = rewritten.graph;
   } else {
-    OptimizeOptions options = WithFolding(flags, rewritten.registry);
-    options.freeze = false;
     GO_ASSIGN_OR_RETURN(const Report report, Optimize(loaded, rewritten.registry, options));
     if (const int64_t left = CountFolds(rewritten.report) - CountFolds(report); left > 0)
       notes.push_back(
@@ -109,16 +122,23 @@ absl::Status Print(const Flags& flags) {
   return absl::OkStatus();
 }
 
-absl::Status Opt(const Flags& flags) {
-  GO_ASSIGN_OR_RETURN(Rewritten rewritten, Load(flags));
-  Graph loaded = flags.output.empty() ? Graph() : rewritten.graph;
+absl::Status Opt(const Flags& given) {
+  GO_ASSIGN_OR_RETURN(Rewritten rewritten, Load(given));
+  Flags flags = given;
+  // Joining weights copies them all, only for the stored graph to keep them apart.
+  if (!OptionsToStore(flags, rewritten.registry).freeze && !IsFrozen(rewritten.graph))
+    flags.optimize.disable.emplace_back("merge.*");
+  Graph loaded = rewritten.graph;
   std::string page;
   if (flags.html.empty()) {
     GO_RETURN_IF_ERROR(RewriteLoaded(flags, rewritten));
   } else {
     GO_ASSIGN_OR_RETURN(page, RewriteForPage(flags, rewritten));
   }
-  const std::string report = ReportJson(flags, rewritten);
+  GO_ASSIGN_OR_RETURN(const Summary summary,
+                      Summarize(loaded, rewritten.registry,
+                                OptionsToStore(flags, rewritten.registry), rewritten.report));
+  const std::string report = ReportJson(flags, rewritten, summary);
   ShowProgress("writing");
   std::vector<std::string> notes;
   std::vector<FileContents> files;
@@ -132,6 +152,7 @@ absl::Status Opt(const Flags& flags) {
   PrintFp8(flags, rewritten.fp8);
   for (const auto& [rule, count] : rewritten.report.rules) Say(Padded(rule, 32), count);
   Say("nodes: ", rewritten.report.nodes_before, " -> ", rewritten.report.nodes_after);
+  PrintSummary(summary, flags.misses);
   return absl::OkStatus();
 }
 

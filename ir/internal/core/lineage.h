@@ -4,8 +4,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "graphopt/ir/graph.h"
@@ -32,11 +32,15 @@ class Lineage {
   void Add(const std::string& key, const Label& label);
   // Null if there is none.
   const Label* Find(const std::string& key) const;
-  bool IsLabelled(ValueId value) const { return by_value_.contains(value.index); }
-  const std::map<std::string, size_t>& keys() const { return keys_; }
+  bool IsLabelled(ValueId value) const {
+    return value.index < first_labels_.size() && first_labels_[value.index] != kNoLabel;
+  }
+  const std::map<std::string, size_t>& keys() const { return *keys_; }
 
   // Whether a node is there because of a change, which then concerns the labels that it leads to.
-  Change ChangeOf(NodeId node) const;
+  Change ChangeOf(NodeId node) const {
+    return node.index < changes_.size() ? changes_[node.index] : Change::kNone;
+  }
   void Mark(NodeId node, Change change);
 
   // Comes before the uses are moved.
@@ -53,10 +57,18 @@ class Lineage {
   std::map<std::string, Bytes> files;
 
  private:
+  static constexpr uint32_t kNoLabel = UINT32_MAX;
+
+  void Link(uint32_t label, ValueId value);
+
+  // Flat, since every rewrite goes through them, and the first copies them.
   std::vector<Label> labels_;
-  std::map<std::string, size_t> keys_;
-  std::unordered_map<uint32_t, std::vector<size_t>> by_value_;
-  std::unordered_map<uint32_t, Change> changes_;  // by node
+  std::vector<uint32_t> first_labels_;  // by value
+  std::vector<uint32_t> next_labels_;   // by label: another of the same value
+  std::vector<Change> changes_;         // by node
+  // Copies share them until a label is added.
+  std::shared_ptr<std::map<std::string, size_t>> keys_ =
+      std::make_shared<std::map<std::string, size_t>>();
 };
 
 // The strongest change to the value that a label has, or to the unlabelled values beneath it.

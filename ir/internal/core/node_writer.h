@@ -15,9 +15,10 @@ class NodeWriter {
   // A default `before` means the end.
   NodeWriter(Graph& graph, NodeId before) : graph_(graph), before_(before) {}
 
-  ValueId operator()(Op op, Args args) {
+  ValueId operator()(Op op, Args args) { return (*this)(IdOf(op), std::move(args)); }
+  ValueId operator()(OpId op, Args args) {
     if (!status_.ok()) return {};
-    const absl::StatusOr<NodeId> node = graph_.AddNode(IdOf(op), std::move(args), before_);
+    const absl::StatusOr<NodeId> node = graph_.AddNode(op, std::move(args), before_);
     status_ = node.status();
     return node.ok() ? graph_.result(*node) : ValueId{};
   }

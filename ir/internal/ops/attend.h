@@ -39,6 +39,15 @@ struct AttendArgs {
 
 inline bool IsAttention(Op op) { return op == Op::kAttend || op == Op::kAttendBackward; }
 
+inline OpId AbsorbedOp() {
+  static const OpId kOp = OpTable::Builtin()->Find("graphopt.absorbed");
+  return kOp;
+}
+inline OpId StopGradientOp() {
+  static const OpId kOp = OpTable::Builtin()->Find("graphopt.stop_gradient");
+  return kOp;
+}
+
 // A weight is kept if the lowest kChanceBits of its random bits are below ChanceBound(1 - p).
 // Integers are compared, so that no device can round differently.
 inline constexpr int kChanceBits = 53;

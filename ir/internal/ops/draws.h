@@ -14,5 +14,7 @@ inline bool DrawsRandomNumbers(const Graph& graph, NodeId node) {
 OpId FormOfCall(OpId op, const Args& args);
 // The pure one of such a pair, which is what a rule means by the name.
 OpId FormWithoutDraws(OpId op);
+// The other one, or a default id for an op of no pair.
+OpId FormWithDraws(OpId op);
 
 }  // namespace graphopt

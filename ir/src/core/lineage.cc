@@ -9,23 +9,29 @@
 namespace graphopt {
 
 void Lineage::Add(const std::string& key, const Label& label) {
-  if (!keys_.try_emplace(key, labels_.size()).second) return;
-  by_value_[label.value.index].push_back(labels_.size());
+  if (keys_.use_count() > 1) keys_ = std::make_shared<std::map<std::string, size_t>>(*keys_);
+  if (!keys_->try_emplace(key, labels_.size()).second) return;
   labels_.push_back(label);
+  next_labels_.push_back(kNoLabel);
+  // A stored label of a value that is gone has an id beyond those of any graph.
+  if (label.value.index < INT32_MAX) Link(static_cast<uint32_t>(labels_.size() - 1), label.value);
+}
+
+void Lineage::Link(uint32_t label, ValueId value) {
+  if (value.index >= first_labels_.size())
+    first_labels_.resize(value.index + value.index / 2 + 1, kNoLabel);
+  next_labels_[label] = std::exchange(first_labels_[value.index], label);
 }
 
 const Lineage::Label* Lineage::Find(const std::string& key) const {
-  const auto found = keys_.find(key);
-  return found == keys_.end() ? nullptr : &labels_[found->second];
-}
-
-Change Lineage::ChangeOf(NodeId node) const {
-  const auto found = changes_.find(node.index);
-  return found == changes_.end() ? Change::kNone : found->second;
+  const auto found = keys_->find(key);
+  return found == keys_->end() ? nullptr : &labels_[found->second];
 }
 
 void Lineage::Mark(NodeId node, Change change) {
-  if (node && change > ChangeOf(node)) changes_[node.index] = change;
+  if (!node || change <= ChangeOf(node)) return;
+  if (node.index >= changes_.size()) changes_.resize(node.index + node.index / 2 + 1);
+  changes_[node.index] = change;
 }
 
 void Lineage::NoteReplacement(const Graph& graph, ValueId from, ValueId to) {
@@ -36,8 +42,7 @@ void Lineage::NoteReplacement(const Graph& graph, ValueId from, ValueId to) {
   }
   const bool is_new = !IsLabelled(to);
   if (is_new) Mark(graph.producer(to), cause);
-  auto moved = by_value_.extract(from.index);
-  if (moved.empty()) {
+  if (!IsLabelled(from)) {
     // What the importer made for a part of a call is no reason to write that call anew.
     const bool counts =
         cause == Change::kRequired || !graph.origin(old).rule.empty() || !graph.producer(to);
@@ -46,13 +51,13 @@ void Lineage::NoteReplacement(const Graph& graph, ValueId from, ValueId to) {
     return;
   }
   const bool did_nothing = graph.num_operands(old) > 0 && graph.operand(old, 0) == to;
-  std::vector<size_t>& held = by_value_[to.index];
-  for (const size_t index : moved.mapped()) {
+  for (uint32_t next = std::exchange(first_labels_[from.index], kNoLabel); next != kNoLabel;) {
+    const uint32_t index = std::exchange(next, next_labels_[next]);
     Label& label = labels_[index];
     if (!label.follows) label.change = std::max({label.change, cause, ChangeOf(old)});
     label.follows = label.follows || (did_nothing && !is_new);
     label.value = to;
-    held.push_back(index);
+    Link(index, to);
   }
 }
 

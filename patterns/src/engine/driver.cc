@@ -16,6 +16,23 @@
 namespace graphopt {
 namespace {
 
+// A rule such as `match any_op(...) as r where f(r) and ...` is a candidate at nearly every node,
+// and asking f costs a fraction of a match. This gives f. A user's function may need the match.
+const FunctionDef* GateOf(const Rule& rule) {
+  const Pattern& root = rule.roots[0].pattern;
+  if (!rule.built_in || rule.roots.size() > 1 || rule.checks.empty() ||
+      !rule.checks[0].slots.empty() || root.kind != Pattern::Kind::kAll ||
+      root.children.size() != 2 || root.children[0].kind != Pattern::Kind::kCall ||
+      root.children[0].op || root.children[0].result > 0)
+    return nullptr;
+  const Expr* first = &rule.checks[0].expr;
+  while (first->kind == Expr::Kind::kAnd) first = first->children.data();
+  const bool asks_of_root = first->kind == Expr::Kind::kFunction && first->children.size() == 1 &&
+                            first->children[0].kind == Expr::Kind::kName &&
+                            first->children[0].slot == root.children[1].slot;
+  return asks_of_root && first->function->local ? first->function.get() : nullptr;
+}
+
 class Driver final : private Rewriter::Listener {
  public:
   Driver(Graph& graph, const OptimizeOptions& options)
@@ -34,8 +51,11 @@ class Driver final : private Rewriter::Listener {
     fired_.assign(index.entries().size(), 0);
     const std::set<const Rule*> added(rules.begin(), rules.end());
     is_new_.clear();
-    for (const RuleIndex::Entry& entry : index.entries())
+    gates_.clear();
+    for (const RuleIndex::Entry& entry : index.entries()) {
       is_new_.push_back(added.contains(entry.rule));
+      gates_.push_back(GateOf(*entry.rule));
+    }
     Seed(rules, first);
     const absl::Status status = Drain();
     for (size_t i = 0; i < fired_.size(); ++i) {
@@ -141,18 +161,18 @@ class Driver final : private Rewriter::Listener {
   // Gives false if a rule gave up.
   bool Visit(NodeId node) {
     State& state = StateOf(node);
-    const int reach = state.reach;
+    const int reach = std::min<int>(state.reach, index_->DepthOf(graph_.op(node)));
     const bool settled = state.settled;
     state.queued = false;
     state.reach = 0;
     if (graph_.erased(node)) return true;
-    if (reach > 0 && index_->IsInner(graph_.op(node))) PushUsers(node, reach);
+    if (reach > 0) PushUsers(node, reach);
     if (!settled) rewriter_.MergeTwin(node);
     if (graph_.erased(node)) return true;
 
     const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
     for (const uint32_t candidate : index_->Find(graph_, node)) {
-      if (settled && !is_new_[candidate]) continue;
+      if ((settled && !is_new_[candidate]) || IsShut(gates_[candidate], node)) continue;
       const auto [rule, root] = index_->entries()[candidate];
       if (kept && rule->InPhase(Phase::kCanonicalize)) continue;
       if (rewriter_.TryRule(*rule, root, node)) {
@@ -167,6 +187,13 @@ class Driver final : private Rewriter::Listener {
       }
     }
     return true;
+  }
+
+  bool IsShut(const FunctionDef* gate, NodeId node) {
+    if (gate == nullptr || graph_.num_results(node) == 0) return false;
+    const Arg result = graph_.result(node);
+    const absl::StatusOr<Arg> answer = gate->call(rewriter_, {&result, 1});
+    return answer.ok() && answer->kind() == Arg::Kind::kBool && !answer->flag();
   }
 
   void PushUsers(NodeId node, int reach) {
@@ -188,7 +215,7 @@ class Driver final : private Rewriter::Listener {
 
   void NodeChanged(NodeId node) override {
     ++edits_;
-    Push(node, index_->max_depth());
+    Push(node, kEndlessReach);
   }
 
   // Its old users see what they saw before. Visiting them at each merge would be quadratic.
@@ -217,8 +244,9 @@ class Driver final : private Rewriter::Listener {
   Rewriter rewriter_{graph_, *this, options_.evaluate_constants, options_.freeze};
   std::vector<const Rule*> active_;
   const RuleIndex* index_ = nullptr;
-  std::vector<int64_t> fired_;  // by entry of the index
-  std::vector<bool> is_new_;    // likewise: whether this pass added the rule
+  std::vector<int64_t> fired_;             // by entry of the index
+  std::vector<bool> is_new_;               // likewise: whether this pass added the rule
+  std::vector<const FunctionDef*> gates_;  // likewise
   std::vector<State> states_;
   std::vector<NodeId> worklist_;
   std::vector<NodeId> parked_;
@@ -233,7 +261,8 @@ class Driver final : private Rewriter::Listener {
 }  // namespace
 
 absl::StatusOr<Report> RunPhases(Graph& graph, const Registry& registry, Phase first, Phase last,
-                                 const OptimizeOptions& options) {
+                                 const OptimizeOptions& given) {
+  const OptimizeOptions options = OptionsFor(graph, given);
   GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
   GO_RETURN_IF_ERROR(CheckGlobs(options, registry));
   GO_ASSIGN_OR_RETURN(const Recognition recognition, RecognizeDeclaredCalls(graph));

@@ -32,7 +32,8 @@ Explanation::Site FiredAt(const Graph& graph, NodeId node) {
 // A node is listed once, with the one of a rule's `forms` that came nearest.
 std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::string>& names,
                                           const std::vector<const Rule*>& forms, int root,
-                                          const OptimizeOptions& options, int least_progress) {
+                                          const OptimizeOptions& options, int least_progress,
+                                          bool only_whole = false) {
   std::vector<bool> wanted(graph.ops().size());
   const auto has_root = [&](const Rule* rule) { return root < std::ssize(rule->roots); };
   for (const Rule* rule : forms) {
@@ -51,7 +52,8 @@ std::vector<Explanation::Site> FindMisses(Graph& graph, const std::vector<std::s
       return has_root(rule) && rewriter.TryRule(*rule, root, node);
     };
     if (std::ranges::any_of(forms, fires)) break;
-    if (miss.reason.empty() || miss.progress < least_progress) continue;
+    if (miss.reason.empty() || miss.progress < least_progress || (only_whole && !miss.whole))
+      continue;
     misses.push_back(
         {miss.progress,
          {PrintNode(graph, node, names), std::string(graph.origin(node).source), miss.reason}});
@@ -94,7 +96,8 @@ absl::StatusOr<std::vector<NearMisses>> FindNearMisses(const Graph& original,
                                                        const OptimizeOptions& options) {
   std::vector<NearMisses> all;
   std::vector<NearMisses> of_built_ins;
-  for (const Phase phase : {Phase::kCanonicalize, Phase::kRewrite, Phase::kDecompose}) {
+  for (const Phase phase :
+       {Phase::kCanonicalize, Phase::kRewrite, Phase::kRaise, Phase::kDecompose}) {
     GO_ASSIGN_OR_RETURN(Graph graph, GraphAfter(phase, original, registry, options));
     std::vector<std::string> names = UniqueNames(graph);
     for (const auto& rule : RegistryContents::Of(registry).rules) {
@@ -110,6 +113,22 @@ absl::StatusOr<std::vector<NearMisses>> FindNearMisses(const Graph& original,
   return all;
 }
 
+absl::StatusOr<std::vector<NearMisses>> FindUnraised(const Graph& original,
+                                                     const Registry& registry,
+                                                     const OptimizeOptions& options) {
+  GO_ASSIGN_OR_RETURN(Graph graph, GraphAfter(Phase::kRaise, original, registry, options));
+  const std::vector<std::string> names = UniqueNames(graph);
+  std::vector<NearMisses> all;
+  for (const auto& rule : RegistryContents::Of(registry).rules) {
+    if (!rule->info.name.starts_with("raise.") || !WhyDisabled(rule->info, options).empty() ||
+        names.size() != graph.value_id_limit())
+      continue;
+    NearMisses misses{&rule->info, FindMisses(graph, names, {rule.get()}, 0, options, 0, true)};
+    if (!misses.sites.empty()) all.push_back(std::move(misses));
+  }
+  return all;
+}
+
 absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry,
                                     std::string_view rule, const OptimizeOptions& options) {
   const auto found = RegistryContents::Of(registry).rules_by_name.find(rule);
@@ -119,7 +138,7 @@ absl::StatusOr<Explanation> Explain(const Graph& graph, const Registry& registry
   const bool lowering = OwnPhase(wanted) == Phase::kLower;
 
   Explanation explanation;
-  if (!lowering) explanation.disabled = WhyDisabled(wanted.info, options);
+  if (!lowering) explanation.disabled = WhyDisabled(wanted.info, OptionsFor(graph, options));
   if (!explanation.disabled.empty()) return explanation;
 
   OptimizeOptions watched = options;

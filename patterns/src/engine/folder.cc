@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/pt2_convention.h"
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
@@ -43,6 +44,15 @@ bool Folder::IsFixedWeight(ValueId value) const {
 }
 
 std::optional<Folder::Cone> Folder::ConeOf(ValueId value) const {
+  // For nearly all values, the first operands alone lead too far or to an input that varies.
+  ValueId first = value;
+  for (size_t steps = 0; graph_.producer(first) && graph_.num_operands(graph_.producer(first)) > 0;
+       ++steps) {
+    if (steps == max_nodes_) return std::nullopt;
+    first = graph_.operand(graph_.producer(first), 0);
+  }
+  if (!graph_.producer(first) && !IsFixedWeight(first)) return std::nullopt;
+
   Cone cone;
   const auto reach = [&](ValueId reached) {
     const NodeId node = graph_.producer(reached);
@@ -87,18 +97,35 @@ bool Folder::IsWorthFolding(ValueId value) const {
   // These cost nothing as they are.
   if (IsView(op) || op == Op::kFull || op == Op::kArange) return false;
   if (ResultBytes(root) > std::max(kSmallBytes, WeightBytes(*cone))) return false;
-  for (const NodeId node : cone->nodes) {
+  return MayFold(*cone, root);
+}
+
+bool Folder::IsWorthJoining(const std::vector<ValueId>& values) const {
+  size_t nodes = 1;
+  int64_t bytes = bytes_spent_;
+  for (const ValueId value : values) {
+    const std::optional<Cone> cone = ConeOf(value);
+    if (!evaluate_ || !cone || graph_.num_uses(value) > 1) return false;
+    if (!cone->nodes.empty() && !MayFold(*cone, cone->nodes[0])) return false;
+    nodes += cone->nodes.size();
+    bytes += std::max(graph_.type(value).size_bytes(), WeightBytes(*cone));
+  }
+  return nodes <= max_nodes_ && bytes <= kBudgetBytes;
+}
+
+bool Folder::MayFold(const Cone& cone, NodeId root) const {
+  for (const NodeId node : cone.nodes) {
     // The FP8 casts stay for the rules and reports that count them.
     const Op inner = OpOf(graph_, node);
     // Widening FP8 would only make the weight larger, and hide it from a matmul.
-    if (WidensFp8(graph_, node)) return false;
+    if (WidensFp8(graph_, node) || graph_.op(node) == AbsorbedOp()) return false;
     if (inner == Op::kCustom || inner == Op::kQuantize || inner == Op::kQuantizeAmax ||
-        bytes_spent_ + std::max(ResultBytes(node), WeightBytes(*cone)) > kBudgetBytes)
+        bytes_spent_ + std::max(ResultBytes(node), WeightBytes(cone)) > kBudgetBytes)
       return false;
   }
   // A named weight must have no other user, even behind a view: its copy here would go stale.
   std::set<ValueId> named;
-  for (const ValueId weight : cone->weights) {
+  for (const ValueId weight : cone.weights) {
     if (graph_.input(weight)->kind != Input::Kind::kConstant) named.insert(weight);
   }
   for (std::vector<ValueId> pending(named.begin(), named.end()); !pending.empty();) {
@@ -106,7 +133,7 @@ bool Folder::IsWorthFolding(ValueId value) const {
     pending.pop_back();
     for (UseId use = graph_.first_use(held); use; use = graph_.next_use(use)) {
       const NodeId user = graph_.user(use);
-      if (std::ranges::count(cone->nodes, user) == 0) return false;
+      if (std::ranges::count(cone.nodes, user) == 0) return false;
       for (int i = 0; user != root && i < graph_.num_results(user); ++i) {
         if (named.insert(graph_.result(user, i)).second) pending.push_back(graph_.result(user, i));
       }
@@ -125,7 +152,10 @@ absl::StatusOr<Graph> Folder::Extract(Cone cone) const {
         part.AddInput({.name = input.name, .kind = Input::Kind::kConstant, .data = input.data},
                       graph_.type(weight)));
   }
-  std::ranges::sort(cone.nodes, [&](NodeId a, NodeId b) { return graph_.ComesBefore(a, b); });
+  // A root that a replacement has just added may still stand before its operands.
+  std::ranges::rotate(cone.nodes, cone.nodes.begin() + 1);
+  std::sort(cone.nodes.begin(), cone.nodes.end() - 1,
+            [&](NodeId a, NodeId b) { return graph_.ComesBefore(a, b); });
   for (const NodeId node : cone.nodes) {
     Args args = graph_.args(node);
     for (Arg& arg : args)

@@ -30,6 +30,8 @@ class Folder {
   }
   // Whether the node that computes this constant had better be replaced by its results.
   bool IsWorthFolding(ValueId value) const;
+  // Whether these are constants that have no other use, and whose cat can be folded.
+  bool IsWorthJoining(const std::vector<ValueId>& values) const;
   // Gives those results, as new inputs.
   absl::StatusOr<Arg> Fold(ValueId value);
   // Removes the parameters and constants that folding has left unused.
@@ -42,6 +44,7 @@ class Folder {
   };
 
   std::optional<Cone> ConeOf(ValueId value) const;
+  bool MayFold(const Cone& cone, NodeId root) const;
   bool IsFixedWeight(ValueId value) const;
   int64_t ResultBytes(NodeId node) const;
   int64_t WeightBytes(const Cone& cone) const;
@@ -63,5 +66,9 @@ class FoldingMatch : public Match {
  public:
   virtual Folder& folder() const = 0;
 };
+
+inline Folder& FolderOf(const Match& match) {
+  return dynamic_cast<const FoldingMatch&>(match).folder();
+}
 
 }  // namespace graphopt

@@ -9,18 +9,22 @@
 #include "ir/internal/support/status.h"
 #include "patterns/internal/attention_blocks.h"
 #include "patterns/internal/driver.h"
+#include "patterns/src/engine/pytorch_attention.h"
 
 namespace graphopt {
 
-absl::StatusOr<Report> LowerFusedOps(Graph& graph, const Registry& registry) {
+absl::StatusOr<Report> LowerFusedOps(Graph& graph, const Registry& registry,
+                                     bool is_differentiated) {
   GO_RETURN_IF_ERROR(AdoptOps(graph, registry.ops()));
   GO_RETURN_IF_ERROR(RecognizeDeclaredCalls(graph).status());
+  GO_RETURN_IF_ERROR(FitAttentionToPyTorch(graph, is_differentiated));
   std::vector<const Rule*> rules;
   for (const auto& rule : RegistryContents::Of(registry).rules) {
     bool fused = false;
     ForEachTopCall(rule->roots[0].pattern, [&](const Pattern& call) {
-      fused = fused || (call.op && !graph.ops()[call.op].name.starts_with("aten.") &&
-                        DeclarationOf(graph.ops()[call.op]) == nullptr);
+      fused =
+          fused || (call.op && !graph.ops()[call.op].name.starts_with("aten.") &&
+                    call.op != StopGradientOp() && DeclarationOf(graph.ops()[call.op]) == nullptr);
     });
     if (fused && rule->InPhase(Phase::kLower)) rules.push_back(rule.get());
   }

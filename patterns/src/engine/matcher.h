@@ -20,6 +20,7 @@ struct NearestMiss {
   const std::vector<std::string>& names;  // UniqueNames() of the graph
   int progress = -1;
   std::string reason = {};
+  bool whole = false;  // the pattern matched, and something else failed
 };
 
 // A failed match allocates and formats nothing, unless `miss` is set.
@@ -51,6 +52,7 @@ class Matcher {
     if (miss != nullptr && progress() + extra > miss->progress) {
       miss->progress = progress() + extra;
       miss->reason = describe();
+      miss->whole = extra > 0;
     }
     return false;
   }

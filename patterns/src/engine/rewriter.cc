@@ -10,6 +10,7 @@
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/ops/declared.h"
+#include "ir/internal/ops/draws.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/sizes/size_expr.h"
 #include "patterns/src/engine/size_probes.h"
@@ -17,12 +18,12 @@
 namespace graphopt {
 namespace {
 
-bool IsDead(const Graph& graph, NodeId node) {
+bool IsDead(const Graph& graph, NodeId node, NodeId replaced_draw) {
   if (!node || graph.erased(node)) return false;
   for (int i = 0; i < graph.num_results(node); ++i) {
     if (graph.num_uses(graph.result(node, i)) > 0) return false;
   }
-  return graph.op_def(node).pure;
+  return graph.op_def(node).pure || node == replaced_draw;
 }
 
 }  // namespace
@@ -76,7 +77,7 @@ absl::StatusOr<Arg> Rewriter::Add(OpId op, Args args) {
   if (gave_up()) return WhyGaveUp();
   GO_ASSIGN_OR_RETURN(const NodeId node, graph_.AddNode(op, std::move(args), first_root_));
   added_.push_back(node);
-  if (!graph_.op_def(node).pure)
+  if (!graph_.op_def(node).pure && !MatchedDraw())
     return Invalid("a rule cannot add an op that draws random numbers");
   if (graph_.num_results(node) == 1) return Arg(graph_.result(node));
   std::vector<ValueId> results(graph_.num_results(node));
@@ -141,12 +142,14 @@ bool Rewriter::Replace() {
   added_.clear();
   replacements_.clear();
   absl::Status status = Build();
+  if (status.ok()) status = KeepDraw();
   if (status.ok()) status = KeepOrderOfCollectives();
   if (status.ok()) status = RestoreOrder();
   if (status.ok()) {
     Commit();
     return true;
   }
+  draw_ = {};
   for (const NodeId node : std::views::reverse(added_)) {
     dependence_.Forget(node);
     graph_.Erase(node);
@@ -202,6 +205,28 @@ absl::Status Rewriter::PairWithRoots(const Args& values) {
   return replacements_.empty() ? Invalid("it changes nothing") : absl::OkStatus();
 }
 
+NodeId Rewriter::MatchedDraw() const {
+  const auto draw = std::ranges::find_if(
+      matcher_.nodes(), [&](NodeId node) { return DrawsRandomNumbers(graph_, node); });
+  return draw == matcher_.nodes().end() ? NodeId{} : *draw;
+}
+
+// A new draw stands for the one that was matched, which goes. So every draw keeps its turn.
+absl::Status Rewriter::KeepDraw() {
+  draw_ = MatchedDraw();
+  if (!draw_) return absl::OkStatus();
+  const auto draws = [&](NodeId node) { return DrawsRandomNumbers(graph_, node); };
+  if (std::ranges::count_if(matcher_.nodes(), draws) != 1 ||
+      std::ranges::count_if(added_, draws) != 1)
+    return Invalid("it must put one draw of random numbers in the place of one");
+  if (!graph_.ComesBefore(draw_, first_root_)) return Invalid("it would change the order of draws");
+  for (NodeId node = graph_.next(draw_); node != added_[0]; node = graph_.next(node)) {
+    if (!graph_.op_def(node).pure && OpOf(graph_, node) != Op::kAssertScalar)
+      return Invalid("it would change the order of draws");
+  }
+  return absl::OkStatus();
+}
+
 // A new collective stands for those that were matched, so it must pass no other on its way from
 // their place. It moves up if it can.
 absl::Status Rewriter::KeepOrderOfCollectives() {
@@ -250,6 +275,7 @@ absl::Status Rewriter::RestoreOrder() {
     for (int i = 0; i < graph_.num_operands(node); ++i) need(graph_.operand(node, i));
   }
   if (late.empty()) return absl::OkStatus();
+  if (draw_) return Invalid("it would move an op that is not pure");
   if (std::ranges::any_of(late, is_replaced)) return Invalid("it uses a value that it replaces");
 
   evaluator_.asked_far = true;
@@ -324,6 +350,7 @@ void Rewriter::Commit() {
   }
   for (const NodeId node : std::views::reverse(added_)) EraseIfDead(node);
   for (const auto& [node, picked] : roots_) EraseIfDead(node);
+  draw_ = {};
 }
 
 void Rewriter::ReplaceUses(ValueId from, ValueId to, Change change) {
@@ -341,12 +368,12 @@ void Rewriter::ReplaceUses(ValueId from, ValueId to, Change change) {
 }
 
 void Rewriter::EraseIfDead(NodeId node) {
-  if (!IsDead(graph_, node)) return;
+  if (!IsDead(graph_, node, draw_)) return;
   doomed_.assign(1, node);
   while (!doomed_.empty()) {
     const NodeId next = doomed_.back();
     doomed_.pop_back();
-    if (!IsDead(graph_, next)) continue;
+    if (!IsDead(graph_, next, draw_)) continue;
     dependence_.Forget(next);
     graph_.Erase(next);
     for (int i = 0; i < graph_.num_operands(next); ++i)

@@ -74,6 +74,8 @@ class Rewriter final : public FoldingMatch {
   bool Replace();
   absl::Status Build();
   absl::Status PairWithRoots(const Args& values);
+  NodeId MatchedDraw() const;
+  absl::Status KeepDraw();
   absl::Status KeepOrderOfCollectives();
   absl::Status RestoreOrder();
   void Commit();
@@ -95,6 +97,7 @@ class Rewriter final : public FoldingMatch {
   std::span<Arg> frame_;                       // the start of storage_
   std::vector<std::pair<NodeId, int>> roots_;  // with the result that each picks
   NodeId first_root_;
+  NodeId draw_;  // the matched draw of random numbers, while it is being replaced
   std::vector<NodeId> added_;
   std::vector<Replacement> replacements_;
   mutable std::string explanation_;

@@ -32,6 +32,16 @@ void Require(Signatures& all, const Signatures& more) {
   }
 }
 
+// A pattern with more calls has so many alternatives that its deeper tests would be dropped again.
+constexpr int kManyCalls = 16;
+constexpr size_t kShortPath = 2;
+
+int CountCalls(const Pattern& pattern) {
+  int calls = pattern.kind == Kind::kCall ? 1 : 0;
+  for (const Pattern& child : pattern.children) calls += CountCalls(child);
+  return calls;
+}
+
 bool IsFree(const Pattern& pattern) {
   return pattern.kind == Kind::kAny || pattern.kind == Kind::kName;
 }
@@ -45,7 +55,7 @@ void MarkOps(const OpTable& ops, const Root& root, std::vector<bool>& flags) {
 }
 
 RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
-    : ops_(ops), trie_(ops.size()), inner_(ops.size()) {
+    : ops_(ops), trie_(ops.size()), depths_(ops.size()) {
   std::ranges::stable_sort(rules, std::greater(),
                            [](const Rule* rule) { return rule->info.priority; });
   for (const Rule* rule : rules) {
@@ -53,6 +63,7 @@ RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
       const auto entry = static_cast<uint32_t>(entries_.size());
       entries_.push_back({rule, root});
       NoteInner(rule->roots[root].pattern, 0);
+      longest_path_ = CountCalls(rule->roots[root].pattern) > kManyCalls ? kShortPath : SIZE_MAX;
       ForEachTopCall(rule->roots[root].pattern, [&](const Pattern& call) {
         for (std::vector<Test>& tests : SignaturesOfCall(call, {})) {
           // One order for all rules, so that they share branches. It puts each op before those
@@ -65,10 +76,14 @@ RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
       });
     }
   }
+  for (OpId op{0}; IsPrimaryOp(OpOf(op)); ++op.index) {
+    if (IsView(OpOf(op))) depths_[op.index] = std::max(depths_[op.index], views_depth_);
+  }
 }
 
 RuleIndex::Signatures RuleIndex::SignaturesOf(const Pattern& pattern, const Path& path) const {
   Signatures all = {{}};
+  if (path.size() > longest_path_) return all;
   switch (pattern.kind) {
     case Kind::kLiteral: return {{{path, KeyOf(pattern.literal), false}}};
     case Kind::kCall:
@@ -127,12 +142,10 @@ void RuleIndex::Insert(OpId op, const std::vector<Test>& tests, uint32_t entry) 
 
 void RuleIndex::NoteInner(const Pattern& pattern, int depth) {
   const bool is_node = pattern.kind == Kind::kCall || pattern.kind == Kind::kViews;
-  if (is_node) max_depth_ = std::max(max_depth_, depth);
+  if (pattern.kind == Kind::kViews) views_depth_ = std::max(views_depth_, depth);
   if (pattern.kind == Kind::kCall && depth > 0)
-    ForEachOp(ops_, pattern, [&](OpId op) { inner_[op.index] = true; });
-  for (OpId op{0}; pattern.kind == Kind::kViews && op.index < ops_.size(); ++op.index) {
-    if (IsView(OpOf(op))) inner_[op.index] = true;
-  }
+    ForEachOp(ops_, pattern,
+              [&](OpId op) { depths_[op.index] = std::max(depths_[op.index], depth); });
   for (const Pattern& child : pattern.children) NoteInner(child, depth + (is_node ? 1 : 0));
 }
 

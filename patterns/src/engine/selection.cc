@@ -49,7 +49,18 @@ std::string WhyDisabled(const RuleInfo& rule, const OptimizeOptions& options) {
     return "only other rules were asked for";
   if (rule.name == kFoldingRule && !options.evaluate_constants)
     return "there is no evaluator for constants";
+  if (rule.name == "pad.vocabulary" && !options.for_gpu) return "the graph is not for a GPU";
   return "";
+}
+
+OptimizeOptions OptionsFor(const Graph& graph, OptimizeOptions options) {
+  options.for_gpu = options.for_gpu || IsRecordedOnGpu(graph);
+  return options;
+}
+
+bool IsRecordedOnGpu(const Graph& graph) {
+  const auto device = graph.metadata().find("torch.device");
+  return device != graph.metadata().end() && device->second.starts_with("cuda");
 }
 
 }  // namespace graphopt

@@ -23,8 +23,9 @@ class MatchWriter {
  public:
   explicit MatchWriter(Match& match) : match_(match) {}
 
-  Arg operator()(Op op, Args args) {
-    return status_.ok() ? Keep(match_.Add(IdOf(op), std::move(args))) : Arg();
+  Arg operator()(Op op, Args args) { return (*this)(IdOf(op), std::move(args)); }
+  Arg operator()(OpId op, Args args) {
+    return status_.ok() ? Keep(match_.Add(op, std::move(args))) : Arg();
   }
   // As AddCast(), but it also takes None.
   Arg Cast(const Arg& tensor, DType dtype) {

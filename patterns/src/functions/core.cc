@@ -16,8 +16,6 @@ namespace {
 
 using Result = absl::StatusOr<Arg>;
 
-Folder& FolderOf(const Match& match) { return dynamic_cast<const FoldingMatch&>(match).folder(); }
-
 Result SameType(const Match& /*match*/, const TensorType& a, const TensorType& b) {
   if (a == b || a.dtype != b.dtype) return Arg(a == b);
   return SameSizes(a.shape, b.shape) == false ? Result(Arg(false)) : NeedsNumbers();
@@ -113,8 +111,12 @@ void AddBuiltinFunctions(RegistryContents& contents) {
       "worth_folding",
       [](M match, ValueId value) -> Arg { return FolderOf(match).IsWorthFolding(value); },
       kLooksFar);
+  add("worth_joining", [](M match, const Arg& list) -> Arg {
+    return list.kind() == Arg::Kind::kValues && FolderOf(match).IsWorthJoining(list.values());
+  });
   add("folded", [](Match& match, ValueId value) { return FolderOf(match).Fold(value); });
 
+  AddAttentionFunctions(contents);
   AddContractionFunctions(contents);
   AddDequantizeFunctions(contents);
   AddIndexingFunctions(contents);

@@ -9,6 +9,7 @@ namespace graphopt {
 void AddBuiltinFunctions(RegistryContents& contents);
 
 // Each of these adds those of the file that it is named after.
+void AddAttentionFunctions(RegistryContents& contents);
 void AddContractionFunctions(RegistryContents& contents);
 void AddDequantizeFunctions(RegistryContents& contents);
 void AddIndexingFunctions(RegistryContents& contents);

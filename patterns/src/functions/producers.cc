@@ -61,6 +61,13 @@ Result ReducedDimList(const Match& match, ValueId value) {
   });
 }
 
+Result KeptShape(const Match& match, ValueId value) {
+  GO_ASSIGN_OR_RETURN(const Arg dims, ReducedDimList(match, value));
+  Ints shape = match.graph().type(match.graph().operand(match.graph().producer(value), 0)).shape;
+  for (const int64_t dim : shape.empty() ? Ints{} : dims.ints()) shape[dim] = 1;
+  return Arg(std::move(shape));
+}
+
 Result CommonType(const Match& match, ValueId value) {
   return AskProducer(match, value, [](Op op, const Call& call) -> Result {
     if (op == Op::kCustom || !call.graph().ops()[IdOf(op)].pointwise) {
@@ -80,6 +87,7 @@ void AddProducerFunctions(RegistryContents& contents) {
   DefineFunction(contents, "spatial_dims", SpatialDims);
   DefineFunction(contents, "permutation", Permutation, kTakesSymbols);
   DefineFunction(contents, "reduced_dims", ReducedDimList, kTakesSymbols);
+  DefineFunction(contents, "kept_shape", KeptShape, kTakesSymbols);
   DefineFunction(contents, "common_type", CommonType, kTakesSymbols);
 }
 

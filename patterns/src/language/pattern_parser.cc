@@ -185,7 +185,8 @@ absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
   }
   const bool sharing = name.text == "shared" || name.text == "single";
   const bool wildcard = name.text == "pointwise" || name.text == "any_op";
-  if (!sharing && !wildcard && name.text != "views") return UnknownCall(name);
+  if (!sharing && !wildcard && name.text != "views" && name.text != "drawing")
+    return UnknownCall(name);
 
   Pattern pattern{.kind = Kind::kCall, .line = name.line, .column = name.column};
   GO_RETURN_IF_ERROR(lexer_.Expect("("));
@@ -197,6 +198,12 @@ absl::StatusOr<Pattern> RuleParser::ParseCallPattern() {
   }
   GO_RETURN_IF_ERROR(lexer_.Expect(")"));
   if (name.text == "views") return Wrap(Kind::kViews, std::move(pattern));
+  if (name.text == "drawing") {
+    pattern.op = pattern.kind == Kind::kCall && pattern.op ? FormWithDraws(pattern.op) : OpId{};
+    if (!pattern.op) return lexer_.Error(name, "drawing() needs a dropout or an attention inside");
+    pattern.sharing = Pattern::Sharing::kSingle;
+    return pattern;
+  }
   const auto choose = [&](Pattern& call) {
     call.sharing = name.text == "shared" ? Pattern::Sharing::kShared : Pattern::Sharing::kSingle;
   };

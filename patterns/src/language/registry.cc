@@ -58,7 +58,8 @@ std::string ToString(Numerics numerics) {
 }
 
 std::string ToString(Phase phase) {
-  return std::array{"canonicalize", "rewrite", "decompose", "lower"}[static_cast<size_t>(phase)];
+  return std::array{"canonicalize", "rewrite", "raise", "decompose",
+                    "lower"}[static_cast<size_t>(phase)];
 }
 
 Registry::Registry(std::shared_ptr<const OpTable> ops)

@@ -19,6 +19,7 @@ from ._freezing import Freezer, Function
 from ._fx import mode_of, outside_tracing
 from ._layers import Layers
 from ._options import Options, read_options
+from ._raising import Raiser
 from ._reports import GraphReport, publish
 from ._runner import Work, compile_module
 
@@ -43,6 +44,12 @@ class _Compilation:
         self._joint_rules: Counter[str] = Counter()
         self._notes: list[str] = []
         self.aliasing = Aliasing(self._name, captured, examples)
+
+    def raise_layers(self, captured: GraphModule) -> None:
+        raiser = Raiser(self._options)
+        raiser.edit(captured)
+        self._joint_rules += raiser.fired
+        self._notes += raiser.notes
 
     def _convert(self, module: GraphModule, hinted: bool) -> _training.DelayedLink | None:
         _complex.use_real_numbers(module.graph)
@@ -145,6 +152,7 @@ def compile_graph(
     """The back end itself, which torch.compile also takes in place of its name."""
     compilation = _Compilation(module, example_inputs, read_options(options or {}, mode))
     _layouts.follow_eager(module)
+    compilation.raise_layers(module)
     compiled = aot_autograd(
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,

@@ -66,15 +66,15 @@ def _layout(tensor: Any) -> _Layout | None:
     return None if None in (*shape, *strides) else _Layout(tensor.dtype, shape, strides)
 
 
-def _example(node: Node) -> Any:
+def example_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
 def _gives_tensors(node: Node) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(_example(node)))
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(example_of(node)))
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     """Of the function of PyTorch's own that it calls, or else nothing."""
     if node.op == "call_method":
         return str(node.target)
@@ -87,12 +87,12 @@ def _name(node: Node) -> str:
 
 def _changes_strides(node: Node) -> bool:
     """In place, and so also those of an example that is there already."""
-    name = _name(node)
+    name = name_of(node)
     op = getattr(aten, name, None) if name.endswith("_") and not name.startswith("_") else None
     return any(torch.Tag.inplace_view in getattr(op, one).tags for one in op or ())
 
 
-def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if tensor.permute(order).is_contiguous():
         return tensor
     inverse = sorted(range(len(order)), key=order.__getitem__)
@@ -133,12 +133,12 @@ def _eager_orders(graph: Graph) -> dict[Node, list[int]]:
     corrected: dict[Node, _Layout] = {}
 
     def operand(node: Node) -> Any:
-        is_tensor = isinstance(_example(node), torch.Tensor)
-        return corrected.get(node) or (_layout if is_tensor else _number)(_example(node))
+        is_tensor = isinstance(example_of(node), torch.Tensor)
+        return corrected.get(node) or (_layout if is_tensor else _number)(example_of(node))
 
     for node in graph.nodes:
-        inputs, name = node.all_input_nodes, _name(node)
-        if node.target is operator.getitem and isinstance(_example(inputs[0]), tuple | list):
+        inputs, name = node.all_input_nodes, name_of(node)
+        if node.target is operator.getitem and isinstance(example_of(inputs[0]), tuple | list):
             results, is_new = outcomes.get(inputs[0], _Outcome())
             outcomes[node] = _Outcome(results and results[node.args[1]], is_new)
             inputs = inputs[0].all_input_nodes
@@ -151,7 +151,7 @@ def _eager_orders(graph: Graph) -> dict[Node, list[int]]:
                     tried[key] = _try(node, args, kwargs)
                 outcomes[node] = tried[key]
         eager, is_new = outcomes.get(node, _Outcome())
-        traced = _layout(_example(node)) if isinstance(eager, _Layout) else None
+        traced = _layout(example_of(node)) if isinstance(eager, _Layout) else None
         if traced is None or traced.shape != eager.shape or 0 in eager.shape:
             continue
         if traced.long_dims != eager.long_dims:
@@ -169,7 +169,7 @@ def follow_eager(captured: GraphModule) -> None:
         orders = _eager_orders(module.graph)
         for node, order in orders.items():
             with module.graph.inserting_after(node):
-                ordered = module.graph.call_function(_in_order)
+                ordered = module.graph.call_function(in_order)
             node.replace_all_uses_with(ordered)
             ordered.args, ordered.meta = (node, order), dict(node.meta)
         if orders:

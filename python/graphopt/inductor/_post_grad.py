@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from graphopt import _core, _registry
 from graphopt._registry import FilePath
-from graphopt.pattern_matcher._engine_rules import apply_engine_rules
+from graphopt.pattern_matcher._engine_rules import FOR_ATTENTION, apply_engine_rules
 from graphopt.pattern_matcher._fingerprint import fingerprint
 from graphopt.pattern_matcher._registration import registered
 from graphopt.pattern_matcher._rewriting import Host, apply_rules
@@ -60,6 +60,9 @@ class PostGradPass(CustomGraphPass):
         rules, options.only, disable = select(registry, self._numerics, self._only, self._disable)
         # Those rules choose what suits graphopt's runtime, and would undo Inductor's choices.
         options.disable = disable + _core.builtin_rules("decompose")
+        # Inductor fuses a norm or an activation itself, and would only take it apart again.
+        helpful = ("raise.attention", "attention.", "pieces.", *FOR_ATTENTION)
+        options.disable += [r for r in _core.builtin_rules("raise") if not r.startswith(helpful)]
         options.numerics = self._numerics
         self.rewrites += apply_rules(graph, rules, Host(INDUCTOR))
         self.rewrites += apply_engine_rules(graph, registry, options, Host(INDUCTOR))

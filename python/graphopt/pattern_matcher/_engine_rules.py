@@ -21,6 +21,7 @@ from graphopt.pattern_matcher._sites import MADE_BY
 from graphopt.pattern_matcher._splice import hoist, to_hoist
 
 logger = logging.getLogger("graphopt")
+FOR_ATTENTION = ("raise.softmax", "raise.safe_softmax")
 
 
 class _HandBack:
@@ -104,6 +105,24 @@ def _recorder(targets: Collection[str]) -> Callable[[Recording, Node], None]:
     return add
 
 
+def _rewritten(
+    mirror: Mirror, registry: _core.Registry, options: _core.OptimizeOptions, device: torch.device
+) -> tuple[_core.Draft, list[tuple[str, str]], dict[str, str]]:
+    """A softmax is raised only for an attention's sake, since a compiler takes it apart again."""
+    disabled = options.disable
+    try:
+        while True:
+            draft = mirror.draft()
+            draft.set_metadata("torch.device", str(device))
+            rewrites, refused = _core.rewrite_and_lower(draft, registry, options, False)
+            fired = {rule for rule, _ in rewrites}
+            if "raise.attention" in fired or fired.isdisjoint(FOR_ATTENTION):
+                return draft, rewrites, refused
+            options.disable = [*disabled, *FOR_ATTENTION]
+    finally:
+        options.disable = disabled
+
+
 def apply_engine_rules(
     graph: Graph, registry: _core.Registry, options: _core.OptimizeOptions, host: Host
 ) -> Counts:
@@ -114,8 +133,8 @@ def apply_engine_rules(
         fired = Counts()
         for nodes in stretches(graph):
             mirror = Mirror(nodes, emitter.fakes, _recorder(targets), whole=True)
-            draft, by_name = mirror.draft(), {node.name: node for node in nodes}
-            rewrites, refused = _core.rewrite_and_lower(draft, registry, options)
+            by_name = {node.name: node for node in nodes}
+            draft, rewrites, refused = _rewritten(mirror, registry, options, emitter.fakes.device)
             for rule, reason in refused.items():
                 logger.warning("a rewrite by %s was refused: %s", rule, reason)
             _HandBack(mirror, draft, emitter).run()

@@ -131,6 +131,16 @@ bool HasDeclaredOps(const Graph& graph) {
                              [&](NodeId node) { return DeclarationOf(graph, node) != nullptr; });
 }
 
+// Fused attention may skip the keys that a mask hides, and so promises nothing for NaN or infinity.
+bool FusesAttention(const Graph& before, const Graph& after) {
+  const auto has_attention = [](const Graph& graph) {
+    return std::ranges::any_of(graph.nodes(), [&](NodeId node) {
+      return graph.op_def(node).short_name == "scaled_dot_product_attention";
+    });
+  };
+  return has_attention(after) && !has_attention(before);
+}
+
 bool IsPointwise(const Graph& graph) {
   return std::ranges::all_of(graph.nodes(),
                              [&](NodeId node) { return graph.op_def(node).pointwise; });
@@ -277,7 +287,9 @@ class Checker {
     const bool exact = rule_.info.numerics == Numerics::kExact;
     check_.exhaustive += exhaustive && exact ? 1 : 0;
     for (int run = 0; run < (exhaustive ? 1 : kRunsPerInstance) && Searching(); ++run) {
-      const Values hard = exact && run >= 2 ? Values::kExtreme : Values::kNonFinite;
+      const Values hard = exact && run >= 2               ? Values::kExtreme
+                          : FusesAttention(before, after) ? Values::kOrdinary
+                                                          : Values::kNonFinite;
       const TensorMap inputs = MakeInputs(before, exhaustive && exact ? Values::kAll
                                                   : run == 0          ? Values::kOrdinary
                                                                       : hard);

@@ -63,9 +63,11 @@ def volume(batch: int, length: int) -> Inputs:
 class FirstResult(nn.Module):
     """A model of transformers that gives one plain tensor."""
 
-    def __init__(self, name: str, config: dict[str, Any]) -> None:
+    def __init__(self, name: str, config: dict[str, Any], eager: bool = False) -> None:
         super().__init__()
         kind = getattr(transformers, name)
+        if eager:
+            config = config | {"attn_implementation": "eager"}
         self.model = kind(kind.config_class(**config))
 
     def forward(self, **inputs: Tensor) -> Tensor:
@@ -198,7 +200,11 @@ def hf(name: str, common: dict[str, Any] | None = None, **own: Any) -> Callable[
     return partial(FirstResult, name, (common or {}) | own)
 
 
-ARCHITECTURES: dict[str, tuple[Callable[[], nn.Module], MakeInputs]] = {
+def is_hf(make_model: Callable[..., nn.Module]) -> bool:
+    return getattr(make_model, "func", None) is FirstResult
+
+
+ARCHITECTURES: dict[str, tuple[Callable[..., nn.Module], MakeInputs]] = {
     "mistral": (hf("MistralForCausalLM", GROUPED, sliding_window=4), text),
     "qwen3": (hf("Qwen3ForCausalLM", GROUPED), text),
     "gemma2": (hf("Gemma2ForCausalLM", GROUPED, sliding_window=4), text),

@@ -16,7 +16,7 @@ from torch.func import functional_call
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from .architectures import ARCHITECTURES, Inputs
+from .architectures import ARCHITECTURES, Inputs, is_hf
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -105,11 +105,12 @@ class TrainingStep(nn.Module):
 
 
 class Architecture:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, eager: bool = False) -> None:
+        """With `eager`, a model of transformers writes its attention out."""
         torch.manual_seed(0)
         make_model, make_inputs = ARCHITECTURES[name]
         self.name = name
-        self.model = make_model().eval()
+        self.model = (make_model(eager=eager) if is_hf(make_model) else make_model()).eval()
         randomize(self.model)
         self.inputs, self.other_inputs = make_inputs(*EXPORT_SIZE), make_inputs(*OTHER_SIZE)
 

@@ -25,8 +25,9 @@ Function PNorm, LinalgNorm, Renorm, WholeDistance, PairwiseDistance, AlongCommon
     InstanceNorm, FusedRmsNorm, RmsNormBackward, WeightNorm, WeightNormAndNorms, WeightNormBackward;
 
 // math_attention.cc
-Function SoftmaxBackward, Attention, SeededAttention, FlashAttention, FlashAttentionBackward,
-    KernelAttention, KernelAttentionBackward, AttentionRows, AttentionRowsBackward;
+Function SoftmaxBackward, Attention, Absorbed, SeededAttention, FlashAttention,
+    FlashAttentionBackward, KernelAttention, KernelAttentionBackward, AttentionRows,
+    AttentionRowsBackward;
 
 // math_losses.cc. `Reduction` is the position of that argument.
 Function BinaryLoss, NllLoss, NllLossAndWeight, NllLossBackward, CrossEntropy, CosineLoss,

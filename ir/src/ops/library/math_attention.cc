@@ -99,6 +99,21 @@ Result Attention(Op /*op*/, const Call& call) {
   return One(Attended(call, {.query = 0, .mask = 3}, call[7].flag()));
 }
 
+Result Absorbed(Op /*op*/, const Call& call) {
+  const TensorType& query = call.type(0);
+  const TensorType& mask = call.type(1);
+  GO_RETURN_IF_ERROR(CheckReal(query.dtype));
+  GO_RETURN_IF_ERROR(CheckReal(mask.dtype));
+  if (query.rank() != 4 || mask.rank() != 4 || mask.shape[3] == 0)
+    return Invalid("expected a query and a mask of four dims, and at least one key");
+  if (call[2] != "unscored" && call[2] != "alike" && call[2] != "any")
+    return Invalid("expected 'unscored', 'alike' or 'any' for 'rows', found ", call[2]);
+  Ints rows = mask.shape;
+  rows[3] = 1;
+  GO_RETURN_IF_ERROR(CheckBroadcastsTo(rows, query.shape));
+  return ResultTypes{query};
+}
+
 Result SeededAttention(Op op, const Call& call) {
   if (call[4].number() == 0 || call.type(8) != TensorType{DType::kI64, {}})
     return Invalid("expected dropout, and one i64 as its seed");

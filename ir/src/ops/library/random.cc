@@ -55,6 +55,11 @@ OpId FormWithoutDraws(OpId op) {
   return forms == nullptr ? op : forms->pure;
 }
 
+OpId FormWithDraws(OpId op) {
+  const Forms* forms = FormsOf(op);
+  return forms == nullptr ? OpId{} : forms->drawing;
+}
+
 namespace infer {
 namespace {
 

@@ -41,6 +41,8 @@ struct OptimizeOptions {
   // Nobody will train or load the weights. Without this, parameters and buffers are folded only if
   // there are parameters, and none requires a gradient.
   bool freeze = false;
+  // The graph will run on a GPU, even if it was not recorded on one.
+  bool for_gpu = false;
 };
 
 struct Report {

@@ -21,8 +21,8 @@ namespace graphopt {
 
 // What a rule promises, from the most to the least.
 enum class Numerics : uint8_t { kExact, kRounding, kLossy };
-// Optimize() runs the first three in turn, each with the rules of those before it.
-enum class Phase : uint8_t { kCanonicalize, kRewrite, kDecompose, kLower };
+// Optimize() runs the first four in turn, each with the rules of those before it.
+enum class Phase : uint8_t { kCanonicalize, kRewrite, kRaise, kDecompose, kLower };
 
 std::string ToString(Numerics numerics);
 std::string ToString(Phase phase);

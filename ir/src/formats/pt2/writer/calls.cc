@@ -6,6 +6,7 @@
 
 #include "ir/internal/core/dtypes.h"
 #include "ir/internal/import/purifier.h"
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/conds.h"
 #include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/signature.h"
@@ -183,7 +184,8 @@ bool CanWrite(const Graph& graph, NodeId node) {
   const Op op = OpOf(graph, node);
   return !graph.op_def(node).name.starts_with("graphopt.") || op == Op::kGemm ||
          op == Op::kGroupedGemm || op == Op::kCheck || op == Op::kOpaque ||
-         graph.op(node) == CondOp() || DeclarationOf(graph, node) != nullptr;
+         graph.op(node) == CondOp() || graph.op(node) == StopGradientOp() ||
+         DeclarationOf(graph, node) != nullptr;
 }
 
 TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args) {
@@ -192,6 +194,7 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
   if (graph.num_results(node) == 0 && (op != Op::kCustom || graph.op_def(node).pure)) return {};
   const TensorId self = !args.empty() && args[0].is_value() ? args[0].value() : TensorId{};
   const auto type = [&] { return graph.type(graph.result(node)); };
+  if (graph.op(node) == StopGradientOp()) return {Detach(program, self)};
   if (graph.op(node) == CondOp()) {
     return {program.Call("where.self", {{"condition", self}, {"self", args[1]}, {"other", args[2]}},
                          Fresh(type(), Trust::kGuess))};

@@ -159,9 +159,12 @@ std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
     const Original::Call* call = entry.call;
     const bool may_go = call == nullptr
                             ? !results.empty() && !WritesInPlace(original_.graph.ops(), target)
-                            : call->is_plain && call->written.empty() && call->updated.empty() &&
+                            : (call->is_plain || call->is_absorbed_draw) && call->written.empty() &&
+                                  call->updated.empty() &&
                                   (any_in(results, used_) || any_in(results, doomed));
-    if (may_go && !any_in(results, live)) {
+    const bool is_idle_write = call != nullptr && call->is_plain_in_place &&
+                               any_in(results, used_) && !IsRead(*call, live);
+    if ((may_go || is_idle_write) && !any_in(results, live)) {
       dropped.insert(results.begin(), results.end());
       continue;
     }
@@ -188,6 +191,21 @@ std::set<std::string> BlockEdit::Finish(const std::set<uint32_t>& gone) {
   is_whole_ =
       std::ranges::none_of(omitted_, [&](const std::string& name) { return live.contains(name); });
   return live;
+}
+
+// Whether anyone may see what the call writes, given the names that are read after it.
+bool BlockEdit::IsRead(const Original::Call& call, const std::set<std::string>& live) const {
+  const Original::Storage& storage =
+      original_.storages.at(original_.tensors.at(call.results[0]).storage);
+  if (storage.is_input || storage.outputs > 0 || storage.addressed || storage.is_shared ||
+      storage.first_alias != INT64_MAX)
+    return true;
+  return std::ranges::any_of(storage.tensors, [&](uint32_t id) {
+    const Original::Call* maker = original_.tensors.at(id).call;
+    const auto name = own_names_.find(id);
+    return maker == nullptr || maker->block != &block_ || name == own_names_.end() ||
+           live.contains(name->second) || renames_.contains(name->second);
+  });
 }
 
 void BlockEdit::DropOperands(const std::set<std::string>& live,

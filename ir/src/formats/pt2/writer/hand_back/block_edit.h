@@ -50,6 +50,7 @@ class BlockEdit {
 
   void GiveAResult();
   const std::string& Renamed(const std::string& name) const;
+  bool IsRead(const Original::Call& call, const std::set<std::string>& live) const;
   void DropOperands(const std::set<std::string>& live, const std::set<std::string>& doomed);
   void WriteTypes(const std::set<std::string>& dropped);
 

@@ -22,7 +22,8 @@ constexpr std::string_view kSmooth =
     "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "layer_norm "
     "native_layer_norm rms_norm group_norm native_group_norm _native_batch_norm_legit_functional "
-    "scaled_dot_product_attention full";
+    "scaled_dot_product_attention full where masked_fill _safe_softmax repeat_interleave dropout "
+    "native_dropout nll_loss_nd nll_loss_forward nll_loss2d_forward cross_entropy_loss";
 
 bool IsSmooth(const Graph& graph, NodeId node) {
   std::string_view name = graph.op_def(node).name;
@@ -32,6 +33,29 @@ bool IsSmooth(const Graph& graph, NodeId node) {
   const auto is_name = [&](const auto& word) { return std::ranges::equal(word, name); };
   return IsView(OpOf(graph, node)) ||
          (!rounds && std::ranges::any_of(std::views::split(kSmooth, ' '), is_name));
+}
+
+bool HasSoftmax(const Graph& graph, std::span<const NodeId> nodes) {
+  return std::ranges::any_of(nodes, [&](NodeId node) {
+    const std::string& name = graph.op_def(node).short_name;
+    return name.ends_with("softmax") || name == "scaled_dot_product_attention" ||
+           name == "cross_entropy_loss";
+  });
+}
+
+// Whether it is a maximum that is subtracted before an exponential, at most with another shape or
+// detached. A softmax cancels that, and any gradient with it.
+bool IsShift(const Original& original, const Original::Call& user, const Original::Tensor& tensor) {
+  const auto is_op = [&](const Original::Call& call, const auto& fits) {
+    return std::ranges::all_of(call.nodes,
+                               [&](NodeId node) { return fits(OpOf(original.graph, node)); });
+  };
+  const Original::Call* call = tensor.call;
+  while (call != nullptr && !call->operands.empty() && is_op(*call, IsView))
+    call = original.tensors.at(call->operands[0]).call;
+  return call != nullptr && !call->nodes.empty() &&
+         is_op(user, [](Op op) { return op == Op::kSub; }) &&
+         is_op(*call, [](Op op) { return op == Op::kAmax || op == Op::kMaxDim; });
 }
 
 // A pointwise op goes by its constants, and may be repeated. Any other is counted, since two maxima
@@ -57,10 +81,13 @@ bool KeepsGradient(const Original& original, const Original::Tensor& tensor,
   std::set<uint32_t> reached;
   std::set<const Original::Call*> seen = {tensor.call};
   std::vector<NodeId> replaced;
+  const bool has_softmax = HasSoftmax(graph, nodes);
   for (std::vector pending = {tensor.call}; !pending.empty();) {
     const Original::Call& call = *pending.back();
     pending.pop_back();
-    if (!call.is_plain || seen.size() > kMostCalls) return false;
+    if (!(call.is_plain || call.is_plain_in_place || call.is_absorbed_draw) ||
+        seen.size() > kMostCalls)
+      return false;
     replaced.insert(replaced.end(), call.nodes.begin(), call.nodes.end());
     for (const uint32_t id : call.operands) {
       const Original::Tensor& operand = original.tensors.at(id);
@@ -68,6 +95,7 @@ bool KeepsGradient(const Original& original, const Original::Tensor& tensor,
         reached.insert(id);
         continue;
       }
+      if (has_softmax && IsShift(original, call, operand)) continue;
       if (operand.stopped || !original.IsIntact(operand, call.time)) return false;
       if (operand.differentiable && operand.call == nullptr) return false;
       if (operand.differentiable && seen.insert(operand.call).second)

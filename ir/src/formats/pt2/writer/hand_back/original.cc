@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/core/lineage.h"
 #include "ir/internal/formats/recognition.h"
+#include "ir/internal/ops/draws.h"
 #include "ir/internal/ops/opaque.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/src/formats/pt2/writer/hand_back/edits.h"
@@ -59,6 +61,7 @@ class Student {
       : original_(original), reading_(reading), recognition_(recognition) {}
 
   void Run(JsonValue& module, const Graph& graph) {
+    edited_ = &graph;
     for (auto& [id, tensor] : reading_.tensors)
       static_cast<Pt2Reading::Tensor&>(original_.tensors[id]) = std::move(tensor);
     Original::Block& top = original_.blocks.emplace_back(Original::Block{&Member(module, "graph")});
@@ -107,6 +110,13 @@ class Student {
   }
 
  private:
+  bool IsErased(const Original::Tensor& tensor) const {
+    const Lineage* lineage = LineageOf(*edited_);
+    const Lineage::Label* label = lineage == nullptr ? nullptr : lineage->Find(tensor.key);
+    return label == nullptr || label->value.index >= edited_->value_id_limit() ||
+           (edited_->producer(label->value) && edited_->erased(edited_->producer(label->value)));
+  }
+
   std::vector<uint32_t> TensorsIn(const Original::Block& block, const Json& arguments) {
     std::vector<uint32_t> ids;
     const auto& names = original_.names[block.json];
@@ -207,6 +217,20 @@ class Student {
         (!call.results.empty() && changed == 0 && call.written.size() == call.updated.size() &&
          call.target.find(".higher_order.") == std::string::npos &&
          std::ranges::all_of(call.nodes, [&](NodeId node) { return graph.op_def(node).pure; }));
+    call.is_plain_in_place = changed == 1 && !is_unknown && call.results.size() == 1 &&
+                             call.updated.empty() && !call.nodes.empty() &&
+                             std::ranges::all_of(call.nodes, [&](NodeId node) {
+                               return graph.op_def(node).pointwise && graph.op_def(node).pure;
+                             });
+    call.is_absorbed_draw = changed == 0 && call.written.empty() &&
+                            std::ranges::any_of(call.nodes,
+                                                [&](NodeId node) {
+                                                  return DrawsRandomNumbers(graph, node) &&
+                                                         FormWithDraws(graph.op(node));
+                                                }) &&
+                            std::ranges::all_of(call.results, [&](uint32_t id) {
+                              return IsErased(original_.tensors[id]);
+                            });
     for (const uint32_t id : call.operands | std::views::take(changed))
       call.written.push_back(original_.tensors[id].storage);
     for (const uint32_t storage : call.written)
@@ -307,6 +331,7 @@ class Student {
   Original& original_;
   Pt2Reading& reading_;
   const Recognition& recognition_;
+  const Graph* edited_ = nullptr;
   std::set<uint32_t> seen_;
   std::map<uint32_t, uint32_t> latest_;  // the last version of a tensor
   uint32_t num_versions_ = 0;

@@ -25,6 +25,10 @@ struct Original {
     Block* body = nullptr;  // of no_grad or autocast
     // Whether it is a known op that does nothing but give its results and update statistics.
     bool is_plain = false;
+    // It would be plain, but that it computes its result in place, as `scores += mask` does.
+    bool is_plain_in_place = false;
+    // It is a dropout that a rule took into another op. It goes if nothing reads it any more.
+    bool is_absorbed_draw = false;
     // It counts on where a weight lay in its storage.
     bool is_outdated = false;
     // It may copy nothing now, and still be needed for inputs with other strides.

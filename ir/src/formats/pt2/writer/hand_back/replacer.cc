@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/declared.h"
+#include "ir/internal/ops/draws.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/src/formats/pt2/writer/calls.h"
@@ -111,6 +113,13 @@ std::map<ValueId, uint32_t> Replacer::Ancestors(const Original::Call* call) cons
   return nearest;
 }
 
+// A draw that a rule made is written once, or else its users would see different numbers.
+bool Replacer::MayDraw(NodeId node) const {
+  const auto cached = written_.lower_bound({node, {}});
+  return DrawsRandomNumbers(handing_.graph, node) && !handing_.graph.origin(node).rule.empty() &&
+         (!drawn_.contains(node) || (cached != written_.end() && cached->first.first == node));
+}
+
 // Two tensors with one value may differ in their gradients. So unless `any_leaf`, a tensor that has
 // one serves only those that were computed from it.
 std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Original::Call* call,
@@ -160,7 +169,8 @@ std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Origina
       continue;
     }
     const NodeId node = IsLive(graph, wanted) ? graph.producer(wanted) : NodeId{};
-    if (!node || !graph.op_def(node).pure || !CanWrite(graph, node) || nodes.size() > kMostNodes)
+    if (!node || !(graph.op_def(node).pure || MayDraw(node)) || !CanWrite(graph, node) ||
+        nodes.size() > kMostNodes)
       return std::nullopt;
     if (!nodes.insert(node).second) continue;
     if (DeclarationOf(graph, node) != nullptr) {
@@ -191,7 +201,9 @@ bool Replacer::KeepsGradientOf(const Original::Tensor& tensor, const Recipe& rec
     bool passes = false;
     for (int i = 0; i < graph.num_operands(node); ++i)
       passes |= tracked.contains(graph.operand(node, i));
-    if (!passes || !IsFloat(graph.type(graph.result(node)).dtype)) continue;
+    if (!passes || !IsFloat(graph.type(graph.result(node)).dtype) ||
+        graph.op(node) == StopGradientOp())
+      continue;
     passed.push_back(node);
     for (int i = 0; i < graph.num_results(node); ++i) tracked.insert(graph.result(node, i));
   }
@@ -233,6 +245,7 @@ TensorId Replacer::Write(const Recipe& recipe, bool detached) {
       });
     }
     const auto [entry, is_new] = written_.try_emplace({node, operands});
+    if (!graph.op_def(node).pure) drawn_.insert(node);
     if (is_new) entry->second = WriteNode(program_, graph, node, std::move(args));
     for (int i = 0; i < std::ssize(entry->second); ++i)
       tensors.emplace(graph.result(node, i), entry->second[i]);

@@ -89,6 +89,7 @@ class Replacer {
   bool IsDead(const Original::Call& call) const;
   bool TryToReplace(const Original::Call& call, Change change);
   std::map<ValueId, uint32_t> Ancestors(const Original::Call* call) const;
+  bool MayDraw(NodeId node) const;
   std::optional<Recipe> RecipeFor(ValueId value, const Original::Call* call, bool any_leaf) const;
   bool KeepsGradientOf(const Original::Tensor& tensor, const Recipe& recipe) const;
   bool IsAllRowMajor(const Recipe& recipe) const;
@@ -121,6 +122,7 @@ class Replacer {
   // Those that have a name of the original's.
   std::set<TensorId> named_;
   std::set<uint32_t> replaced_;
+  std::set<NodeId> drawn_;
   Bindings bindings_;
   std::map<ValueId, Made> made_;
   // What WriteTogether() has given for the call in hand.

@@ -1,0 +1,313 @@
+"""Layers that are written out become one op, with the same results and gradients."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import compiled, fresh_compiler  # noqa: F401
+from torch import nn
+from torch._inductor.decomposition import select_decomp_table
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import graphopt
+from graphopt import backend
+from graphopt.inductor import PostGradPass
+
+LEAST = torch.finfo(torch.float32).min
+
+
+def triangle(q):
+    at = torch.arange(q.shape[2])
+    return at <= at[:, None]
+
+
+def seen(q, keep):
+    return triangle(q) & keep[:, None, None, :]
+
+
+def scores(q, k):
+    return q @ k.transpose(-1, -2) / math.sqrt(8)
+
+
+def causal(q, k, v, keep, mask):
+    hidden = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).triu(1)
+    return scores(q, k).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+def left_padded(q, k, v, keep, mask):
+    least = torch.full((), torch.finfo(q.dtype).min, dtype=q.dtype)
+    weights = (scores(q, k) + torch.where(seen(q, keep), 0.0, least)).softmax(-1, torch.float32)
+    return weights.to(q.dtype) @ v
+
+
+def grouped(q, k, v, keep, mask):
+    k, v = (x[:, :2].repeat_interleave(2, 1) for x in (k, v))
+    return left_padded(q, k, v, keep, mask)
+
+
+def given_mask(q, k, v, keep, mask):
+    return (scores(q, k) + mask).softmax(-1) @ v
+
+
+def mask_of_keys(q, k, v, keep, mask):
+    return (scores(q, k) + mask[:, :, :1]).softmax(-1) @ v
+
+
+def filled(q, k, v, keep, mask):
+    return scores(q, k).masked_fill(~seen(q, keep), -1e9).softmax(-1) @ v
+
+
+def in_place(q, k, v, keep, mask):
+    q, k = torch.cat([q, k], -1).chunk(2, -1)
+    s = (q * 0.5) @ k.mT
+    s /= 2
+    s += torch.zeros_like(mask).masked_fill(~seen(q, keep), LEAST)
+    return F.dropout(s.softmax(-1), 0.1, training=False) @ v
+
+
+def biased(q, k, v, keep, mask):
+    s = scores(q, k) + (v @ k.mT).tanh()
+    return (s + torch.where(seen(q, keep), 0.0, LEAST)).softmax(-1) @ v
+
+
+def by_einsum(q, k, v, keep, mask):
+    s = torch.einsum("bhid,bjd->bhij", q, k[:, 0]) * v[0, :, :1, :1].cos()
+    e = (s - s.amax(-1, keepdim=True)).exp()
+    return torch.einsum("bhij,bjd->bihd", e / e.sum(-1, keepdim=True), v[:, 0])
+
+
+def by_bmm(q, k, v, keep, mask):
+    s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT * 0.25).unflatten(0, (-1, 4))
+    s = s + torch.where(seen(q, keep), 0.0, LEAST)
+    return torch.bmm(s.softmax(-1).flatten(0, 1), v.flatten(0, 1))
+
+
+ATTENTIONS = [
+    causal,
+    left_padded,
+    grouped,
+    given_mask,
+    mask_of_keys,
+    filled,
+    in_place,
+    biased,
+    by_einsum,
+    by_bmm,
+]
+
+
+def inputs(length=6, dtype=torch.float32):
+    """The first row of the batch is padded on the left, so that its first queries see no key."""
+    q, k, v = (torch.randn(2, 4, length, 8, dtype=dtype, requires_grad=True) for _ in range(3))
+    keep = torch.arange(length) >= torch.tensor([[2], [0]])
+    # In a hidden row of this one, the keys are not all alike.
+    mask = torch.where(seen(q, keep), 0.0, LEAST)
+    mask[0, 0, :2, -1] = -math.inf
+    return q, k, v, keep, mask
+
+
+def outcome(function, given):
+    result = function(*given)
+    weights = torch.arange(result.numel()).cos().reshape(result.shape)
+    tracked = [x for x in given if x.requires_grad]
+    return result, torch.autograd.grad((result * weights).sum(), tracked, materialize_grads=True)
+
+
+def assert_same_outcome(actual, expected, given, **tolerances):
+    torch.testing.assert_close(outcome(actual, given), outcome(expected, given), **tolerances)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *given):
+        return self.function(*given)
+
+
+def written(function, given, core=False, freeze=False, **export):
+    module = function if isinstance(function, nn.Module) else Function(function)
+    program = torch.export.export(module, given, **export)
+    graph = graphopt.from_torch(program.run_decompositions() if core else program)
+    return graphopt.to_torch(graphopt.optimize(graph, freeze=freeze))
+
+
+def calls(program):
+    return Counter(
+        n.target.__name__.partition(".")[0] for n in program.graph.nodes if n.op == "call_function"
+    )
+
+
+def attention_in(program):
+    (node,) = (n for n in program.graph.nodes if "scaled_dot_product" in str(n.target))
+    return node.normalized_arguments(program.graph_module, normalize_to_only_use_kwargs=True).kwargs
+
+
+def rules_of_backend():
+    return sum((Counter(graph.rules) for graph in backend.report().graphs), Counter())
+
+
+@pytest.mark.parametrize("function", ATTENTIONS)
+def test_attention_is_written_as_one_op(function):
+    given = inputs()
+    program = written(function, given, core=function in (grouped, by_bmm))
+    assert not calls(program).keys() & {"softmax", "_softmax", "div_"}
+    assert attention_in(program)["is_causal"] == (function is causal)
+    assert attention_in(program)["enable_gqa"] == (function in (grouped, by_einsum))
+    assert_same_outcome(program.module(), function, given)
+
+
+@pytest.mark.parametrize("function", [causal, grouped, given_mask, filled, in_place])
+def test_attention_is_raised_before_it_is_differentiated(function):
+    assert_same_outcome(compiled(function), function, inputs())
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+@pytest.mark.parametrize("function", [causal, left_padded])
+def test_a_symbolic_length(function):
+    length = Dim("length", min=3)
+    shapes = (({2: length},) * 3 + ({1: length}, {2: length, 3: length}),)
+    program = written(function, inputs(), dynamic_shapes=shapes)
+    assert attention_in(program)["is_causal"] == (function is causal)
+    assert_same_outcome(program.module(), function, inputs(9))
+    optimized = compiled(function, dynamic=True)
+    for size in (6, 9):
+        assert_same_outcome(optimized, function, inputs(size))
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+def test_a_mask_of_16_bits_absorbs_its_rows():
+    given = inputs(dtype=torch.float16)
+    close = {"atol": 1e-2, "rtol": 1e-2}
+    assert_same_outcome(written(left_padded, given).module(), left_padded, given, **close)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(left_padded)(*given), left_padded(*given), **close)
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+def test_a_row_of_minus_infinity_stays_nan():
+    def function(q, k, v, keep, mask):
+        return scores(q, k).masked_fill(~seen(q, keep), -math.inf).softmax(-1) @ v
+
+    given = inputs()
+    program = written(function, given)
+    assert attention_in(program)["attn_mask"] is not None
+    assert function(*given).isnan().any()
+    torch.testing.assert_close(program.module()(*given), function(*given), equal_nan=True)
+
+
+def test_dropout_goes_into_the_op():
+    def function(q, k, v, keep, mask):
+        return F.dropout(scores(q, k).softmax(-1), 0.25) @ v
+
+    given = inputs()
+    program = written(function, given)
+    assert attention_in(program)["dropout_p"] == 0.25
+    assert not calls(program).keys() & {"dropout", "softmax"}
+    outcomes = []
+    for one in (program.module(), function):
+        torch.manual_seed(1)
+        outcomes.append(outcome(one, given))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_under_autocast_and_in_a_checkpoint():
+    def function(*given):
+        with torch.autocast("cpu"):
+            return checkpoint(left_padded, *given, use_reentrant=False).float()
+
+    assert_same_outcome(compiled(function), function, inputs(), atol=5e-2, rtol=5e-2)
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+def hooked(q, k, v, keep, mask):
+    weights = scores(q, k).softmax(-1)
+    weights.register_hook(lambda grad: 2 * grad)
+    return weights @ v
+
+
+def detached(q, k, v, keep, mask):
+    return (scores(q, k).detach() + scores(v, k)[:, :, :1]).softmax(-1).detach() @ v
+
+
+def mask_changes_later(q, k, v, keep, mask):
+    bias = mask.clamp(min=-3)
+    weights = (scores(q, k) + bias).softmax(-1)
+    bias.sort(-1).values.neg_()
+    bias.index_fill_(-1, torch.tensor([0]), 5.0)
+    return weights @ v + bias[..., :1]
+
+
+@pytest.mark.parametrize("function", [hooked, detached, mask_changes_later])
+def test_the_back_end_keeps_what_autograd_and_writes_would_see(function):
+    assert_same_outcome(compiled(function), function, inputs())
+
+
+def layers(x, w):
+    x = w * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+    x = x.sin() @ x.mT @ x
+    x = 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+    x = x.cos()
+    mean = x.mean(-1, keepdim=True)
+    return w * (x - mean) / ((x - mean).pow(2).mean(-1, keepdim=True) + 1e-2).sqrt() + w.flip(0)
+
+
+def test_norms_and_activations():
+    given = torch.randn(3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    program = written(layers, given)
+    assert calls(program).keys() >= {"rms_norm", "gelu", "native_layer_norm"}
+    assert not calls(program).keys() & {"rsqrt", "sqrt", "tanh"}
+    assert_same_outcome(program.module(), layers, given, atol=1e-4, rtol=1e-4)
+    assert_same_outcome(compiled(layers), layers, given, atol=1e-4, rtol=1e-4)
+    assert rules_of_backend().keys() >= {"raise.rms_norm", "raise.gelu_tanh", "raise.layer_norm"}
+
+
+def test_cross_entropy_with_a_detached_maximum():
+    def function(x, target):
+        shifted = x - x.amax(1, keepdim=True).detach()
+        return F.nll_loss(shifted - shifted.exp().sum(1, keepdim=True).log(), target)
+
+    given = torch.randn(3, 8, requires_grad=True), torch.tensor([1, -100, 7])
+    program = written(function, given)
+    assert calls(program).keys() == {"cross_entropy_loss"}
+    assert_same_outcome(program.module(), function, given)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_only_frozen_weights_are_joined(freeze):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(8, 4), nn.Linear(8, 4)
+
+        def forward(self, x):
+            return F.silu(self.gate(x)) * self.up(x)
+
+    model, x = Gated(), torch.randn(3, 8)
+    program = written(model, (x,), freeze=freeze)
+    assert (calls(program)["cat"], len(program.constants)) == (0, 2 if freeze else 0)
+    assert sum(calls(program)[op] for op in ("linear", "addmm")) == (1 if freeze else 2)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_inductors_pass_raises_only_attention():
+    def function(q, k, v, keep, mask):
+        return layers(left_padded(q, k, v, keep, mask), q[0, 0, 0])
+
+    given = [x.detach() for x in inputs()]
+    module, post_pass = (
+        make_fx(function, select_decomp_table(), tracing_mode="fake")(*given),
+        PostGradPass(),
+    )
+    post_pass(module.graph)
+    assert {rule for rule in post_pass.rewrites if rule.startswith("raise.")} == {
+        "raise.softmax",
+        "raise.attention",
+    }
+    assert any("flash_attention" in str(node.target) for node in module.graph.nodes)
+    torch.testing.assert_close(module(*given), function(*given), atol=1e-3, rtol=1e-3)
