@@ -41,6 +41,8 @@ if [[ ${1:-} == conformance ]]; then
     mistral unet gru || failed=1
   "$python" $checks/check_models.py "$graphopt" --no-export --cases "$scratch/models" \
     --through pt2 --forms default core || failed=1
+  "$python" $checks/check_models.py "$graphopt" mistral --no-skip --cases "$scratch/models" \
+    --through pt2 --sites --forms eager || failed=1
   wait $opinfo || failed=1
   wait $write_back || failed=1
   exit $failed

@@ -46,6 +46,9 @@ class Driver final : private Rewriter::Listener {
   absl::Status RunPass(const std::vector<const Rule*>& rules, bool first) {
     if (!first && rules.empty()) return absl::OkStatus();
     active_.insert(active_.end(), rules.begin(), rules.end());
+    for (const Rule* rule : rules) {
+      if (!rule->built_in) users_rules_.insert(rule->info.name);
+    }
     const RuleIndex index(graph_.ops(), active_);
     index_ = &index;
     fired_.assign(index.entries().size(), 0);
@@ -171,10 +174,13 @@ class Driver final : private Rewriter::Listener {
     if (graph_.erased(node)) return true;
 
     const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
+    const bool is_users = !users_rules_.empty() && users_rules_.contains(graph_.origin(node).rule);
     for (const uint32_t candidate : index_->Find(graph_, node)) {
       if ((settled && !is_new_[candidate]) || IsShut(gates_[candidate], node)) continue;
       const auto [rule, root] = index_->entries()[candidate];
       if (kept && rule->InPhase(Phase::kCanonicalize)) continue;
+      // A user's rule may write a layer out on purpose, and would then do so again.
+      if (is_users && rule->built_in && rule->InPhase(Phase::kRaise)) continue;
       if (rewriter_.TryRule(*rule, root, node)) {
         ++fired_[candidate];
         if (!graph_.erased(node)) Push(node, 0);
@@ -254,6 +260,7 @@ class Driver final : private Rewriter::Listener {
   int64_t edits_ = 0;
   std::set<std::string> looping_;
   std::set<std::string_view> protected_;
+  std::set<std::string_view> users_rules_;
   std::set<std::pair<const Rule*, NodeId>> refused_;
   Report report_;
 };

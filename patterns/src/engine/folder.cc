@@ -43,16 +43,26 @@ bool Folder::IsFixedWeight(ValueId value) const {
   return input.kind == Input::Kind::kConstant || training_ == false;
 }
 
-std::optional<Folder::Cone> Folder::ConeOf(ValueId value) const {
-  // For nearly all values, the first operands alone lead too far or to an input that varies.
+// For nearly all values, the first operands alone lead too far or to an input that varies. Nodes
+// are asked about in order, so the answer for the first operand is mostly at hand.
+bool Folder::PlainlyVaries(ValueId value) const {
+  const uint32_t version =
+      2 * graph_.node_id_limit() - static_cast<uint32_t>(graph_.num_nodes()) + 1;
+  if (varied_at_.size() < graph_.value_id_limit())
+    varied_at_.resize(size_t{2} * graph_.value_id_limit());
   ValueId first = value;
-  for (size_t steps = 0; graph_.producer(first) && graph_.num_operands(graph_.producer(first)) > 0;
-       ++steps) {
-    if (steps == max_nodes_) return std::nullopt;
-    first = graph_.operand(graph_.producer(first), 0);
+  for (size_t steps = 0; steps <= max_nodes_ && varied_at_[first.index] != version; ++steps) {
+    const NodeId node = graph_.producer(first);
+    if (node ? graph_.num_operands(node) == 0 : IsFixedWeight(first)) return false;
+    if (!node) break;
+    first = graph_.operand(node, 0);
   }
-  if (!graph_.producer(first) && !IsFixedWeight(first)) return std::nullopt;
+  varied_at_[value.index] = version;
+  return true;
+}
 
+std::optional<Folder::Cone> Folder::ConeOf(ValueId value) const {
+  if (PlainlyVaries(value)) return std::nullopt;
   Cone cone;
   const auto reach = [&](ValueId reached) {
     const NodeId node = graph_.producer(reached);

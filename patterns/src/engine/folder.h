@@ -44,6 +44,7 @@ class Folder {
   };
 
   std::optional<Cone> ConeOf(ValueId value) const;
+  bool PlainlyVaries(ValueId value) const;
   bool MayFold(const Cone& cone, NodeId root) const;
   bool IsFixedWeight(ValueId value) const;
   int64_t ResultBytes(NodeId node) const;
@@ -55,6 +56,8 @@ class Folder {
   bool freeze_;
   size_t max_nodes_;
   mutable std::optional<bool> training_;
+  // By value. A version grows with each node that is added or erased, and so with each rewrite.
+  mutable std::vector<uint32_t> varied_at_;
   int64_t bytes_spent_ = 0;
   int next_name_ = 0;
   std::set<ValueId> touched_;
