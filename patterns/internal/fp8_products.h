@@ -36,6 +36,9 @@ struct Fp8Products {
   std::vector<HintedCast> casts;
   // In that order too: which part of its layer each operand is.
   std::vector<std::array<std::string, 2>> parts = {};
+  // For each parameter in a product that belongs to no layer, such as a bmm by a stack of experts:
+  // the name that its layer would have, and why it is skipped.
+  std::vector<std::pair<std::string, std::string>> unclaimed = {};
 };
 
 // What a host knows of the program of which its graph is a piece.

@@ -18,7 +18,7 @@ using GivenRange = std::tuple<std::string, std::string, double, double, bool, st
 
 void MakeAuditor(Auditor* self, const Registry& registry, const Fp8Options& fp8,
                  const std::string& device, bool tf32) {
-  AuditOptions options{.fp8 = fp8};
+  AuditOptions options{.fp8 = fp8, .host_multiplies_groups = true};
   options.run.device = Choose("device", device, Device::kReference);
   options.run.tf32_products = tf32;
   new (self) Auditor(registry, std::move(options));
@@ -81,6 +81,7 @@ std::string AuditAsPage(const Audit& audit, const std::string& title) {
 void BindAudits(nb::module_& module) {
   nb::class_<Audit>(module, "Audit")
       .def_rw("options", &Audit::options)
+      .def_rw("left_out", &Audit::left_out)
       .def_rw("notes", &Audit::notes)
       .def("text", [](const Audit& audit) { return ToString(audit); })
       .def("json", &AuditAsJson)
@@ -90,8 +91,8 @@ void BindAudits(nb::module_& module) {
       .def("add_graph", &AddAuditedGraph)
       .def("add_instance", &Auditor::AddInstance)
       .def("count_call",
-           [](Auditor& auditor, int instance, const GivenSizes& sizes) {
-             auditor.CountCall(instance, {sizes.begin(), sizes.end()});
+           [](Auditor& auditor, int instance, const GivenSizes& sizes, int64_t number) {
+             auditor.CountCall(instance, {sizes.begin(), sizes.end()}, number);
            })
       .def("measure", &MeasureProbe)
       .def("note_ranges", &NoteGivenRanges)

@@ -85,7 +85,7 @@ nb::tuple WithFp8Products(Draft& draft, const Fp8Options& options,
                           bool hinted, bool is_16_bit_model, bool picks_later) {
   Fp8Host host{.hinted = hinted, .is_16_bit_model = is_16_bit_model, .picks_later = picks_later};
   for (const auto& [layer, choice] : given) host.choices[layer] = {choice.first, choice.second};
-  const auto [report, replacements, casts, parts] =
+  const auto [report, replacements, casts, parts, unclaimed] =
       OrThrow(AddFp8Products(draft.edit(), options, host));
   nb::list pairs;
   for (const auto& [old, value] : replacements)

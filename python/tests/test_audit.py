@@ -194,6 +194,38 @@ def test_it_finds_the_first_tensor_that_is_not_finite():
     assert backend.audit().data["first_non_finite"]["source"] == source
 
 
+def test_calls_are_counted_across_recompiling():
+    layer = nn.Linear(16, 16)
+    audited = compiled(layer, fp8_audit=True)
+    with torch.no_grad():
+        for x in torch.ones(4, 16), torch.ones(4, 16), torch.full((6, 16), torch.nan):
+            audited(x)
+    data = backend.audit(layer).data
+    assert data["calls"] == data["first_non_finite"]["call"] == 3
+
+
+def test_it_names_the_layers_that_it_could_not_measure(tmp_path):
+    class Batched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(2, 16, 16))
+            self.used, self.unused = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.used(torch.bmm(x, self.experts))
+
+    model, x = Batched(), torch.randn(2, 4, 16)
+    with torch.no_grad():
+        compiled(model, fp8_audit=True)(x)
+    left_out = backend.audit(model).data["left_out"]
+    assert left_out.keys() == {"experts", "unused"} and "no audited graph" in left_out["unused"]
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    words = [COMMAND, "audit", tmp_path / "model.pt2", "--fp8=current", "--device=cpu", "--json"]
+    by_command = json.loads(subprocess.check_output(words))["left_out"]
+    assert by_command == {"experts": left_out["experts"]}
+    assert "two batches of matrices" in left_out["experts"]
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(graphopt.InvalidError, match="nothing has been audited"):
         backend.audit()

@@ -127,6 +127,11 @@ def test_fsdp_gathers_uneven_shards_in_fp8(ranks):
         assert_equal(*rank["uneven_shards"])
 
 
+def test_an_audit_says_that_gathered_weights_were_rounded(ranks):
+    for rank in ranks:
+        assert "audit without gather_in_fp8" in rank["audited_while_gathered"][0]
+
+
 def test_a_weight_travels_in_fp8_only_to_its_own_cast(ranks):
     for rank in ranks:
         assert "FSDP gathers weight in FP8, but the graph reads it" in rank["read_twice"]

@@ -2,9 +2,17 @@
 
 import pytest
 import torch
-from compiling import compiled, computed_by_pytorch, error, fresh_compiler, step  # noqa: F401
+from compiling import (  # noqa: F401
+    compiled,
+    computed_by_pytorch,
+    error,
+    fresh_compiler,
+    results_and_gradients,
+    step,
+)
 from experts import FORMS, Experts, by_definition
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import graphopt
 from graphopt import backend
@@ -121,6 +129,72 @@ def test_experts_are_converted_and_their_router_is_not(recipe):
     ]
     assert {product.layer for product in forward.fp8_skipped} == {"router"}
     assert forward.notes == backward.notes == ()
+
+
+class OfTransformers(nn.Module):
+    """Its models call this op while they are compiled, unless their weights are bf16."""
+
+    def __init__(self, transposed=True):
+        super().__init__()
+        pytest.importorskip("transformers.integrations.moe")
+        self.experts, self.transposed = nn.Parameter(torch.randn(3, 35, 35)), transposed
+
+    def forward(self, x):
+        ends = torch.tensor([9, 9, 20], device=x.device)
+        weight = self.experts.mT if self.transposed else self.experts
+        return torch.ops.transformers.grouped_mm_fallback(x.to(weight.dtype), weight, offs=ends)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_transformers_experts_of_any_dtype_stay_in_one_graph(dtype):
+    model = OfTransformers(transposed=dtype == torch.float32).to(dtype)
+    run = torch.compile(model, backend="graphopt", fullgraph=True)
+    x = torch.randn(23, 35, dtype=dtype, requires_grad=True)
+    got, expected = (tree_leaves(results_and_gradients(one, (x,))) for one in (run, model))
+    for ours, theirs in zip(got, expected, strict=True):
+        assert error(ours.double(), theirs.double()) < 64 * torch.finfo(dtype).eps
+    assert computed_by_pytorch() == []
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_transformers_experts_in_f32_are_converted_and_audited(autocast):
+    model, x = OfTransformers(), torch.randn(23, 35)
+    with torch.autocast("cpu", enabled=autocast):
+        y, (gradient,) = step(compiled(model, fp8="rowwise", fp8_strict=True, fp8_audit=True), x)
+    exact, (exact_gradient,) = step(model, x)
+    assert 1 / 64 < error(y, exact) < 1 / 16 and 1 / 64 < error(gradient, exact_gradient) < 1 / 8
+    (layer,) = backend.audit(model).data["layers"]
+    forward = layer["products"][0]["recipes"]["rowwise"]
+    assert forward["norm_error"] == pytest.approx(error(y, exact), rel=0.01)
+
+
+def test_experts_in_bf16_do_not_make_a_model_one_of_16_bits():
+    class Shared(Grouped):
+        def forward(self, x):
+            operands = x.bfloat16(), self.weight.bfloat16()
+            return self.shared(x) + torch._grouped_mm(*operands, offsets([4, 16]))
+
+    model = Shared(torch.empty(0, 0), torch.randn(2, 16, 16))
+    model.shared = nn.Linear(16, 16)
+    compiled(model, fp8="rowwise", fp8_strict=True)(torch.randn(16, 16))
+    assert {p.layer for p in backend.report().graphs[0].fp8_converted} == {"weight", "shared"}
+
+
+def test_an_expert_without_tokens_is_not_left_out():
+    expert = compiled(nn.Linear(16, 16), fp8="rowwise", fp8_strict=True)
+    for tokens in (0, 5, 0):
+        assert step(expert, torch.randn(tokens, 16))[0].shape == (tokens, 16)
+
+
+def test_an_empty_batch_does_not_hide_a_router():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).topk(2).values
+
+    router = compiled(Router(16, 4), fp8="rowwise", fp8_strict=True)
+    router(torch.randn(0, 16))
+    with pytest.raises(graphopt.UnsupportedError, match="picks experts"):
+        router(torch.randn(5, 16))
 
 
 def test_weight_gradients_can_keep_their_precision():

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphopt
 from graphopt import backend
+from graphopt.backend import _transformers
 from graphopt.backend._placement import BETTER
 
 # Two roundings of every element, as in `graphopt verify`.
@@ -117,6 +118,29 @@ def test_experts_go_to_pytorchs_grouped_kernels_and_their_routing_does_not(recip
     forward = backend.report().graphs[0]
     assert len(forward.fp8_converted) == (6 if recipe else 0)
     assert any("rounded to bf16" in note for note in forward.notes) == bool(recipe and not in_fp8)
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8": "rowwise"}])
+def test_experts_in_f32(options):
+    # What replaces Transformers' op, which need not be installed here.
+    by_experts = torch.compiler.allow_in_graph(_transformers._by_experts)
+
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(3, 35, 35) / 35)
+
+        def forward(self, x, ends):
+            return by_experts(x, self.experts.mT, ends)
+
+    model, inputs = Stack(), (torch.randn(20, 35, requires_grad=True), torch.tensor([9, 9, 20]))
+    expected = results_and_gradients(compiled(model, **options), inputs)
+    backend.clear_report()
+    got = results_and_gradients(compiled(copy.deepcopy(model).cuda(), **options), on_gpu(inputs))
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        assert error(ours.cpu().float(), theirs.float()) < (1 / 16 if options else 1e-5)
+    kernel = "_scaled_grouped_mm" if torch.cuda.get_device_capability()[0] == 9 else "_grouped_mm"
+    assert left_to_better_kernels() == ([kernel] * 3 if options else [])
 
 
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])

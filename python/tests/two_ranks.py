@@ -241,6 +241,13 @@ def gathered_alone(layer, recipe="current", in_fp8=True):
     return result.detach(), layer.weight.grad.to_local()
 
 
+def audited_while_gathered():
+    model = compiled(fully_shard(Once(16, 16)), fp8="current", fp8_audit=True)
+    backend.gather_in_fp8(model)
+    model(torch.ones(4, 16))
+    return backend.audit(model).data["findings"]
+
+
 def uneven_shards(in_fp8):
     torch.manual_seed(0)
     return gathered_alone(Once(16, 17), in_fp8=in_fp8)
@@ -258,6 +265,7 @@ def main(folder):
         "resumed_apart": sharded(loaded_scale=(16.0, 1e9)[RANK]),
         "fsdp": {recipe: fully_sharded(recipe, folder) for recipe in ("current", "delayed")},
         "uneven_shards": [uneven_shards(True), uneven_shards(False)],
+        "audited_while_gathered": audited_while_gathered(),
         "read_twice": gathered_alone(Twice(16, 16)),
         "by_rows": gathered_alone(nn.Linear(16, 16), "rowwise"),
         "changing_constant": changing_constant(),

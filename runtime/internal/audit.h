@@ -24,6 +24,8 @@ struct AuditOptions {
   // Its recipe is the one that was asked for. The others are tried with its other fields.
   Fp8Options fp8 = {};
   RunOptions run = {};
+  // Whether a GPU's grouped products are PyTorch's kernels, as under torch.compile.
+  bool host_multiplies_groups = false;
 };
 
 // What is kept for each recipe has the order of Fp8Options::Recipe. Times are predictions.
@@ -75,7 +77,7 @@ struct Audit {
   std::vector<std::string> recipes;
   size_t asked = 0;
   double tolerance = 0;
-  int64_t calls = 0;  // of the instance that ran most often
+  int64_t calls = 0;  // of the code that ran most often
   std::vector<Layer> layers;
   std::map<std::string, std::string> left_out;  // why, by layer
   std::optional<NonFinite> non_finite;
@@ -122,7 +124,8 @@ class Auditor {
   // One graph may run with the weights of several modules. Gives the number of such an instance.
   int AddInstance(int graph);
 
-  void CountCall(int instance, const SizeBindings& sizes);
+  // `number` counts from 1, also over the calls that another graph of the same code served.
+  void CountCall(int instance, const SizeBindings& sizes, int64_t number);
   absl::Status Measure(int instance, size_t probe, const SizeBindings& sizes,
                        const std::vector<Tensor>& operands);
   // In the order in which they were computed.

@@ -22,11 +22,29 @@ Audit AuditOfText(const std::string& text, int64_t steps = 1) {
 }
 
 // Nothing runs, so the sizes can be a real model's.
-Audit PredictionFor(const std::string& text) {
-  Auditor auditor(Registry::Builtin(), {});
+Audit PredictionFor(const std::string& text, const AuditOptions& options = {}) {
+  Auditor auditor(Registry::Builtin(), options);
   const int instance = auditor.AddInstance(auditor.AddGraph(ParseGraph(text).value()).value());
-  auditor.CountCall(instance, {});
+  auditor.CountCall(instance, {}, 1);
   return auditor.Finish({{instance, {}}}, kUsualAuditTolerance).value();
+}
+
+TEST(Audit, PredictsExpertsByTheKernelsOfItsHost) {
+  const Audit audit = PredictionFor(R"(
+    graph(x: bf16[32768, 4096], ends: i32[8], w: bf16[8, 14336, 4096] = parameter("experts")) {
+      return _grouped_mm(x, transpose(w, 1, 2), ends)
+    })",
+                                    {.host_multiplies_groups = true});
+  const double plain = audit.layers[0].plain_seconds;
+  const auto under = [&](Fp8Options::Recipe recipe) {
+    return audit.layers[0].seconds[static_cast<size_t>(recipe)];
+  };
+  EXPECT_NEAR(plain, 2e-6 + 2.0 * 32768 * 14336 * 4096 / (0.7 * 989e12), 1e-9);
+  EXPECT_DOUBLE_EQ(audit.plain_seconds, plain);
+  EXPECT_GT(under(Fp8Options::Recipe::kRowwise), plain / 2);
+  EXPECT_LT(under(Fp8Options::Recipe::kRowwise), plain * 0.75);
+  EXPECT_GT(under(Fp8Options::Recipe::kBlockwise), plain);
+  EXPECT_LT(under(Fp8Options::Recipe::kBlockwise), plain * 1.5);
 }
 
 TEST(Audit, PredictsFromOperationsAndAdvisesAgainstSmallLayers) {

@@ -51,13 +51,27 @@ class Converter {
       entry.reason = WhySkipped(site);
       if (entry.reason.empty()) GO_RETURN_IF_ERROR(At(Convert(site, entry), site.layer));
       if (entry.reason.empty()) parts.push_back({site.a_is, site.b_is});
+      if (site.layer.empty()) NoteUnclaimed(node, entry.reason);
       (entry.reason.empty() ? report.converted : report.skipped).push_back(std::move(entry));
     }
     return Fp8Products{std::move(report), std::move(replacements_), quantizer_.hinted_casts(),
-                       std::move(parts)};
+                       std::move(parts), std::move(unclaimed_)};
   }
 
  private:
+  void NoteUnclaimed(NodeId product, const std::string& reason) {
+    std::vector<std::string> names;
+    for (int i = 0; i < graph_.num_operands(product); ++i) {
+      const ValueId operand = graph_.operand(product, i);
+      if (Evaluate(graph_.type(operand).numel()) == 0) return;
+      const Input* input = graph_.input(Uncovered(graph_, operand));
+      if (input != nullptr && input->kind == Input::Kind::kParameter &&
+          graph_.type(input->value).rank() > 1)
+        names.push_back(LayerName(*input));
+    }
+    for (std::string& name : names) unclaimed_.emplace_back(std::move(name), reason);
+  }
+
   // One scale would not suit both busy and idle experts, and PyTorch's grouped kernels take none.
   Recipe RecipeOf(const MatrixProduct& product) const {
     return product.grouped && IsTensorwise(options_.recipe) ? Recipe::kRowwise : options_.recipe;
@@ -157,6 +171,7 @@ class Converter {
   Quantizer quantizer_;
   std::string rule_;
   std::vector<std::pair<ValueId, ValueId>> replacements_;
+  std::vector<std::pair<std::string, std::string>> unclaimed_;
 };
 
 // Running no rules still removes dead and repeated nodes.

@@ -99,8 +99,11 @@ bool Is16Bit(const Graph& graph, ValueId value) {
 
 Reasons FindDelicateLayers(const Graph& graph, const std::vector<Provenance>& provenance,
                            const std::vector<Site>& sites, const Fp8Host& host) {
+  // The dtype of experts says nothing: PyTorch traces them only in bf16, and autocast passes them
+  // by.
   auto forward = sites | std::views::filter([](const Site& site) {
-                   return !site.layer.empty() && site.role == Fp8Report::Role::kForward;
+                   return !site.layer.empty() && site.role == Fp8Report::Role::kForward &&
+                          !site.product.grouped;
                  });
   const bool is_16_bit_model =
       host.is_16_bit_model || std::ranges::any_of(forward, [&](const Site& site) {
@@ -118,7 +121,7 @@ Reasons FindDelicateLayers(const Graph& graph, const std::vector<Provenance>& pr
     // What follows the graph is only guessed, so the layer must also have a router's shape.
     const bool picks_later =
         host.picks_later && fate.leaves && width < Evaluate(product.a.shape()[1]);
-    if ((fate.picks || picks_later) && width <= kMostExperts && !product.grouped) {
+    if ((fate.picks || picks_later) && width <= kMostExperts) {
       reasons[site.layer] = "its result picks experts or classes, and FP8 would pick others";
     } else if (!Is16Bit(graph, product.a.root) && (widened || is_16_bit_model)) {
       reasons[site.layer] = "a 16-bit model computes it in f32";

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "ir/internal/core/views.h"
 #include "ir/internal/ops/contraction.h"
 #include "ir/internal/ops/products.h"
@@ -224,6 +225,10 @@ std::optional<MatrixProduct> ReadProduct(const Graph& graph, NodeId node) {
       product.activation = graph.arg(node, gemm_arg::kActivation).text();
       break;
     case Op::kGroupedGemm: return ReadGroupedProduct(graph, node, kOffsArg);
+    case Op::kOpaque:
+      if (!absl::StrContains(graph.arg(node, 0).text(), "transformers.grouped_mm_fallback"))
+        return std::nullopt;
+      return MatrixProduct{node, "it is Transformers' op for experts that are not in bf16"};
     default: return IsLibraryOp(op) ? ReadLibraryProduct(graph, node) : std::nullopt;
   }
   const int first = op == Op::kAddmm ? 1 : 0;

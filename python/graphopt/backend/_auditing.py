@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule
 
@@ -48,6 +49,7 @@ class Auditing:
         self._name, self._layers, self._options, self._frozen = name, layers, options, frozen
         self._entries = weakref.WeakKeyDictionary[Ledger, _Entry]()
         self._call = threading.local()
+        self._function = getattr(CompileContext.current_compile_id(), "frame_id", None)
 
     def take(self, module: GraphModule) -> None:
         """The joint graph, or the one for inference, before its conversion."""
@@ -104,7 +106,9 @@ class Auditing:
         sizes = {name: size.subs(symbols) for name, size in self._recorded.symbols.items()}
         sizes = {name: int(size) for name, size in sizes.items() if size.is_number}
         if kind != "backward":
-            ledger.auditor.count_call(instance, sizes)
+            caller = self._function, frozenset(weights.values())
+            ledger.calls[caller] += 1
+            ledger.auditor.count_call(instance, sizes, ledger.calls[caller])
 
         def measure(probe: int, operands: list[torch.Tensor]) -> None:
             lent = [TorchArrays("cpu").lend(operand.cpu()) for operand in operands]

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,15 @@ from graphopt._registry import registry
 
 from ._options import Options
 from ._weights import Place, Weight, layer_name, weights_of
+
+_UNSEEN = (
+    "it ran in no audited graph, or only in products that no recipe converts, such as a bmm of "
+    "experts or one whose size depends on data"
+)
+_ROUNDED = (
+    "FSDP has gathered weights in FP8, so the figures lack the error of rounding those; audit "
+    "without gather_in_fp8"
+)
 
 
 class Audit:
@@ -58,6 +68,8 @@ class Ledger:
     # By instance, and by layer as its graph names it: the weight, and that one's own name.
     layers: dict[int, dict[str, tuple[Weight, str]]] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
+    # By Dynamo's number of a function, and by its weights. Recompiling changes neither.
+    calls: Counter[tuple[int | None, frozenset[Weight]]] = field(default_factory=Counter)
 
 
 lock = threading.RLock()
@@ -94,6 +106,14 @@ def _names(ledger: Ledger, model: nn.Module | None) -> dict[int, dict[str, str]]
     return names
 
 
+def _unseen(model: nn.Module, seen: set[Weight]) -> list[str]:
+    def is_layer(place: Place) -> bool:
+        return place.may_be_experts or (place.may_be_linear and place.name.endswith("weight"))
+
+    others = (places for weight, places in weights_of(model).items() if weight not in seen)
+    return [_name_among(places) for places in others if any(map(is_layer, places))]
+
+
 def audit(
     model: nn.Module | None = None, *, tolerance: float = _core.usual_audit_tolerance
 ) -> Audit:
@@ -115,6 +135,11 @@ def audit(
         ledger, names = max(reversed(found), key=lambda one: any(one[1].values()))
         core = ledger.auditor.finish(names, tolerance)
         core.notes = [*core.notes, *sorted(ledger.notes)]
+        seen = [weight for instance in names for weight, _ in ledger.layers[instance].values()]
+    if any(weight.travels for weight in seen):
+        core.notes = [*core.notes, _ROUNDED]
+    if model is not None:
+        core.left_out |= dict.fromkeys(_unseen(model, set(seen)), _UNSEEN)
     title = type(getattr(model, "_orig_mod", model)).__name__ if model is not None else "Audit"
     return Audit(core, ledger.given, title)
 

@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from . import _complex, _flex, _gathers, _layouts, _losses, _norms, _training
+from . import _complex, _flex, _gathers, _layouts, _losses, _norms, _training, _transformers
 from ._aliasing import Aliasing
 from ._auditing import Auditing
 from ._cuda_graphs import CudaGraphs
@@ -152,6 +152,7 @@ def compile_graph(
     """The back end itself, which torch.compile also takes in place of its name."""
     compilation = _Compilation(module, example_inputs, read_options(options or {}, mode))
     _layouts.follow_eager(module)
+    _transformers.take_grouped_products(module)
     compilation.raise_layers(module)
     compiled = aot_autograd(
         fw_compiler=compilation.forward,

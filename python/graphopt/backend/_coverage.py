@@ -34,6 +34,8 @@ class Fate(NamedTuple):
     reason: str  # why it is not in FP8, if it is not and the user did not ask for that
     # If not, the weight may be no linear layer's, and its fate in another graph counts for more.
     is_multiplied: bool = True
+    # If not, its batch was empty, and a later call tells its fate.
+    is_settled: bool = True
 
 
 class Region:
@@ -96,8 +98,9 @@ class Call:
         if self.ran_graph or eval_frame._stance.stance == "default":
             self._check(is_new)
             self._region.checked.add(kind)
-            for weight in self._fates:
-                weight.accounted.add(self._training)
+            for weight, fate in self._fates.items():
+                if fate.is_settled:
+                    weight.accounted.add(self._training)
 
     def is_new(self, weight: Weight) -> bool:
         return self._training not in weight.accounted
@@ -106,7 +109,9 @@ class Call:
         self.is_watched, self._options = True, self._options or options
         for weight, fate in fates.items():
             both = self._fates.get(weight, fate), fate
-            self._fates[weight] = max(both, key=lambda one: (one.is_multiplied, bool(one.reason)))
+            self._fates[weight] = max(
+                both, key=lambda one: (one.is_multiplied, one.is_settled, bool(one.reason))
+            )
 
     def _check(self, whole_model: bool) -> None:
         options, model = self._options or self._region.read(), compiled_model()
@@ -114,7 +119,7 @@ class Call:
         if model is not None:
             fates |= self._in_model(model, options, whole_model)
         left_out = defaultdict(list)
-        for weight, (name, reason, _) in fates.items():
+        for weight, (name, reason, *_) in fates.items():
             if reason and weight.travels:
                 raise cannot_travel(name, reason)
             if reason:

@@ -52,8 +52,8 @@ def _obstacle(product: GroupedProduct) -> str:
     major, minor = torch.cuda.get_device_capability(a.device)
     if major != 9:
         return f"PyTorch has no rowwise grouped kernel for sm_{major}{minor}"
-    if (a.dtype, b.dtype, product.dtype) != (*[torch.float8_e4m3fn] * 2, torch.bfloat16):
-        return "PyTorch's grouped FP8 kernel takes only e4m3, and gives only bf16"
+    if {a.dtype, b.dtype} != {torch.float8_e4m3fn}:
+        return "PyTorch's grouped FP8 kernel takes only e4m3"
     return ""
 
 
@@ -109,4 +109,5 @@ def by_pytorch(add: Add, product: GroupedProduct) -> tuple[Node, str]:
         scales.append(add(aten.view.default, _row_major(add, scale), shape))
     operands = *_along_sum(add, product.a, product.b), *scales, product.offs
     kernel = aten._scaled_grouped_mm.default
-    return add(kernel, *operands, None, None, product.dtype, product.fast_accum), ""
+    result = add(kernel, *operands, None, None, torch.bfloat16, product.fast_accum)
+    return _cast(add, result, product.dtype), ""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -33,12 +34,12 @@ from ._fx import (
     value,
 )
 from ._gemm_op import gemm, grouped_gemm
-from ._placement import plan_device
+from ._placement import FROM_DATA, plan_device
 from ._weights import Argument, layer_name
 
 _PRODUCTS = (
     *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.mv, aten.addmv),
-    *(aten._grouped_mm, aten._scaled_grouped_mm),
+    *(aten._grouped_mm, aten._scaled_grouped_mm, grouped_gemm.overloadpacket),
 )
 _GEMMS = {"graphopt.gemm": gemm, "graphopt.grouped_gemm": grouped_gemm}
 _COPIES = (aten._to_copy.default, aten.clone.default)
@@ -80,6 +81,8 @@ class Conversion:
     reasons: dict[int, str] = field(default_factory=dict)
     # Likewise, for the matrices that are in no product.
     other_uses: dict[int, str] = field(default_factory=dict)
+    # The weights of layers whose batch is empty, so that nothing is left out.
+    idle: set[int] = field(default_factory=set)
     # The arguments that anything reads but a recipe's cast of the whole tensor.
     read_otherwise: set[int] = field(default_factory=set)
     # For delayed scaling: a new input, with the hint of each cast. Those of gradients come last.
@@ -115,13 +118,20 @@ def _uses(weight: Node) -> Iterator[Node]:
                 yield user
 
 
+def _has_no_terms(node: Node) -> bool:
+    """Whether it is a product with an empty operand."""
+    operands = (tensor for operand in node.all_input_nodes for tensor in tensors(operand))
+    is_product = getattr(node.target, "overloadpacket", None) in _PRODUCTS
+    return is_product and any(statically_known_true(t.numel() == 0) for t in operands)
+
+
 def _is_only_cast(weight: Node) -> bool:
     """A product that has been replaced has no users."""
     pending = [weight] if isinstance(value(weight), torch.Tensor) else []
     while pending:
         node = pending.pop()
         for user in node.users:
-            is_dead = not user.users and not user.is_impure()
+            is_dead = (not user.users and not user.is_impure()) or _has_no_terms(user)
             if is_dead or user.meta.get(OF_RECIPE) or isinstance(value(user), torch.SymInt):
                 continue
             moves = is_view(user) or user.target in _COPIES
@@ -187,7 +197,9 @@ class _Converter:
                 if not isinstance(value(node), torch.SymInt):
                     self._recording.add_unknown(node)
                 if getattr(node.target, "overloadpacket", None) in _PRODUCTS:
-                    self._list(Fp8Product(node.name, "", "", "", "", "", False, str(error)))
+                    operands = [*map(tensors, node.all_input_nodes)]
+                    reason = FROM_DATA if free_unbacked_symbols(operands) else str(error)
+                    self._list(Fp8Product(node.name, "", "", "", "", "", False, reason))
 
     def _list(self, entry: Fp8Product, as_asked: bool = False) -> None:
         """Gives it the user's names. What is skipped `as_asked` is no fault of its layer."""
@@ -218,7 +230,9 @@ class _Converter:
             for node in _uses(weight):
                 name = getattr(node.target, "__name__", node.name).partition(".")[0]
                 reason = f"it goes into {name}, which no recipe converts"
-                if node in self._layerless:
+                if _has_no_terms(node):
+                    self._conversion.idle.add(index)
+                elif node in self._layerless:
                     reasons[index] = reasons.get(index) or self._layerless[node]
                 elif index not in reasons and _multiplies(node, weight):
                     self._list(Fp8Product(node.name, "", weight.name, "", "", "", False, reason))

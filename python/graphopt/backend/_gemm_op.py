@@ -1,5 +1,7 @@
 """graphopt's gemms as ops of PyTorch, so that a product stays whole until a plan takes it."""
 
+import itertools
+
 import torch
 
 _library = torch.library.Library("graphopt", "FRAGMENT")
@@ -20,7 +22,7 @@ def block_side(scale: torch.Tensor) -> int:
 
 def _dequantized(data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     if scale is None:
-        return data.float()
+        return data if data.dtype == torch.float64 else data.float()
     side, scale = block_side(scale), scale.float()
     for dim in range(-min(scale.dim(), 2), 0):
         if scale.shape[dim] not in (1, data.shape[dim]):
@@ -59,6 +61,22 @@ def _gemm_type(
     return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
 
 
+def _by_groups(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None) -> torch.Tensor:
+    """Unlike torch._grouped_mm, it takes any sizes, and gives zeros beyond the last group."""
+    if offs is None:
+        return a @ b
+    spans = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    result = a.new_zeros(a.shape[-2], b.shape[-1])
+    for i, span in enumerate(spans):
+        if a.dim() == 2:
+            result[span] = a[span] @ b[i]
+        else:
+            result[:, span] = a[i] @ b[:, span]
+    return result
+
+
 @torch.library.impl(_library, "grouped_gemm", "CompositeExplicitAutograd")  # type: ignore[untyped-decorator]
 def _grouped_gemm(
     a: torch.Tensor,
@@ -72,8 +90,7 @@ def _grouped_gemm(
     if scale_a is not None and scale_b is not None and scale_a.dim() > a.dim():
         product = _grouped_gemm(a, b, torch.float32, offs=offs) * scale_a * scale_b
     else:
-        wide = _dequantized(a, scale_a).contiguous(), _dequantized(b, scale_b).contiguous()
-        product = torch._grouped_mm(*wide, offs)
+        product = _by_groups(_dequantized(a, scale_a), _dequantized(b, scale_b), offs)
     return product.to(out_dtype).contiguous()
 
 

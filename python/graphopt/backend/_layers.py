@@ -88,7 +88,7 @@ class Layers:
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Only here, outside AOTAutograd, are the weights the very objects that the model holds."""
         options, link = self._options, self.link
-        fates = {}
+        fates = {index: Fate("", "", is_settled=False) for index in self.conversion.idle}
         for index, reason in self.conversion.reasons.items():
             argument, choice = self.arguments[index], self._choices[index]
             fates[index] = Fate(layer_name(argument.names[0]), "" if choice.objection else reason)

@@ -15,6 +15,7 @@ from ._options import Options
 
 COLLECTIVE = "torch.distributed runs collectives"
 BETTER = "PyTorch chooses the best kernel for it on a GPU"
+FROM_DATA = "a size depends on a tensor's values"
 _BETTER_ON_GPU = re.compile("aten::.*(convolution|attention|grouped_mm)")
 # In the meta of a node that a pass has left to PyTorch.
 REASON = "graphopt_reason"
@@ -57,7 +58,7 @@ def obstacle(node: Node, device: torch.device, options: Options) -> str | None:
         return "it works on Python's numbers, which moves no data"
     operands = [tensor for near in node.all_input_nodes for tensor in tensors(near)]
     if free_unbacked_symbols([results, operands]):
-        return "a size depends on a tensor's values"
+        return FROM_DATA
     placed = [*results, *(tensor for tensor in operands if tensor.dim() or not tensor.is_cpu)]
     if others := {str(tensor.device) for tensor in placed if tensor.device != device}:
         return f"it has a tensor on {min(others)}, and the plan runs on {device}"

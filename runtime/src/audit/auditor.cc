@@ -23,7 +23,9 @@ struct Instance {
   int graph = 0;
   std::vector<Readings> readings;  // by product
   int64_t calls = 0;
-  SizeBindings sizes = {};  // of the latest
+  // Of the latest.
+  SizeBindings sizes = {};
+  int64_t number = 0;
   bool was_finite = true;
 };
 
@@ -204,7 +206,7 @@ struct Auditor::State {
       : registry(rules),
         options(std::move(given)),
         meter(registry, options.run),
-        predictor(registry, options.run) {}
+        predictor(registry, options) {}
 
   Registry registry;
   AuditOptions options;
@@ -250,9 +252,10 @@ int Auditor::AddInstance(int graph) {
   return static_cast<int>(state_->instances.size()) - 1;
 }
 
-void Auditor::CountCall(int instance, const SizeBindings& sizes) {
+void Auditor::CountCall(int instance, const SizeBindings& sizes, int64_t number) {
   ++state_->instances.at(instance).calls;
   state_->instances[instance].sizes = sizes;
+  state_->instances[instance].number = number;
 }
 
 absl::Status Auditor::Measure(int instance, size_t probe, const SizeBindings& sizes,
@@ -284,7 +287,7 @@ void Auditor::NoteRanges(int instance, const std::vector<TensorRange>& ranges) {
     seen.was_finite = false;
     state_->non_finite.emplace_back(
         instance, Audit::NonFinite{ranges[i].name, ranges[i].source,
-                                   audit::kSpecials[std::countr_zero(found)], seen.calls});
+                                   audit::kSpecials[std::countr_zero(found)], seen.number});
   }
 }
 
@@ -295,7 +298,7 @@ absl::StatusOr<Audit> Auditor::Finish(const Names& names, double tolerance) {
   result.asked = static_cast<size_t>(state_->options.fp8.recipe);
   result.tolerance = tolerance;
   for (const int instance : std::views::keys(names))
-    result.calls = std::max(result.calls, state_->instances.at(instance).calls);
+    result.calls = std::max(result.calls, state_->instances.at(instance).number);
   for (const auto& [instance, found] : state_->non_finite) {
     if (!result.non_finite && names.contains(instance)) result.non_finite = found;
   }

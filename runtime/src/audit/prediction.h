@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "graphopt/runtime/executable.h"
+#include "runtime/internal/audit.h"
 #include "runtime/src/audit/excerpt.h"
 
 namespace graphopt::audit {
@@ -12,13 +12,14 @@ namespace graphopt::audit {
 // It borrows the registry.
 class Predictor {
  public:
-  Predictor(const Registry& registry, const RunOptions& run) : registry_(registry), run_(run) {}
+  Predictor(const Registry& registry, const AuditOptions& options)
+      : registry_(registry), options_(options) {}
 
   absl::StatusOr<double> Seconds(Excerpt part);
 
  private:
   const Registry& registry_;
-  RunOptions run_;
+  AuditOptions options_;
   std::map<std::string, double> known_;  // by the graph's text
 };
 

@@ -61,6 +61,7 @@ absl::Status Subject::AddRecipe(const Fp8Options& options, const Fp8Host* host, 
     if (is_asked && !is_kept && !entry.layer.empty())
       left_out_.try_emplace(entry.layer, entry.reason);
   }
+  if (is_asked) left_out_.insert(added.unclaimed.begin(), added.unclaimed.end());
   return absl::OkStatus();
 }
 

@@ -126,7 +126,7 @@ absl::StatusOr<Audit> AuditGraph(const Graph& graph, const Registry& registry,
                       Executable::CompileCarrying(tapped.graph(), registry, carried, options.run));
   for (int64_t step = 0; step < steps; ++step) {
     GO_ASSIGN_OR_RETURN(const TensorMap results, executable.Run(given));
-    auditor.CountCall(instance, {});
+    auditor.CountCall(instance, {}, step + 1);
     auditor.NoteRanges(instance, tapped.ReadRanges(results));
     for (size_t i = 0; i < probes.size(); ++i) {
       std::vector<Tensor> operands;
