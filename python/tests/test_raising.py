@@ -190,6 +190,80 @@ def test_a_mask_of_16_bits_absorbs_its_rows():
     assert rules_of_backend()["raise.attention"] == 1
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda flags, given: (1 - flags) * -(10**9),
+        lambda flags, given: torch.where(flags == 1, 0, -(2**31)).float(),
+        lambda flags, given: (flags.float() - 1) / 1e-9,
+        lambda flags, given: given[:, None],
+        lambda flags, given: flags * 1e9,
+    ],
+)
+def test_other_masks_that_absorb_whole_rows(term):
+    def function(q, k, v, flags, given):
+        return (scores(q, k) + term(flags, given)).softmax(-1) @ v
+
+    q, k, v, keep, _ = inputs()
+    flags = seen(q, keep).long()
+    given = q, k, v, flags, (flags[:, 0] - 1) * 2**31
+    program = written(function, given)
+    assert "softmax" not in calls(program)
+    assert_same_outcome(program.module(), function, given)
+
+
+def test_a_mask_that_is_stored_as_a_parameter():
+    given = inputs()
+    stored = nn.Parameter(given[-1], requires_grad=False)
+    assert_same_outcome(compiled(given_mask), given_mask, (*given[:-1], stored))
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("added_in", "mask_dtype"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.int64)]
+)
+def test_a_mask_absorbs_scores_by_the_dtype_of_their_sum(added_in, mask_dtype):
+    def function(q, k, v, mask):
+        return (scores(q, k).to(added_in) + mask).softmax(-1).to(v.dtype) @ v
+
+    q, k, v, keep, _ = inputs(dtype=torch.bfloat16)
+    given = q, k, v, torch.where(seen(q, keep), 0, -10000).to(mask_dtype)
+    close = {"atol": 5e-2, "rtol": 5e-2}
+    program = written(function, given)
+    assert "softmax" not in calls(program)
+    assert_same_outcome(program.module(), function, given, **close)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function)(*given), function(*given), **close)
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+def test_scores_less_their_maximum(dim):
+    def function(q, k, v, keep, mask):
+        s = scores(q, k) + mask.clamp(min=-3)
+        return (s - s.amax(dim, keepdim=True).detach()).softmax(-1) @ v
+
+    given = inputs()
+    program = written(function, given)
+    assert ("softmax" in calls(program)) == (dim == -2)
+    assert_same_outcome(program.module(), function, given)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_weights_that_nobody_reads_are_not_computed(dropout):
+    class Layer(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x)[0]
+
+    model, x = Layer(8, 2, dropout), torch.randn(5, 3, 8, requires_grad=True)
+    program = written(model, (x,))
+    assert not calls(program).keys() & {"softmax", "bmm", "mean", "dropout"}
+    outcomes = []
+    for one in (program.module(), model):
+        torch.manual_seed(1)
+        outcomes.append(outcome(one, (x,)))
+    torch.testing.assert_close(*outcomes)
+
+
 def test_a_row_of_minus_infinity_stays_nan():
     def function(q, k, v, keep, mask):
         return scores(q, k).masked_fill(~seen(q, keep), -math.inf).softmax(-1) @ v
@@ -265,6 +339,31 @@ def test_norms_and_activations():
     assert_same_outcome(program.module(), layers, given, atol=1e-4, rtol=1e-4)
     assert_same_outcome(compiled(layers), layers, given, atol=1e-4, rtol=1e-4)
     assert rules_of_backend().keys() >= {"raise.rms_norm", "raise.gelu_tanh", "raise.layer_norm"}
+
+
+def cast_twice(x, w):
+    return x.double() * torch.rsqrt(x.double().pow(2).mean(-1, keepdim=True) + 1e-6) * w.double()
+
+
+def over_channels(x, w):
+    return (x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6) * w).sin()
+
+
+@pytest.mark.parametrize("function", [cast_twice, over_channels])
+def test_a_norm_that_is_recognized_is_written(function):
+    given = torch.randn(3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    program = written(function, given)
+    assert (calls(program)["rms_norm"], calls(program)["rsqrt"]) == (1, 0)
+    assert_same_outcome(program.module(), function, given)
+
+
+def test_a_constant_that_is_the_root_of_a_tensor():
+    def function(x):
+        root = torch.sqrt(torch.tensor(2.0 / math.pi))
+        return 0.5 * x * (1 + torch.tanh(root * (x + 0.044715 * x**3)))
+
+    assert_same_outcome(compiled(function), function, (torch.randn(3, 8, requires_grad=True),))
+    assert rules_of_backend()["raise.gelu_tanh"] == 1
 
 
 def test_cross_entropy_with_a_detached_maximum():

@@ -41,10 +41,12 @@ class AttentionFitter {
 
     const ValueId top =
         IsFloat(mask_.dtype) ? add_(Op::kAmax, {Stopped(args_[kMask]), Ints{3}, true}) : ValueId{};
-    if (absorbs || narrows) Shift(top, narrows);
     const Arg rows = absorbs ? graph_.arg(marker, 2) : Arg();
+    // A mask of which nothing is known may also lift the keys that count, by as much.
+    const ValueId depth = rows == "any" ? add_(Op::kNeg, {add_(Op::kAbs, {top})}) : top;
+    if (absorbs || narrows) Shift(top, depth, narrows);
     const ValueId parked =
-        absorbs && rows != "unscored" ? Park(graph_.operand(marker, 0), top) : ValueId{};
+        absorbs && rows != "unscored" ? Park(graph_.operand(marker, 0), depth) : ValueId{};
     if (absorbs && !parked) args_[kQuery] = graph_.operand(marker, 0);
     const bool is_per_key = mask_.shape[2] == 1 && mask_.shape[1] == 1;
     const bool has_term = parked && has_gradients_ && (rows == "alike" || is_per_key) &&
@@ -80,19 +82,20 @@ class AttentionFitter {
   ValueId Transposed(const Arg& tensor) { return add_(Op::kPermute, {tensor, Ints{0, 1, 3, 2}}); }
 
   // A mask that is to be rounded loses least if the entries that count are near zero.
-  void Shift(ValueId top, bool every_row) {
+  void Shift(ValueId top, ValueId depth, bool every_row) {
     constexpr double kFarFromZero = -256;
     const double largest = Info(mask_.dtype).max_finite;
     ValueId shift = add_(Op::kClamp, {top, -largest, largest});
-    if (!every_row) shift = add_(Op::kWhere, {add_(Op::kLt, {top, kFarFromZero}), shift, 0.0});
+    if (!every_row) shift = add_(Op::kWhere, {add_(Op::kLt, {depth, kFarFromZero}), shift, 0.0});
     args_[kMask] = add_(Op::kSub, {args_[kMask], shift});
   }
 
   // Gives the queries of the absorbed rows, with zeros in the others, and takes them off.
-  ValueId Park(ValueId query, ValueId top) {
+  ValueId Park(ValueId query, ValueId depth) {
     // From here on, neighbouring numbers are 16 apart.
     const double absorbing = -std::ldexp(16.0, Info(mask_.dtype).digits - 1);
-    const ValueId parked = add_(Op::kWhere, {add_(Op::kLt, {top, absorbing}), Stopped(query), 0.0});
+    const ValueId parked =
+        add_(Op::kWhere, {add_(Op::kLt, {depth, absorbing}), Stopped(query), 0.0});
     args_[kQuery] = add_(Op::kSub, {query, parked});
     return parked;
   }

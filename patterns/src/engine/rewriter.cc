@@ -334,13 +334,17 @@ void Rewriter::Commit() {
   listener_.WillRewrite({rule_->info, matcher_.nodes(), added_});
   const bool only_lowers = rule_->info.phases == std::vector{Phase::kLower};
   Change change = rule_->info.respells || only_lowers ? Change::kNone : Change::kImproved;
-  if (const Lineage* lineage = LineageOf(graph_)) {
+  if (Lineage* lineage = EditLineage(graph_)) {
     for (const NodeId node : matcher_.nodes()) change = std::max(change, lineage->ChangeOf(node));
     // Whoever fuses into a kernel must not get the old calls back in silence.
     const auto is_declared = [&](NodeId node) { return DeclarationOf(graph_, node) != nullptr; };
     if (std::ranges::any_of(added_, is_declared) ||
         std::ranges::any_of(matcher_.nodes(), is_declared))
       change = Change::kRequired;
+    // A permute at the end of a replacement may move on, and the improvement must not go with it.
+    for (const NodeId node : added_) {
+      if (change == Change::kImproved && !IsView(OpOf(graph_, node))) lineage->Mark(node, change);
+    }
   }
   for (const auto [from, to] : replacements_) ReplaceUses(from, to, change);
   for (const NodeId node : std::views::reverse(added_)) {

@@ -170,12 +170,14 @@ class AttentionBuilder {
                    {wanted[0], wanted[1], keeps_rows ? rows : wanted[2], own.back()});
   }
 
+  // A mask of 16 bits absorbs scores, so it is for those that the model rounded with it.
   DType MaskType() const {
     const auto fits = [&](const ScoreStep& step) {
       if (step.kind == Kind::kFill)
         return std::isinf(step.number) || -step.number <= Info(dtype_).max_finite;
-      return step.kind != Kind::kAdd ||
-             HoldsEveryValue(dtype_, graph_.type(Compact(step.tensor)).dtype);
+      if (step.kind != Kind::kAdd) return true;
+      const DType own = graph_.type(Compact(step.tensor)).dtype;
+      return step.is_rounded && (!IsFloat(own) || HoldsEveryValue(dtype_, own));
     };
     return std::ranges::all_of(written_.steps, fits) ? dtype_ : ComputeDType(dtype_);
   }

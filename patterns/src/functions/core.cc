@@ -55,6 +55,15 @@ Arg Splat(const Match& match, const Arg& arg) {
   const TensorType& type = graph.type(arg.value());
   if (type.dtype == DType::kU64) return {};
   if (const NodeId node = graph.producer(arg.value())) {
+    // Models write their constants as torch.sqrt(torch.tensor(2.0)).
+    if (OpOf(graph, node) == Op::kSqrt) {
+      const NodeId source = graph.producer(graph.operand(node, 0));
+      const bool is_plain = !source || OpOf(graph, source) == Op::kFull;
+      const Arg square = is_plain ? Splat(match, graph.operand(node, 0)) : Arg();
+      return square.is_number()
+                 ? CastNumber(std::sqrt(CastNumber(square, type.dtype).number()), type.dtype)
+                 : Arg();
+    }
     return OpOf(graph, node) == Op::kFull && !IsSymbolicArg(graph.arg(node, 1))
                ? CastNumber(graph.arg(node, 1), type.dtype)
                : Arg();

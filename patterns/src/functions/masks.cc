@@ -348,18 +348,52 @@ MaskAnalysis::Maybe MaskAnalysis::OfHalves(NodeId node) {
   return Known{test.value_or(Level(0, type.rank())), std::pair(*inside, *outside)};
 }
 
+// Integers that come from outside are positions or flags, unless they are added as they are.
+Extremes MaskAnalysis::ExtremesOfTerm(ValueId term) {
+  ValueId source = term;
+  for (int depth = 0; depth < kMostMaskDepth && graph_.producer(source); ++depth) {
+    const Op op = OpOf(graph_, graph_.producer(source));
+    if (op != Op::kCast && !IsView(op)) break;
+    source = graph_.operand(graph_.producer(source), 0);
+  }
+  const DType dtype = graph_.type(source).dtype;
+  const bool is_given = !graph_.producer(source) && !IsFloat(dtype) && SizeBytes(dtype) > 1;
+  return is_given ? Extremes::kAny : ExtremesOf(term);
+}
+
 Extremes MaskAnalysis::ExtremesOf(const Arg& arg, int depth) {
   if (const Arg number = Splat(match_, arg); number.is_number())
     return ExtremesOfNumber(number.number());
-  if (!arg.is_value() || !IsFloat(graph_.type(arg.value()).dtype)) return Extremes::kNone;
+  if (!arg.is_value() || graph_.type(arg.value()).dtype == DType::kBool) return Extremes::kNone;
   if (depth > kMostMaskDepth) return Extremes::kAny;
   const ValueId value = arg.value();
   if (!extremes_.contains(value)) {
     const NodeId node = graph_.producer(value);
-    const Extremes extremes = node ? ExtremesOfNode(node, depth + 1) : ExtremesOfInput(value);
+    Extremes extremes = Extremes::kNone;
+    if (IsFloat(graph_.type(value).dtype)) {
+      extremes = node ? ExtremesOfNode(node, depth + 1) : ExtremesOfInput(value);
+    } else if (node) {
+      extremes = ExtremesOfIntegers(node, depth + 1);
+    }
     extremes_[value] = extremes;
   }
   return extremes_[value];
+}
+
+// Positions are shifted and bounded by large numbers too. A mask is multiplied by one, or picks it.
+Extremes MaskAnalysis::ExtremesOfIntegers(NodeId node, int depth) {
+  const Op op = OpOf(graph_, node);
+  const bool takes_numbers = op == Op::kMul || op == Op::kWhere;
+  const auto is_moderate = [&](const Arg& arg) {
+    return (!takes_numbers && Splat(match_, arg).is_number()) ||
+           ExtremesOf(arg, depth) == Extremes::kNone;
+  };
+  const auto is_moderate_item = [&](const Arg& arg) {
+    return arg.kind() == Arg::Kind::kValues ? std::ranges::all_of(arg.values(), is_moderate)
+                                            : is_moderate(arg);
+  };
+  return std::ranges::all_of(graph_.args(node), is_moderate_item) ? Extremes::kNone
+                                                                  : Extremes::kAny;
 }
 
 // A buffer that holds a bias is taken to go on doing so. One of zeros may wait for a mask.
@@ -418,10 +452,17 @@ Extremes MaskAnalysis::ExtremesOfNode(NodeId node, int depth) {
   // The logarithm of a mask of zeros and ones.
   if (op == Op::kLog || op == Op::kLog1p || op == Op::kLog2 || op == Op::kLog10)
     return Extremes::kInfinity;
+  if (const Arg divisor = op == Op::kDiv ? Splat(match_, args[1]) : Arg();
+      divisor.is_number() && ExtremesOfNumber(1 / divisor.number()) != Extremes::kNone)
+    return Extremes::kAny;
+  const auto is_moderate_item = [&](const Arg& item) {
+    const bool is_index = item.is_value() && !IsFloat(graph_.type(item.value()).dtype) &&
+                          !graph_.op_def(node).pointwise;
+    return is_index || ExtremesOf(item, depth) == Extremes::kNone;
+  };
   const auto is_moderate = [&](const Arg& arg) {
-    if (arg.kind() != Arg::Kind::kValues) return ExtremesOf(arg, depth) == Extremes::kNone;
-    return std::ranges::all_of(
-        arg.values(), [&](ValueId item) { return ExtremesOf(item, depth) == Extremes::kNone; });
+    return arg.kind() == Arg::Kind::kValues ? std::ranges::all_of(arg.values(), is_moderate_item)
+                                            : is_moderate_item(arg);
   };
   for (size_t i = 0; i < args.size(); ++i) {
     const bool is_position = graph_.op_def(node).params[i].kind == Param::Kind::kInt;

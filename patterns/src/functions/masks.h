@@ -45,7 +45,7 @@ class MaskAnalysis {
 
   std::optional<Halves> HalvesOf(const Arg& arg);
   // What a model has learned, or computes by a matrix product, counts as moderate.
-  Extremes ExtremesOf(const Arg& arg, int depth = 0);
+  Extremes ExtremesOfTerm(ValueId term);
 
  private:
   // The ramp itself, unless it has `sides`: the numbers inside and outside.
@@ -67,6 +67,8 @@ class MaskAnalysis {
   Maybe Joined(const std::vector<ValueId>& parts, int64_t dim);
   Maybe OfRamps(NodeId node);
   Maybe OfHalves(NodeId node);
+  Extremes ExtremesOf(const Arg& arg, int depth = 0);
+  Extremes ExtremesOfIntegers(NodeId node, int depth);
   Extremes ExtremesOfInput(ValueId value) const;
   Extremes ExtremesOfNode(NodeId node, int depth);
   bool IsZeroOrOne(ValueId value) const;

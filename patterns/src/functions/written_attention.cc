@@ -170,11 +170,33 @@ class AttentionReader {
       if (node == softmax) break;
     }
     frames_.push_back(type.shape);
-    return ReadScores(graph_.operand(softmax, 0), 1);
+    const ValueId scores = graph_.operand(softmax, 0);
+    const ValueId unshifted = found_.is_safe ? ValueId{} : BeforeShift(scores);
+    return unshifted ? ReadScores(unshifted, 1, 2) : ReadScores(scores, 1);
+  }
+
+  // The x of x - amax(x) over the keys. A softmax takes that maximum off itself.
+  ValueId BeforeShift(ValueId value) const {
+    const auto own_maker = [&](ValueId made, Op op) {
+      const NodeId node = made ? graph_.producer(made) : NodeId{};
+      return node && OpOf(graph_, node) == op && graph_.num_uses(made) == 1 ? node : NodeId{};
+    };
+    const NodeId shift = own_maker(value, Op::kSub);
+    if (!shift || !SameValue(graph_.arg(shift, 2), 1)) return {};
+    const ValueId scores = graph_.value_arg(shift, 0);
+    const ValueId top = graph_.value_arg(shift, 1);
+    const NodeId view = own_maker(top, Op::kReshape);
+    const NodeId peak = own_maker(view ? graph_.operand(view, 0) : top, Op::kAmax);
+    if (!peak || graph_.operand(peak, 0) != scores) return {};
+    const Ints dims = graph_.arg(peak, 1).ints();
+    Ints kept = ShapeOf(value);
+    kept.back() = 1;
+    const bool is_over_keys = dims == Ints{-1} || dims == Ints{std::ssize(kept) - 1};
+    return is_over_keys && ShapeOf(top) == kept ? scores : ValueId{};
   }
 
   // Leaves everything as it was unless it finds the first product.
-  bool ReadScores(const Arg& arg, int depth) {
+  bool ReadScores(const Arg& arg, int depth, int uses = 1) {
     if (!arg.is_value() || depth > kMostScoreNodes) return false;
     const TensorType& type = graph_.type(arg.value());
     if (type.rank() == 0 || type.shape.back() != weights_.back() ||
@@ -184,10 +206,11 @@ class AttentionReader {
     if (!node) return Refuse(depth, "the scores are an input");
     const size_t steps = found_.steps.size();
     if (!ReadStep(node, depth)) return false;
-    if (graph_.num_uses(arg.value()) > 1) {
+    if (graph_.num_uses(arg.value()) > uses) {
       found_.steps.resize(steps, {Kind::kScale, {}});
       return Refuse(kMostScoreNodes, "the scores have another user, after ", NameOf(node));
     }
+    for (ScoreStep& step : found_.steps) step.is_rounded |= SizeBytes(type.dtype) == 2;
     dtypes_.insert(type.dtype);
     frames_.push_back(type.shape);
     return true;
@@ -328,7 +351,7 @@ class AttentionReader {
       kept.push_back(step);
       const bool fills = step.kind == Kind::kFill;
       const double factor = step.number * later_scale;
-      Extremes own = fills ? ExtremesOfNumber(factor) : masks_.ExtremesOf(step.tensor);
+      Extremes own = fills ? ExtremesOfNumber(factor) : masks_.ExtremesOfTerm(step.tensor);
       if (!fills &&
           (own == Extremes::kNone ? ExtremesOfNumber(factor) != own : factor <= 0 || factor > 1))
         own = Extremes::kAny;

@@ -37,6 +37,7 @@ struct ScoreStep {
   ValueId tensor = {};
   double number = 1;
   bool inverted = false;
+  bool is_rounded = false;  // to 16 bits, here or before the softmax
 };
 
 struct WrittenAttention {

@@ -84,7 +84,8 @@ def _constant(leaf: Node) -> Any:
 
 
 def _is_learned(leaf: Node) -> bool:
-    return is_weight(leaf) or kind_of(leaf) == "embedding"
+    """A parameter that takes no gradient may be a stored mask."""
+    return (is_weight(leaf) and example_of(leaf).requires_grad) or kind_of(leaf) == "embedding"
 
 
 def _key(region: Region) -> str:

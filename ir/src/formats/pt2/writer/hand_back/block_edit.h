@@ -33,6 +33,8 @@ class BlockEdit {
   void Pass(const Original::Call& call, bool kept);
   // A result of the call that comes next is not computed, so nothing may come to use it.
   void Omit(uint32_t tensor) { omitted_.insert(own_names_.at(tensor)); }
+  // A result that the original did not use may go, like one that has lost its users.
+  void Release(uint32_t tensor) { used_.insert(own_names_.at(tensor)); }
   // A result of the call that comes next is now `name`. A `fresh` one takes the result's name.
   void Redefine(uint32_t tensor, const std::string& name, bool fresh);
 

@@ -58,6 +58,19 @@ bool IsShift(const Original& original, const Original::Call& user, const Origina
          is_op(*call, [](Op op) { return op == Op::kAmax || op == Op::kMaxDim; });
 }
 
+// Whether they come of the same call, made twice, as x.float() often is.
+bool AreTwins(const Original& original, const std::map<uint32_t, ValueId>& value_of, uint32_t first,
+              uint32_t second) {
+  const Original::Call* a = original.tensors.at(first).call;
+  const Original::Call* b = original.tensors.at(second).call;
+  return a != nullptr && b != nullptr && a->is_plain && a->block == b->block &&
+         a->target == b->target && a->operands == b->operands && value_of.contains(first) &&
+         value_of.contains(second) && value_of.at(first) == value_of.at(second) &&
+         std::ranges::all_of(a->operands, [&](uint32_t id) {
+           return original.IsIntact(original.tensors.at(id), std::max(a->time, b->time));
+         });
+}
+
 // A pointwise op goes by its constants, and may be repeated. Any other is counted, since two maxima
 // in a row share a gradient among ties otherwise than one does.
 std::map<std::string, int> Corners(const Graph& graph, std::span<const NodeId> nodes) {
@@ -75,9 +88,9 @@ std::map<std::string, int> Corners(const Graph& graph, std::span<const NodeId> n
 
 }  // namespace
 
-bool KeepsGradient(const Original& original, const Original::Tensor& tensor,
-                   const std::set<uint32_t>& leaves, const Graph& graph,
-                   std::span<const NodeId> nodes) {
+bool KeepsGradient(const Original& original, const std::map<uint32_t, ValueId>& value_of,
+                   const Original::Tensor& tensor, const std::set<uint32_t>& leaves,
+                   const Graph& graph, std::span<const NodeId> nodes) {
   std::set<uint32_t> reached;
   std::set<const Original::Call*> seen = {tensor.call};
   std::vector<NodeId> replaced;
@@ -98,6 +111,12 @@ bool KeepsGradient(const Original& original, const Original::Tensor& tensor,
       if (has_softmax && IsShift(original, call, operand)) continue;
       if (operand.stopped || !original.IsIntact(operand, call.time)) return false;
       if (operand.differentiable && operand.call == nullptr) return false;
+      const auto twin = std::ranges::find_if(
+          leaves, [&](uint32_t leaf) { return AreTwins(original, value_of, id, leaf); });
+      if (twin != leaves.end()) {
+        reached.insert(*twin);
+        continue;
+      }
       if (operand.differentiable && seen.insert(operand.call).second)
         pending.push_back(operand.call);
     }

@@ -149,6 +149,7 @@ class Hander {
       }
       if (!replacer.Visit(*call)) return false;
     }
+    replacer.ReleaseUnused();
     if (&block == &handing_.original.blocks[0] && !replacer.WriteBack(writes_)) return false;
     is_functional_ = is_functional_ && program.functional();
     return program.sizes().status().ok();

@@ -1,6 +1,7 @@
 #include "ir/src/formats/pt2/writer/hand_back/replacer.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
@@ -93,6 +94,30 @@ bool Replacer::Visit(const Original::Call& call) {
     program_.relaid().clear();
   }
   return true;
+}
+
+void Replacer::ReleaseUnused() {
+  const Original& original = handing_.original;
+  const auto is_dead = [&](const Original::Call& call) {
+    return call.is_absorbed_draw || IsDead(call);
+  };
+  std::set<uint32_t> saved;
+  const auto is_saved = [&](uint32_t id) { return saved.contains(id); };
+  for (const Original::Call* call : std::views::reverse(block_.calls)) {
+    const auto was_replaced = [&](uint32_t id) { return replaced_.contains(id); };
+    if (std::ranges::none_of(call->results, was_replaced) &&
+        std::ranges::none_of(call->results, is_saved))
+      continue;
+    for (const uint32_t id : call->operands) {
+      const Original::Call* maker = original.tensors.at(id).call;
+      if (maker != nullptr && is_dead(*maker)) saved.insert(id);
+    }
+  }
+  for (const Original::Call* call : block_.calls) {
+    if (std::ranges::none_of(call->operands, is_saved) || !is_dead(*call)) continue;
+    saved.insert(call->results.begin(), call->results.end());
+    for (const uint32_t id : call->results) edit_.Release(id);
+  }
 }
 
 // The nearest tensor that the call depends on, for each value.
@@ -207,7 +232,7 @@ bool Replacer::KeepsGradientOf(const Original::Tensor& tensor, const Recipe& rec
     passed.push_back(node);
     for (int i = 0; i < graph.num_results(node); ++i) tracked.insert(graph.result(node, i));
   }
-  return KeepsGradient(handing_.original, tensor, leaves, graph, passed);
+  return KeepsGradient(handing_.original, handing_.value_of, tensor, leaves, graph, passed);
 }
 
 TensorId Replacer::Leaf(uint32_t tensor) {

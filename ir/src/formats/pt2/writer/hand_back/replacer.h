@@ -64,6 +64,9 @@ class Replacer {
 
   // Comes for each call in turn. Gives false if it has to change, and cannot.
   bool Visit(const Original::Call& call);
+  // Comes after all calls. One whose result nobody uses, such as the mean weights of
+  // nn.MultiheadAttention, must not keep alive what a replacement has saved.
+  void ReleaseUnused();
   // Writes values into new inputs, after all calls.
   bool WriteBack(const std::map<uint32_t, ValueId>& writes);
 
