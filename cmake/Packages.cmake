@@ -17,9 +17,9 @@ set(CPACK_DEBIAN_PACKAGE_SECTION devel)
 set(CPACK_DEBIAN_MAIN_PACKAGE_NAME graphopt)
 set(CPACK_DEBIAN_MAIN_DESCRIPTION "The command, and the C++ libraries with their headers.")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
-# For pictures, and for linking the static libraries.
+# For pictures, for proofs, and for linking the static libraries.
 set(CPACK_DEBIAN_MAIN_PACKAGE_RECOMMENDS
-  "graphviz, libabsl-dev, libprotobuf-dev, libdnnl-dev, libzip-dev, zlib1g-dev")
+  "graphviz, libz3-4, libabsl-dev, libprotobuf-dev, libdnnl-dev, libzip-dev, zlib1g-dev")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "graphopt-cuda, g++")
 # Debian has no package of a CUDA Toolkit this new, so none can be named.
 set(CPACK_DEBIAN_CUDA_DESCRIPTION "The CUDA back end. It needs the CUDA Toolkit that it was built with.")

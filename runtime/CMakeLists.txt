@@ -2,7 +2,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 graphopt_library(runtime ${sources})
 target_link_libraries(graphopt_runtime
   PUBLIC graphopt::patterns
-  PRIVATE graphopt::kernels graphopt::onednn graphopt::openmp absl::cleanup ${CMAKE_DL_LIBS})
+  PRIVATE graphopt::kernels graphopt::onednn graphopt::openmp absl::cleanup absl::flat_hash_map absl::flat_hash_set
+    ${CMAKE_DL_LIBS})
 file(GLOB page_parts src/page/*.html src/page/*.css src/page/*.js)
 graphopt_embed(graphopt_runtime page.inc ${page_parts})
 

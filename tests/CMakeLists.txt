@@ -15,7 +15,7 @@ target_compile_definitions(graphopt_tests PRIVATE
   GRAPHOPT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
   $<$<TARGET_EXISTS:graphopt_cuda>:GRAPHOPT_HAVE_CUDA>)
 target_link_libraries(graphopt_tests PRIVATE
-    graphopt::runtime graphopt::kernels graphopt_fuzz_readers absl::strings absl::flat_hash_map
+    graphopt::runtime graphopt::kernels graphopt_fuzz_readers absl::strings absl::flat_hash_map absl::flat_hash_set
   graphopt::openmp GTest::gmock GTest::gtest_main)
 gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -StandIn.*)
 

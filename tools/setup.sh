@@ -19,7 +19,7 @@ case $preset in
     ;;
 esac
 
-install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz \
+install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz libz3-4 \
   "${clang[@]}"
 
 targets=("${@:2}")

@@ -12,6 +12,7 @@ from graphopt._errors import Error, InvalidError, UnsupportedError
 from graphopt._executable import Executable, run
 from graphopt._graph import Graph, from_torch, load, parse, save, to_torch, unsupported
 from graphopt._optimize import Options, explain, optimize
+from graphopt._proofs import RuleProof, prove_rules
 from graphopt._registry import load_rules
 from graphopt._reports import Explanation, Fp8Product, Plan, Report, Site, Step
 
@@ -46,6 +47,7 @@ __all__ = [
     "Options",
     "Plan",
     "Report",
+    "RuleProof",
     "Site",
     "Step",
     "UnsupportedError",
@@ -56,6 +58,7 @@ __all__ = [
     "load_rules",
     "optimize",
     "parse",
+    "prove_rules",
     "run",
     "save",
     "to_torch",

@@ -54,6 +54,9 @@ class Registry:
     def explain(
         self, graph: Graph, rule: str, options: OptimizeOptions, /
     ) -> tuple[str, list[_Site], list[_Site]]: ...
+    def prove(
+        self, base: Registry | None, only: list[str], seed: int
+    ) -> list[tuple[str, str, str, str, str, str]]: ...
     def store_fp8_weights(self, graph: Graph, /) -> tuple[Graph, int]: ...
 
 def convert_to_fp8(

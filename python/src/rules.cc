@@ -4,6 +4,8 @@
 #include <nanobind/stl/optional.h>
 
 #include "graphopt/runtime/executable.h"
+#include "graphopt/runtime/rule_proof.h"
+#include "patterns/internal/driver.h"
 #include "patterns/internal/fp8_products.h"
 #include "python/src/views.h"
 
@@ -118,6 +120,27 @@ nb::tuple Explained(const Registry& registry, const Graph& graph, const std::str
                         SitesToPython(explanation.misses));
 }
 
+// Those that `base` lacks, or with none, all.
+nb::list Proofs(const Registry& registry, const Registry* base,
+                const std::vector<std::string>& only, uint64_t seed) {
+  const OptimizeOptions options = {.numerics = Numerics::kLossy,
+                                   .only = only,
+                                   .evaluate_constants = FoldOnCpu(registry),
+                                   .for_gpu = true};
+  OrThrow(CheckGlobs(options, registry));
+  nb::list proofs;
+  for (const auto& rule : RegistryContents::Of(registry).rules) {
+    if (!WhyDisabled(rule->info, options).empty() ||
+        (base != nullptr && std::ranges::count(RegistryContents::Of(*base).rules, rule) > 0))
+      continue;
+    const RuleProof proof = Released([&] { return ProveRule(registry, rule->info.name, seed); });
+    proofs.append(nb::make_tuple(rule->info.name, ToString(proof.verdict), proof.method,
+                                 proof.scope, proof.reason, proof.counterexample));
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+  return proofs;
+}
+
 Registry WithFile(Registry registry, const std::filesystem::path& path) {
   OrThrow(registry.LoadRules(path));
   return registry;
@@ -133,6 +156,7 @@ void BindRules(nb::module_& module) {
       .def("with_file", &WithFile, WithoutGil())
       .def("optimize", &Optimized)
       .def("explain", &Explained)
+      .def("prove", &Proofs, nb::arg("base").none(), nb::arg("only"), nb::arg("seed"))
       .def("store_fp8_weights", &WithFp8Weights);
   module.def("convert_to_fp8", &ConvertedToFp8);
   module.def("add_fp8_products", &WithFp8Products);

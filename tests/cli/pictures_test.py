@@ -211,7 +211,7 @@ class Pictures(unittest.TestCase):
         listed = self.call("--help").stdout.partition("Subcommands:")[2].partition("Example")[0]
         commands = re.findall(r"^  (\w+)", listed, re.MULTILINE)
         self.assertIn("opt", commands)
-        for command in ("", *commands, "rules list", "rules check"):
+        for command in ("", *commands, "rules list", "rules check", "rules prove"):
             text = self.call(*command.split(), "--help").stdout
             self.assertIn(f"Example:\n  graphopt {command}", text)
 

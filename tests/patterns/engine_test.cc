@@ -204,13 +204,14 @@ TEST(RuleCheck, FindsTheOneWrongValueOfA16BitType) {
 
 TEST(RuleCheck, PassesRightRules) {
   EXPECT_TRUE(
-      Check("rounding { match add(add(a: f32, b: f32), c: f32) replace add(a, add(b, c)) }").ok());
+      Check("rounding { match sub(sub(a: f32, b: f32), c: f32) replace sub(a, add(b, c)) }").ok());
   EXPECT_GT(Check("exact { match abs(neg(x: T)) where is_real(T) replace abs(x) }").exhaustive, 0);
 }
 
 TEST(RuleCheck, FailsARuleThatNeverFiresUnlessAnExampleShowsHow) {
   constexpr std::string_view kRare =
-      "exact { match abs(abs(x)) where numel(x) == 77 replace abs(x) ";
+      "exact { match abs(abs(x)) where numel(x) * 3 - 1 == 230 and size(x, -1) > size(x, -2) + 3 "
+      "and size(x, -2) > 1 replace abs(x) ";
   const RuleCheck alone = Check(Cat(kRare, "}"));
   EXPECT_FALSE(alone.ok());
   EXPECT_THAT(alone.summary, HasSubstr("it never fired"));

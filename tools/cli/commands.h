@@ -105,6 +105,7 @@ absl::Status AuditCommand(const Flags& flags);
 // rule_commands.cc
 absl::Status ListRules(const Flags& flags);
 absl::Status CheckRulesCommand(const Flags& flags);
+absl::Status ProveRulesCommand(const Flags& flags);
 absl::Status ExplainCommand(const Flags& flags);
 
 // console.cc

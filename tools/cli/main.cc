@@ -239,7 +239,7 @@ int Main(int argc, char** argv) {
   explain->add_option("--rule", flags.rule, "The rule's name")->required();
   explain->add_option("--misses", flags.misses, "How many misses to show")->capture_default_str();
 
-  CLI::App* rules = app.add_subcommand("rules", "List or check rules")
+  CLI::App* rules = app.add_subcommand("rules", "List, check or prove rules")
                         ->require_subcommand(1)
                         ->footer("Example:\n  graphopt rules list");
   add(*rules, "list", ListRules, "List the rules", "rules list --only 'fp8.*' --text")
@@ -247,6 +247,10 @@ int Main(int argc, char** argv) {
   add(*rules, "check", CheckRulesCommand,
       "Test the rules of --rules, or else the built-in ones, against their promises",
       "rules check --rules my.rules");
+  add(*rules, "prove", ProveRulesCommand,
+      "Prove the rules of --rules, or else the built-in ones; needs Z3",
+      "rules prove --rules my.rules")
+      ->add_flag("--json", flags.json, "As JSON");
 
   try {
     app.parse(argc, argv);

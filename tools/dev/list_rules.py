@@ -1,7 +1,12 @@
 #!/usr/bin/env python3
-"""Writes the table that ends docs/rules.md, or with --check, fails if it is out of date."""
+"""Writes the table that ends docs/rules.md, with the prover's verdicts.
+
+It fails if a rule is refuted, or if the table has a proof that is now lost. With --check it writes
+nothing, and also fails if the table is out of date.
+"""
 
 import argparse
+import json
 import re
 import subprocess
 import sys
@@ -9,19 +14,46 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-HEADER = "| File | Phases | Numerics | Rules |\n|---|---|---|---|\n"
+HEADER = "| File | Phases | Numerics | Proved | Tested |\n|---|---|---|---|---|\n"
+
+
+def verdicts(graphopt: str) -> dict[str, str]:
+    done = subprocess.run(
+        [graphopt, "rules", "prove", "--json"], stdout=subprocess.PIPE, text=True, check=False
+    )
+    proofs = json.loads(done.stdout)["rules"] if done.stdout else []
+    if done.returncode != 0:
+        sys.exit(
+            "\n".join(
+                f"{p['name']}: {p['reason']}\n{p['counterexample']}"
+                for p in proofs
+                if "counterexample" in p
+            )
+        )
+    return {proof["name"]: proof["verdict"] for proof in proofs}
 
 
 def table(graphopt: str) -> str:
     listed = subprocess.check_output([graphopt, "rules", "list"], text=True)
+    verdict = verdicts(graphopt)
     rows: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, numerics, phases, file in re.findall(r"(\S+) +(\w+) +(.+?) +(\S+):\d+:\d+\n", listed):
-        rows[file, phases, numerics].append(f"`{name}`")
+        rows[file, phases, numerics].append(name)
     paths = {path.name: path.relative_to(ROOT) for path in ROOT.glob("patterns/rules/**/*.rules")}
+
+    def those(names: list[str], wanted: str) -> str:
+        return ", ".join(f"`{name}`" for name in names if verdict[name] == wanted)
+
     return HEADER + "".join(
-        f"| [{file}](../{paths[file]}) | {phases} | {numerics} | {', '.join(names)} |\n"
+        f"| [{file}](../{paths[file]}) | {phases} | {numerics} | "
+        f"{those(names, 'proved')} | {those(names, 'tested')} |\n"
         for (file, phases, numerics), names in rows.items()
     )
+
+
+def column(document: str, number: int) -> set[str]:
+    rows = document.partition(HEADER)[2].splitlines()
+    return {name for row in rows for name in re.findall(r"`(.+?)`", row.split("|")[number])}
 
 
 def main() -> None:
@@ -32,6 +64,8 @@ def main() -> None:
     path = ROOT / "docs" / "rules.md"
     old = path.read_text(encoding="utf-8")
     new = old.partition(HEADER)[0] + table(args.graphopt)
+    if lost := column(old, 4) & column(new, 5):
+        sys.exit(f"no longer proved: {', '.join(sorted(lost))}")
     if not args.check:
         path.write_text(new, encoding="utf-8")
     elif new != old:

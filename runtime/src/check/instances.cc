@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
-#include "ir/internal/ops/declared.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
 #include "ir/internal/support/status.h"
@@ -21,32 +20,24 @@ using Kind = Pattern::Kind;
 constexpr int kTriesPerCall = 40;
 constexpr int kTriesPerInstance = 200;
 
-DType RandomDType(Random& random) {
-  using enum DType;
-  if (random.Chance(0.5)) return random.Pick({kF32, kF32, kBF16, kF16, kF64});
-  return random.Chance(0.4) ? random.Pick({kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ})
-                            : random.Pick(AllDTypes()).dtype;
-}
-
-void CollectLiterals(const Expr& expr, std::vector<Arg>& found) {
-  if (expr.kind == Expr::Kind::kLiteral) found.push_back(expr.literal);
-  for (const Expr& child : expr.children) CollectLiterals(child, found);
+// A check that compares with a constant is best tested at that constant.
+std::optional<Arg> Hint(const Mentions& mentions, bool (*fits)(const Arg&), Random& random) {
+  std::vector<Arg> fitting;
+  std::ranges::copy_if(mentions.literals, std::back_inserter(fitting), fits);
+  return fitting.empty() || random.Chance(0.6) ? std::nullopt : std::optional(random.Pick(fitting));
 }
 
 // Builds bottom up. Each call is checked by its type inference, and tried again if that fails.
 class Maker {
  public:
-  Maker(const Registry& registry, const Rule& rule, const Theme& theme, Random& random)
+  Maker(const Registry& registry, const Rule& rule, const Mentions& mentions, const Theme& theme,
+        Random& random)
       : graph_(registry.ops()),
         rule_(rule),
+        mentions_(mentions),
         theme_(theme),
         random_(random),
-        bound_(rule.names.size()) {
-    // A check that compares with a constant is best tested at that constant.
-    for (const Statement& check : rule.checks) CollectLiterals(check.expr, hints_);
-    for (const Expr& expr : rule.replacements) CollectLiterals(expr, hints_);
-    for (const Root& root : rule.roots) AddHintsOfDeclaredOps(root.pattern, registry);
-  }
+        bound_(rule.names.size()) {}
 
   std::optional<Graph> Run() {
     for (const Root& root : rule_.roots) {
@@ -71,17 +62,6 @@ class Maker {
     std::optional<DType> dtype = {};
     std::optional<Ints> shape = {};
   };
-
-  // Only its meaning tells which strings a declared op takes.
-  void AddHintsOfDeclaredOps(const Pattern& pattern, const Registry& registry) {
-    for (const Pattern& child : pattern.children) AddHintsOfDeclaredOps(child, registry);
-    if (!pattern.op || DeclarationOf(graph_.ops()[pattern.op]) == nullptr) return;
-    const Rule* meaning = RegistryContents::Of(registry).LoweringOf(pattern.op);
-    if (meaning == nullptr) return;
-    for (const Statement& check : meaning->checks) CollectLiterals(check.expr, hints_);
-    for (const Statement& let : meaning->lets) CollectLiterals(let.expr, hints_);
-    for (const Expr& expr : meaning->replacements) CollectLiterals(expr, hints_);
-  }
 
   std::optional<Arg> Make(const Pattern& pattern, const Want& want) {
     switch (pattern.kind) {
@@ -139,7 +119,9 @@ class Maker {
     Ints shape;
     for (const Pattern& item : pattern.children) {
       if (item.kind == Kind::kRest) {
-        for (int64_t count = random_.Between(0, 2); count > 0; --count) shape.push_back(size());
+        for (int64_t count = random_.Between(0, std::max<int64_t>(2, std::ssize(usual) - 1));
+             count > 0; --count)
+          shape.push_back(size());
         continue;
       }
       if (item.kind == Kind::kName && !bound_[item.slot]) bound_[item.slot] = size();
@@ -245,21 +227,10 @@ class Maker {
     return std::nullopt;
   }
 
-  std::optional<Arg> Hint(bool (*fits)(const Arg&)) {
-    std::vector<Arg> fitting;
-    std::ranges::copy_if(hints_, std::back_inserter(fitting), fits);
-    return fitting.empty() || random_.Chance(0.6) ? std::nullopt
-                                                  : std::optional(random_.Pick(fitting));
-  }
-
   // Reusing a number makes "these two bounds are equal" likely.
   Arg Number() {
     if (!last_number_.is_none() && random_.Chance(0.3)) return last_number_;
-    const double infinity = HUGE_VAL;
-    return last_number_ = Hint([](const Arg& arg) { return arg.is_number(); })
-                              .value_or(random_.Pick<Arg>({0, 1, -1, 2, 3, 0.0, -0.0, 1.0, 0.5,
-                                                           -0.5, 0.1, 1.5, -2.0, 448.0, -448.0,
-                                                           240.0, 57344.0, infinity, -infinity}));
+    return last_number_ = RandomNumber(mentions_, random_);
   }
 
   // Large elements overflow intermediates, which only an exact rule must reproduce.
@@ -324,7 +295,7 @@ class Maker {
     if (want.param != nullptr && want.param->name == "split_sizes" && !shape.empty()) {
       const int64_t whole = random_.Pick(shape);
       const int64_t first = random_.Between(0, whole);
-      return Ints{first, whole - first};
+      return whole <= kMaxRank && random_.Chance(0.4) ? Ints(whole, 1) : Ints{first, whole - first};
     }
     switch (want.kind) {
       case Param::Kind::kOperand:
@@ -333,6 +304,14 @@ class Maker {
       case Param::Kind::kTensor: return Tensor(want, name);
       case Param::Kind::kTensors: {
         std::vector<ValueId> values;
+        // The other pieces of a split, in any order.
+        if (const NodeId last = graph_.last();
+            last && GivesList(OpOf(graph_, last)) && random_.Chance(0.7)) {
+          for (int i = 1; i < graph_.num_results(last); ++i)
+            values.push_back(graph_.result(last, i));
+          random_.Shuffle(values);
+          return values;
+        }
         for (int64_t count = random_.Between(1, 3); count > 0; --count) {
           if (const std::optional<Arg> item = Tensor({}, name)) values.push_back(item->value());
         }
@@ -348,24 +327,32 @@ class Maker {
         return random_.Chance(0.1) ? theme_.type.dtype : RandomDType(random_);
       case Param::Kind::kString: break;
     }
-    return Hint([](const Arg& arg) { return arg.kind() == Arg::Kind::kString; })
-        .value_or(random_.Pick<Arg>({"none", "tanh"}));
+    return RandomString(mentions_, random_);
   }
 
   Graph graph_;
   const Rule& rule_;
+  const Mentions& mentions_;
   const Theme& theme_;
   Random& random_;
   std::vector<std::optional<Arg>> bound_;
-  std::vector<Arg> hints_;
   Arg last_number_;
   int tries_ = 0;
 };
 
 }  // namespace
 
+int HighestRank(const Mentions& mentions) { return std::clamp(mentions.rank + 2, 6, kMaxRank); }
+
 // Square shapes hide no mistake behind a type error.
-Theme RandomTheme(Random& random) {
+Theme RandomTheme(const Mentions& mentions, Random& random) {
+  if (random.Chance(0.12)) {
+    constexpr int64_t kLongDims = 7;
+    Ints shape(random.Between(5, HighestRank(mentions)), 1);
+    std::fill_n(shape.rbegin(), std::min(std::ssize(shape), kLongDims), 2);
+    if (random.Chance(0.5)) random.Shuffle(shape);
+    return {{RandomDType(random), shape}};
+  }
   // Two draws in one call would come in an order that depends on the compiler.
   const int64_t side = random.Between(2, 3);
   Ints shape(random.Pick({0, 1, 2, 2, 2, 3, 3, 4}), side);
@@ -374,9 +361,34 @@ Theme RandomTheme(Random& random) {
   return {{RandomDType(random), shape}};
 }
 
-std::optional<Graph> MakeInstance(const Registry& registry, const Rule& rule, const Theme& theme,
-                                  Random& random) {
-  return Maker(registry, rule, theme, random).Run();
+DType RandomDType(Random& random) {
+  using enum DType;
+  if (random.Chance(0.5)) return random.Pick({kF32, kF32, kBF16, kF16, kF64});
+  return random.Chance(0.4) ? random.Pick({kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ})
+                            : random.Pick(AllDTypes()).dtype;
+}
+
+Arg RandomNumber(const Mentions& mentions, Random& random) {
+  const double infinity = HUGE_VAL;
+  if (std::optional<Arg> hint =
+          Hint(mentions, [](const Arg& arg) { return arg.is_number(); }, random)) {
+    const double number = hint->number();
+    if (random.Chance(0.7)) return *hint;
+    return random.Pick({number, -number, number + 1, number - 1, number * 1.25, number * 0.75});
+  }
+  return random.Pick<Arg>({0, 1, -1, 2, 3, 0.0, -0.0, 1.0, 0.5, -0.5, 0.1, 1.5, -2.0, 448.0, -448.0,
+                           240.0, 57344.0, infinity, -infinity});
+}
+
+Arg RandomString(const Mentions& mentions, Random& random) {
+  const auto is_string = [](const Arg& arg) { return arg.kind() == Arg::Kind::kString; };
+  if (std::optional<Arg> hint = Hint(mentions, is_string, random)) return *hint;
+  return random.Pick<Arg>({"none", "tanh"});
+}
+
+std::optional<Graph> MakeInstance(const Registry& registry, const Rule& rule,
+                                  const Mentions& mentions, const Theme& theme, Random& random) {
+  return Maker(registry, rule, mentions, theme, random).Run();
 }
 
 }  // namespace graphopt

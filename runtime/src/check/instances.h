@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "patterns/internal/rule.h"
+#include "runtime/src/check/mentions.h"
 #include "runtime/src/check/random.h"
 
 namespace graphopt {
@@ -15,10 +15,16 @@ struct Theme {
   bool strict = false;
 };
 
-Theme RandomTheme(Random& random);
+// The search goes two ranks beyond those that the rule mentions, and at least to 6.
+int HighestRank(const Mentions& mentions);
+
+Theme RandomTheme(const Mentions& mentions, Random& random);
+DType RandomDType(Random& random);
+Arg RandomNumber(const Mentions& mentions, Random& random);
+Arg RandomString(const Mentions& mentions, Random& random);
 
 // Nothing if the choices that it made do not fit together. The rule's checks may still fail.
-std::optional<Graph> MakeInstance(const Registry& registry, const Rule& rule, const Theme& theme,
-                                  Random& random);
+std::optional<Graph> MakeInstance(const Registry& registry, const Rule& rule,
+                                  const Mentions& mentions, const Theme& theme, Random& random);
 
 }  // namespace graphopt

@@ -88,6 +88,11 @@ T Shared(const Frame& frame, T a, T b, T c, bool& known) {
   }
 }
 
+// A number that PyTorch takes in the type that it computes in.
+double WideNumber(const Frame& frame, int index) {
+  return RoundToFloat(ComputeDType(frame.results[0].dtype()), frame.call[index].number());
+}
+
 double FloatOp(const Frame& frame, double a, double b, double c) {
   switch (frame.op) {
     case Op::kAbs: return std::fabs(a);
@@ -130,7 +135,7 @@ double FloatOp(const Frame& frame, double a, double b, double c) {
     case Op::kSigmoid: return Logistic(a);
     case Op::kSilu: return a * Logistic(a);
     case Op::kGelu: return a * GeluWeight(a, frame.call[1])[0];
-    case Op::kLeakyRelu: return a > 0 ? a : a * frame.call[1].number();
+    case Op::kLeakyRelu: return a > 0 ? a : a * WideNumber(frame, 1);
     case Op::kAdd: return a + c * b;
     case Op::kSub: return a - c * b;
     case Op::kRsub: return b - c * a;
@@ -148,12 +153,8 @@ double FloatOp(const Frame& frame, double a, double b, double c) {
     case Op::kMinimum: return Extreme(false, a, b);
     case Op::kThresholdBackward: return b <= c ? 0 : a;
     case Op::kHardtanhBackward:
-      return b <= RoundToFloat(ComputeDType(frame.results[0].dtype()), frame.call[2].number()) ||
-                     b >= RoundToFloat(ComputeDType(frame.results[0].dtype()),
-                                       frame.call[3].number())
-                 ? 0
-                 : a;
-    case Op::kLeakyReluBackward: return b > 0 ? a : a * frame.call[2].number();
+      return b <= WideNumber(frame, 2) || b >= WideNumber(frame, 3) ? 0 : a;
+    case Op::kLeakyReluBackward: return b > 0 ? a : a * WideNumber(frame, 2);
     case Op::kGeluBackward: {
       const auto [weight, slope] = GeluWeight(b, frame.call[2]);
       return a * (weight + b * slope);
