@@ -57,3 +57,6 @@ add_test(NAME Pictures COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/cli/pictures_test.py $<TARGET_FILE:graphopt_cli>)
 add_test(NAME ListOfRules COMMAND Python3::Interpreter
   ${PROJECT_SOURCE_DIR}/tools/dev/list_rules.py $<TARGET_FILE:graphopt_cli> --check)
+# The longest start first.
+set_tests_properties(ListOfRules PROPERTIES COST 200)
+set_tests_properties(BuiltinRules PROPERTIES COST 60)

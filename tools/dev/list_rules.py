@@ -36,16 +36,20 @@ def verdicts(graphopt: str) -> dict[str, str]:
 def table(graphopt: str) -> str:
     listed = subprocess.check_output([graphopt, "rules", "list"], text=True)
     verdict = verdicts(graphopt)
-    rows: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for name, numerics, phases, file in re.findall(r"(\S+) +(\w+) +(.+?) +(\S+):\d+:\d+\n", listed):
-        rows[file, phases, numerics].append(name)
-    paths = {path.name: path.relative_to(ROOT) for path in ROOT.glob("patterns/rules/**/*.rules")}
+    rows: dict[tuple[Path, str, str], list[str]] = defaultdict(list)
+    paths = {
+        name: path.relative_to(ROOT)
+        for path in ROOT.glob("patterns/rules/**/*.rules")
+        for name in re.findall(r"^rule (\S+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    for name, numerics, phases in re.findall(r"(\S+) +(\w+) +(.+?) +\S+:\d+:\d+\n", listed):
+        rows[paths[name], phases, numerics].append(name)
 
     def those(names: list[str], wanted: str) -> str:
         return ", ".join(f"`{name}`" for name in names if verdict[name] == wanted)
 
     return HEADER + "".join(
-        f"| [{file}](../{paths[file]}) | {phases} | {numerics} | "
+        f"| [{file.name}](../{file}) | {phases} | {numerics} | "
         f"{those(names, 'proved')} | {those(names, 'tested')} |\n"
         for (file, phases, numerics), names in rows.items()
     )
