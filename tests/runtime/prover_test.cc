@@ -148,6 +148,7 @@ TEST(Prover, GoesBeyondTheRanksThatARuleMentions) {
 TEST(Prover, SaysWhyARuleIsOnlyTested) {
   for (const auto& [text, reason] :
        {std::pair{"lossy { match tanh(x: f32) replace x }", "lossy"},
+        {"exact { match pointwise(...) as r replace sink_permute(r) }", "can_sink_permute"},
         {"exact { match argmax(neg(x: f32[_])) replace argmin(x) }", "position of an extreme"},
         {"exact { match neg(neg(x: f32)) where numel(x) < 0 replace x }", "never fired"}}) {
     const RuleProof proof = Proof(text);

@@ -6,6 +6,7 @@ nothing, and also fails if the table is out of date.
 """
 
 import argparse
+import difflib
 import json
 import re
 import subprocess
@@ -73,6 +74,7 @@ def main() -> None:
     if not args.check:
         path.write_text(new, encoding="utf-8")
     elif new != old:
+        print(*difflib.unified_diff(old.splitlines(), new.splitlines(), n=0), sep="\n")
         sys.exit(f"docs/rules.md is out of date; run tools/dev/list_rules.py {args.graphopt}")
 
 

@@ -40,6 +40,8 @@ class Widener {
       if (const DType dtype = from_.type(from_.result(node)).dtype;
           Rounds(OpOf(from_, node)) && IsFloat(dtype) && !IsReal(dtype))
         return Unimplemented("it does arithmetic in ", dtype);
+      if (OpOf(from_, node) == Op::kCustom)
+        return Unimplemented("a user's function may not compute in f64");
       absl::StatusOr<NodeId> copy = Copy(node, DType::kF64);
       if (!copy.ok()) copy = Copy(node, DType::kF32);
       // A fill is the rounded number, to rules as to devices.

@@ -10,7 +10,7 @@ namespace graphopt {
 
 // A graph of ops that the reference device evaluates, with f64 in place of f16, bf16 and f32
 // wherever an op takes that. With `rounds_numbers`, a number that a pointwise op would round to 16
-// bits is rounded all the same. Refuses a graph that does arithmetic in 8 bits.
+// bits is rounded all the same. Refuses a graph that does arithmetic in 8 bits, or has a custom op.
 absl::StatusOr<Graph> Widened(const Graph& graph, bool rounds_numbers);
 
 struct Outcome {

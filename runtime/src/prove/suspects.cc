@@ -126,6 +126,7 @@ class Witness {
   }
 
   NodeId NodeOf(const Application& call) {
+    if (!call.op) throw Impossible{};
     Args args;
     for (const Object& arg : call.args) args.push_back(ArgOf(arg));
     const NodeId node = Valid(suspect_.graph.AddNode(call.op, std::move(args)));
