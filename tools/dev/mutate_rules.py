@@ -9,6 +9,8 @@ import argparse
 import json
 import random
 import re
+import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 TRIES = 6
-SECONDS = 15
+SECONDS = 8
 PAIRS = (
     "add sub, mul div, amax amin, max min, maximum minimum, lt le, gt ge, eq ne, abs neg, "
     "exp exp2, sqrt rsqrt, sum mean, relu abs, sigmoid tanh, erf tanh, silu sigmoid, "
@@ -63,18 +65,22 @@ KINDS: dict[str, Callable[[str], Iterator[Edit]]] = {
 }
 
 
+def limit_time() -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 1))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def prove(graphopt: str, text: str) -> dict[str, str] | None:
     """Gives None for a rule that does not load."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "mutant.rules")
         path.write_text(text, encoding="utf-8")
         command = [graphopt, "rules", "prove", "--json", "--rules", str(path)]
-        try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, check=False, timeout=SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return {"verdict": "tested", "reason": f"no verdict in {SECONDS} seconds"}
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=False, preexec_fn=limit_time
+        )
+    if done.returncode == -signal.SIGXCPU:
+        return {"verdict": "tested", "reason": f"no verdict in {SECONDS} seconds"}
     if done.returncode not in (0, 1):
         sys.exit(f"graphopt failed on\n{text}\n{done.stderr}")
     return json.loads(done.stdout)["rules"][0] if done.stdout else None

@@ -116,7 +116,7 @@ std::optional<Graph> Rebroadcast(const Graph& graph, Random& random) {
 Arg VariedArgument(const Graph& graph, NodeId node, int index, const Mentions& mentions,
                    Random& random) {
   const Param& param = graph.op_def(node).params[index];
-  const Arg arg = graph.arg(node, index);
+  Arg arg = graph.arg(node, index);
   const int rank = graph.num_operands(node) > 0 ? graph.type(graph.operand(node, 0)).rank() : 1;
   const auto integer = [&](int64_t old) {
     if (NamesDims(param)) return random.Between(-rank, rank);

@@ -272,8 +272,8 @@ struct TileSchedule {
     }
   }
 
-  // The same for the `Steps` vectors that a thread has from the tile's row `band` on, and for a body
-  // that all threads must enter. Those outside the whole visit its start as inactive.
+  // The same for the `Steps` vectors that a thread has from the tile's row `band` on, and for a
+  // body that all threads must enter. Those outside the whole visit its start as inactive.
   template <int Steps, typename Body>
   GO_INLINE void ForEachVectorOfBand(Index top, Index band, Body body) const {
     GO_UNROLL
