@@ -198,6 +198,10 @@ def test_a_mask_of_16_bits_absorbs_its_rows():
         lambda flags, given: (flags.float() - 1) / 1e-9,
         lambda flags, given: given[:, None],
         lambda flags, given: flags * 1e9,
+        lambda flags, given: given[:, None].float() @ torch.eye(given.shape[-1]),
+        lambda flags, given: torch.einsum(
+            "bhqk,kj->bhqj", flags.float() - 1, torch.eye(flags.shape[-1]) * 1e9
+        ),
     ],
 )
 def test_other_masks_that_absorb_whole_rows(term):

@@ -349,16 +349,20 @@ MaskAnalysis::Maybe MaskAnalysis::OfHalves(NodeId node) {
 }
 
 // Integers that come from outside are positions or flags, unless they are added as they are.
-Extremes MaskAnalysis::ExtremesOfTerm(ValueId term) {
-  ValueId source = term;
+ValueId MaskAnalysis::BeforeViewsAndCasts(ValueId source) const {
   for (int depth = 0; depth < kMostMaskDepth && graph_.producer(source); ++depth) {
     const Op op = OpOf(graph_, graph_.producer(source));
     if (op != Op::kCast && !IsView(op)) break;
     source = graph_.operand(graph_.producer(source), 0);
   }
+  return source;
+}
+
+Extremes MaskAnalysis::ExtremesOfTerm(ValueId term, int depth) {
+  const ValueId source = BeforeViewsAndCasts(term);
   const DType dtype = graph_.type(source).dtype;
   const bool is_given = !graph_.producer(source) && !IsFloat(dtype) && SizeBytes(dtype) > 1;
-  return is_given ? Extremes::kAny : ExtremesOf(term);
+  return is_given ? Extremes::kAny : ExtremesOf(term, depth);
 }
 
 Extremes MaskAnalysis::ExtremesOf(const Arg& arg, int depth) {
@@ -424,14 +428,28 @@ bool MaskAnalysis::IsZeroOrOne(ValueId value) const {
   return true;
 }
 
+// What a model projects with moderate weights is an activation. Any other product may spread a
+// mask.
+bool MaskAnalysis::IsLearnedProjection(NodeId node) {
+  bool has_weight = false;
+  for (int i = 0; i < graph_.num_operands(node); ++i) {
+    const ValueId source = BeforeViewsAndCasts(graph_.operand(node, i));
+    if (graph_.producer(source) || graph_.input(source)->kind != Input::Kind::kParameter) continue;
+    if (ExtremesOf(source) != Extremes::kNone) return false;
+    has_weight = true;
+  }
+  return has_weight;
+}
+
 Extremes MaskAnalysis::ExtremesOfNode(NodeId node, int depth) {
   const Op op = OpOf(graph_, node);
   const Args args = graph_.args(node);
   const std::string& name = graph_.op_def(node).short_name;
   if (op == Op::kCustom || op == Op::kOpaque || op == Op::kBitcast) return Extremes::kAny;
-  if (op == Op::kMm || op == Op::kBmm || op == Op::kMatmul || op == Op::kLinear ||
-      op == Op::kAddmm || op == Op::kArange || name == "einsum" || name == "convolution")
-    return Extremes::kNone;
+  const bool is_product = op == Op::kMm || op == Op::kBmm || op == Op::kMatmul ||
+                          op == Op::kLinear || op == Op::kAddmm || name == "einsum" ||
+                          name == "convolution";
+  if (op == Op::kArange || (is_product && IsLearnedProjection(node))) return Extremes::kNone;
   if (IsView(op)) return ExtremesOf(args[0], depth);
   if (op == Op::kWhere || (op == Op::kAdd && SameValue(args[2], 1))) {
     const int first = op == Op::kWhere ? 1 : 0;
@@ -456,6 +474,8 @@ Extremes MaskAnalysis::ExtremesOfNode(NodeId node, int depth) {
       divisor.is_number() && ExtremesOfNumber(1 / divisor.number()) != Extremes::kNone)
     return Extremes::kAny;
   const auto is_moderate_item = [&](const Arg& item) {
+    if (is_product && item.is_value())
+      return ExtremesOfTerm(item.value(), depth) == Extremes::kNone;
     const bool is_index = item.is_value() && !IsFloat(graph_.type(item.value()).dtype) &&
                           !graph_.op_def(node).pointwise;
     return is_index || ExtremesOf(item, depth) == Extremes::kNone;

@@ -44,8 +44,8 @@ class MaskAnalysis {
   explicit MaskAnalysis(const Match& match) : match_(match) {}
 
   std::optional<Halves> HalvesOf(const Arg& arg);
-  // What a model has learned, or computes by a matrix product, counts as moderate.
-  Extremes ExtremesOfTerm(ValueId term);
+  // What a model has learned, or projects with learned weights, counts as moderate.
+  Extremes ExtremesOfTerm(ValueId term, int depth = 0);
 
  private:
   // The ramp itself, unless it has `sides`: the numbers inside and outside.
@@ -72,6 +72,8 @@ class MaskAnalysis {
   Extremes ExtremesOfInput(ValueId value) const;
   Extremes ExtremesOfNode(NodeId node, int depth);
   bool IsZeroOrOne(ValueId value) const;
+  bool IsLearnedProjection(NodeId node);
+  ValueId BeforeViewsAndCasts(ValueId source) const;
 
   const Match& match_;
   const Graph& graph_ = match_.graph();
