@@ -202,6 +202,13 @@ def test_a_mask_of_16_bits_absorbs_its_rows():
         lambda flags, given: torch.einsum(
             "bhqk,kj->bhqj", flags.float() - 1, torch.eye(flags.shape[-1]) * 1e9
         ),
+        lambda flags, given: given[:, None] * 0.5,
+        lambda flags, given: -torch.exp(30.0 * (flags == 0)),
+        lambda flags, given: (flags - 1.0) * 200 * 200 * 200 * 200,
+        lambda flags, given: 1 - 1 / ((flags == 1) + 1e-12),
+        lambda flags, given: -(10 ** (12.0 * (flags == 0))),
+        # The number absorbs the scores, but not the bias.
+        lambda flags, given: torch.where(flags == 1, 0.0, -1e9) + 40 * torch.arange(6),
     ],
 )
 def test_other_masks_that_absorb_whole_rows(term):
@@ -216,11 +223,66 @@ def test_other_masks_that_absorb_whole_rows(term):
     assert_same_outcome(program.module(), function, given)
 
 
-def test_a_mask_that_is_stored_as_a_parameter():
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_mask_that_is_stored_as_a_parameter(requires_grad):
     given = inputs()
-    stored = nn.Parameter(given[-1], requires_grad=False)
+    stored = nn.Parameter(given[-1], requires_grad)
     assert_same_outcome(compiled(given_mask), given_mask, (*given[:-1], stored))
     assert rules_of_backend()["raise.attention"] == 1
+
+
+class Biased(nn.Module):
+    def __init__(self, term):
+        super().__init__()
+        self.term = term
+        self.projection = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(self.projection.weight)
+        self.table = nn.Embedding(2, 1)
+        self.stored = nn.Embedding.from_pretrained(torch.tensor([[-1e12], [0.0]]))
+
+    def forward(self, q, k, v, keep, mask):
+        return (scores(q, k) + self.term(self, seen(q, keep).long(), mask)).softmax(-1) @ v
+
+
+def width_of_heads(program):
+    return attention_in(program)["query"].meta["val"].shape[-1]
+
+
+@pytest.mark.parametrize(
+    ("term", "width"),
+    [
+        (lambda self, flags, mask: self.projection(mask.clamp(min=-1e12)[..., None])[..., 0], 16),
+        (lambda self, flags, mask: self.stored(flags)[..., 0], 16),
+        (lambda self, flags, mask: self.projection(mask.tanh()[..., None])[..., 0], 8),
+        (lambda self, flags, mask: self.table(flags)[..., 0] + (flags == 0) * LEAST, 8),
+    ],
+)
+def test_a_mask_that_passes_through_weights(term, width):
+    model, given = Biased(term), inputs()
+    program = written(model, given)
+    assert width_of_heads(program) == width
+    assert_same_outcome(program.module(), model, given)
+    assert_same_outcome(compiled(model), model, given)
+    assert rules_of_backend()["raise.attention"] == 1
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_small_number_absorbs_the_scores_of_16_bits(dtype, is_given):
+    def function(q, k, v, keep, mask):
+        own = (1 - seen(q, keep).to(dtype)) * -1e4
+        return (scores(q, k) + (mask if is_given else own)).softmax(-1) @ v
+
+    q, k, v, keep, _ = inputs(dtype=dtype)
+    given = q, k, v, keep, (~seen(q, keep) * -1e4).to(dtype)
+    assert scores(q, k)[0, :, :2].abs().max() < 4
+    close = {"atol": 5e-2, "rtol": 5e-2}
+    program = written(function, given)
+    assert "softmax" not in calls(program)
+    assert_same_outcome(program.module(), function, given, **close)
+    assert_same_outcome(compiled(function), function, given, **close)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function)(*given), function(*given), **close)
 
 
 @pytest.mark.parametrize(

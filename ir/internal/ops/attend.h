@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ir/internal/core/dtypes.h"
 #include "ir/internal/ops/ops.h"
 
 namespace graphopt {
@@ -46,6 +47,14 @@ inline OpId AbsorbedOp() {
 inline OpId StopGradientOp() {
   static const OpId kOp = OpTable::Builtin()->Find("graphopt.stop_gradient");
   return kOp;
+}
+
+// A mask that adds less than this costs a score some of its digits.
+inline constexpr double kFarFromZero = -256;
+// A mask that adds less than this absorbs ordinary scores, since neighbouring numbers are 8 apart.
+// In bf16 they are 64 apart, so that the position biases of 8,192 tokens stay above it.
+inline double AbsorbingNumber(DType dtype) {
+  return -std::max(std::ldexp(8.0, Info(dtype).digits - 1), 8192.0);
 }
 
 // A weight is kept if the lowest kChanceBits of its random bits are below ChanceBound(1 - p).

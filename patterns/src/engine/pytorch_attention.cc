@@ -83,7 +83,6 @@ class AttentionFitter {
 
   // A mask that is to be rounded loses least if the entries that count are near zero.
   void Shift(ValueId top, ValueId depth, bool every_row) {
-    constexpr double kFarFromZero = -256;
     const double largest = Info(mask_.dtype).max_finite;
     ValueId shift = add_(Op::kClamp, {top, -largest, largest});
     if (!every_row) shift = add_(Op::kWhere, {add_(Op::kLt, {depth, kFarFromZero}), shift, 0.0});
@@ -92,10 +91,8 @@ class AttentionFitter {
 
   // Gives the queries of the absorbed rows, with zeros in the others, and takes them off.
   ValueId Park(ValueId query, ValueId depth) {
-    // From here on, neighbouring numbers are 16 apart.
-    const double absorbing = -std::ldexp(16.0, Info(mask_.dtype).digits - 1);
-    const ValueId parked =
-        add_(Op::kWhere, {add_(Op::kLt, {depth, absorbing}), Stopped(query), 0.0});
+    const ValueId parked = add_(
+        Op::kWhere, {add_(Op::kLt, {depth, AbsorbingNumber(mask_.dtype)}), Stopped(query), 0.0});
     args_[kQuery] = add_(Op::kSub, {query, parked});
     return parked;
   }

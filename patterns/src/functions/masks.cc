@@ -17,8 +17,6 @@ namespace {
 constexpr int kMostMaskDepth = 48;
 // Ramps with smaller numbers cannot overflow 64 bits.
 constexpr double kLargestOfRamp = 0x1p24;
-// Adding a smaller number leaves a score nearly all of its digits.
-constexpr double kLargestModerate = 256;
 
 // a + factor * b
 Ramp Combined(Ramp a, const Ramp& b, int64_t factor) {
@@ -91,18 +89,6 @@ bool Halves::IsCausal() const {
   Ramp causal = Level(0, test.steps.size() - 2);
   causal.steps.insert(causal.steps.end(), {1, -1});
   return test == causal;
-}
-
-Extremes Together(Extremes a, Extremes b) {
-  if (a == Extremes::kNone || b == Extremes::kNone) return std::max(a, b);
-  return a == Extremes::kInfinity && a == b ? a : Extremes::kAny;
-}
-
-Extremes ExtremesOfNumber(double number) {
-  return std::fabs(number) < kLargestModerate ? Extremes::kNone
-         : number == -HUGE_VAL                ? Extremes::kInfinity
-         : number < 0                         ? Extremes::kOneNumber
-                                              : Extremes::kAny;
 }
 
 std::optional<Ramp> MaskAnalysis::AsRamp(const Maybe& known) {
@@ -346,149 +332,6 @@ MaskAnalysis::Maybe MaskAnalysis::OfHalves(NodeId node) {
   const std::optional<double> outside = of(outsides);
   if (!inside || !outside) return std::nullopt;
   return Known{test.value_or(Level(0, type.rank())), std::pair(*inside, *outside)};
-}
-
-// Integers that come from outside are positions or flags, unless they are added as they are.
-ValueId MaskAnalysis::BeforeViewsAndCasts(ValueId source) const {
-  for (int depth = 0; depth < kMostMaskDepth && graph_.producer(source); ++depth) {
-    const Op op = OpOf(graph_, graph_.producer(source));
-    if (op != Op::kCast && !IsView(op)) break;
-    source = graph_.operand(graph_.producer(source), 0);
-  }
-  return source;
-}
-
-Extremes MaskAnalysis::ExtremesOfTerm(ValueId term, int depth) {
-  const ValueId source = BeforeViewsAndCasts(term);
-  const DType dtype = graph_.type(source).dtype;
-  const bool is_given = !graph_.producer(source) && !IsFloat(dtype) && SizeBytes(dtype) > 1;
-  return is_given ? Extremes::kAny : ExtremesOf(term, depth);
-}
-
-Extremes MaskAnalysis::ExtremesOf(const Arg& arg, int depth) {
-  if (const Arg number = Splat(match_, arg); number.is_number())
-    return ExtremesOfNumber(number.number());
-  if (!arg.is_value() || graph_.type(arg.value()).dtype == DType::kBool) return Extremes::kNone;
-  if (depth > kMostMaskDepth) return Extremes::kAny;
-  const ValueId value = arg.value();
-  if (!extremes_.contains(value)) {
-    const NodeId node = graph_.producer(value);
-    Extremes extremes = Extremes::kNone;
-    if (IsFloat(graph_.type(value).dtype)) {
-      extremes = node ? ExtremesOfNode(node, depth + 1) : ExtremesOfInput(value);
-    } else if (node) {
-      extremes = ExtremesOfIntegers(node, depth + 1);
-    }
-    extremes_[value] = extremes;
-  }
-  return extremes_[value];
-}
-
-// Positions are shifted and bounded by large numbers too. A mask is multiplied by one, or picks it.
-Extremes MaskAnalysis::ExtremesOfIntegers(NodeId node, int depth) {
-  const Op op = OpOf(graph_, node);
-  const bool takes_numbers = op == Op::kMul || op == Op::kWhere;
-  const auto is_moderate = [&](const Arg& arg) {
-    return (!takes_numbers && Splat(match_, arg).is_number()) ||
-           ExtremesOf(arg, depth) == Extremes::kNone;
-  };
-  const auto is_moderate_item = [&](const Arg& arg) {
-    return arg.kind() == Arg::Kind::kValues ? std::ranges::all_of(arg.values(), is_moderate)
-                                            : is_moderate(arg);
-  };
-  return std::ranges::all_of(graph_.args(node), is_moderate_item) ? Extremes::kNone
-                                                                  : Extremes::kAny;
-}
-
-// A buffer that holds a bias is taken to go on doing so. One of zeros may wait for a mask.
-Extremes MaskAnalysis::ExtremesOfInput(ValueId value) const {
-  const Input& input = *graph_.input(value);
-  if (input.kind == Input::Kind::kParameter && !input.data) return Extremes::kNone;
-  if (!input.data || (graph_.IsWritten(value) && input.kind != Input::Kind::kParameter))
-    return Extremes::kAny;
-  bool is_blank = input.kind == Input::Kind::kBuffer;
-  for (int64_t i = 0, count = input.data.numel(); i < count; ++i) {
-    const double number = input.data.GetFloat(i);
-    if (ExtremesOfNumber(number) != Extremes::kNone) return Extremes::kAny;
-    is_blank = is_blank && number == 0;
-  }
-  return is_blank ? Extremes::kAny : Extremes::kNone;
-}
-
-bool MaskAnalysis::IsZeroOrOne(ValueId value) const {
-  for (int depth = 0; graph_.type(value).dtype != DType::kBool; ++depth) {
-    const NodeId node = graph_.producer(value);
-    if (!node || depth > kMostMaskDepth) return false;
-    const Op op = OpOf(graph_, node);
-    const bool inverts =
-        op == Op::kRsub && SameValue(graph_.arg(node, 1), 1) && SameValue(graph_.arg(node, 2), 1);
-    if (!inverts && op != Op::kCast && !IsView(op)) return false;
-    value = graph_.operand(node, 0);
-  }
-  return true;
-}
-
-// What a model projects with moderate weights is an activation. Any other product may spread a
-// mask.
-bool MaskAnalysis::IsLearnedProjection(NodeId node) {
-  bool has_weight = false;
-  for (int i = 0; i < graph_.num_operands(node); ++i) {
-    const ValueId source = BeforeViewsAndCasts(graph_.operand(node, i));
-    if (graph_.producer(source) || graph_.input(source)->kind != Input::Kind::kParameter) continue;
-    if (ExtremesOf(source) != Extremes::kNone) return false;
-    has_weight = true;
-  }
-  return has_weight;
-}
-
-Extremes MaskAnalysis::ExtremesOfNode(NodeId node, int depth) {
-  const Op op = OpOf(graph_, node);
-  const Args args = graph_.args(node);
-  const std::string& name = graph_.op_def(node).short_name;
-  if (op == Op::kCustom || op == Op::kOpaque || op == Op::kBitcast) return Extremes::kAny;
-  const bool is_product = op == Op::kMm || op == Op::kBmm || op == Op::kMatmul ||
-                          op == Op::kLinear || op == Op::kAddmm || name == "einsum" ||
-                          name == "convolution";
-  if (op == Op::kArange || (is_product && IsLearnedProjection(node))) return Extremes::kNone;
-  if (IsView(op)) return ExtremesOf(args[0], depth);
-  if (op == Op::kWhere || (op == Op::kAdd && SameValue(args[2], 1))) {
-    const int first = op == Op::kWhere ? 1 : 0;
-    return Together(ExtremesOf(args[first], depth), ExtremesOf(args[first + 1], depth));
-  }
-  if (op == Op::kCast) {
-    const Extremes before = ExtremesOf(args[0], depth);
-    const bool widens =
-        HoldsEveryValue(graph_.type(graph_.result(node)).dtype, graph_.type(args[0].value()).dtype);
-    return before == Extremes::kOneNumber && !widens ? Extremes::kAny : before;
-  }
-  if (op == Op::kMul && args[0].is_value() && Splat(match_, args[1]).is_number() &&
-      IsZeroOrOne(args[0].value())) {
-    const Extremes of_factor =
-        ExtremesOf(CastNumber(Splat(match_, args[1]), graph_.type(graph_.result(node)).dtype));
-    return of_factor == Extremes::kInfinity ? Extremes::kAny : of_factor;
-  }
-  // The logarithm of a mask of zeros and ones.
-  if (op == Op::kLog || op == Op::kLog1p || op == Op::kLog2 || op == Op::kLog10)
-    return Extremes::kInfinity;
-  if (const Arg divisor = op == Op::kDiv ? Splat(match_, args[1]) : Arg();
-      divisor.is_number() && ExtremesOfNumber(1 / divisor.number()) != Extremes::kNone)
-    return Extremes::kAny;
-  const auto is_moderate_item = [&](const Arg& item) {
-    if (is_product && item.is_value())
-      return ExtremesOfTerm(item.value(), depth) == Extremes::kNone;
-    const bool is_index = item.is_value() && !IsFloat(graph_.type(item.value()).dtype) &&
-                          !graph_.op_def(node).pointwise;
-    return is_index || ExtremesOf(item, depth) == Extremes::kNone;
-  };
-  const auto is_moderate = [&](const Arg& arg) {
-    return arg.kind() == Arg::Kind::kValues ? std::ranges::all_of(arg.values(), is_moderate_item)
-                                            : is_moderate_item(arg);
-  };
-  for (size_t i = 0; i < args.size(); ++i) {
-    const bool is_position = graph_.op_def(node).params[i].kind == Param::Kind::kInt;
-    if (!is_position && !is_moderate(args[i])) return Extremes::kAny;
-  }
-  return Extremes::kNone;
 }
 
 }  // namespace graphopt

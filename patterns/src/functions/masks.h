@@ -1,4 +1,4 @@
-// What can be known of an attention mask without running the graph.
+// Where an attention mask hides keys, without running the graph.
 #pragma once
 
 #include <cstdint>
@@ -30,13 +30,6 @@ struct Halves {
   bool IsCausal() const;
 };
 
-// Which numbers a term of the scores may hold beside moderate ones, which absorb no score.
-enum class Extremes : uint8_t { kNone, kInfinity, kOneNumber, kAny };
-
-// Of the sum of two such terms, or of a choice between them.
-Extremes Together(Extremes a, Extremes b);
-Extremes ExtremesOfNumber(double number);
-
 // Follows positions from arange through views, sums and comparisons, at every symbolic size. It
 // reads the data of weights that will never change. The graph must not change meanwhile.
 class MaskAnalysis {
@@ -44,8 +37,6 @@ class MaskAnalysis {
   explicit MaskAnalysis(const Match& match) : match_(match) {}
 
   std::optional<Halves> HalvesOf(const Arg& arg);
-  // What a model has learned, or projects with learned weights, counts as moderate.
-  Extremes ExtremesOfTerm(ValueId term, int depth = 0);
 
  private:
   // The ramp itself, unless it has `sides`: the numbers inside and outside.
@@ -67,18 +58,10 @@ class MaskAnalysis {
   Maybe Joined(const std::vector<ValueId>& parts, int64_t dim);
   Maybe OfRamps(NodeId node);
   Maybe OfHalves(NodeId node);
-  Extremes ExtremesOf(const Arg& arg, int depth = 0);
-  Extremes ExtremesOfIntegers(NodeId node, int depth);
-  Extremes ExtremesOfInput(ValueId value) const;
-  Extremes ExtremesOfNode(NodeId node, int depth);
-  bool IsZeroOrOne(ValueId value) const;
-  bool IsLearnedProjection(NodeId node);
-  ValueId BeforeViewsAndCasts(ValueId source) const;
 
   const Match& match_;
   const Graph& graph_ = match_.graph();
   std::map<ValueId, Maybe> known_;
-  std::map<ValueId, Extremes> extremes_;
   int depth_ = 0;
 };
 

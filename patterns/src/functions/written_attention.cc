@@ -9,11 +9,13 @@
 #include <utility>
 
 #include "ir/internal/core/dtypes.h"
+#include "ir/internal/ops/attend.h"
 #include "ir/internal/ops/contraction.h"
 #include "ir/internal/ops/draws.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/support/status.h"
 #include "patterns/src/functions/functions.h"
+#include "patterns/src/functions/masks.h"
 
 namespace graphopt {
 namespace {
@@ -265,7 +267,7 @@ class AttentionReader {
     const Arg alpha = Splat(match_, args[2]);
     if (!alpha.is_number() || (side == 1 && alpha.number() != 1)) return std::nullopt;
     // A softmax cancels a constant.
-    if (number.is_number() && ExtremesOfNumber(number.number() * alpha.number()) == Extremes::kNone)
+    if (number.is_number() && std::fabs(number.number() * alpha.number()) < -kFarFromZero)
       return ScoreStep{Kind::kScale, frame};
     if (!other.is_value()) return std::nullopt;
     return ScoreStep{Kind::kAdd, frame, other.value(),
@@ -335,7 +337,11 @@ class AttentionReader {
     bool later_row_scale = false;
     bool only_causal = true;  // among all masks and biases
     bool sees_a_key = true;   // in every row
-    Extremes added = Extremes::kNone;
+    Numbers sum = Only(0);    // of what is added
+    DType sum_dtype = ComputeDType(dtype);
+    NumberAnalysis numbers(match_);
+    numbers.TakeAsModerate(found_.scores.left.value);
+    numbers.TakeAsModerate(found_.scores.right.value);
     for (const ScoreStep& step : std::views::reverse(found_.steps)) {
       later_row_scale = later_row_scale || step.kind == Kind::kRowScale;
       if (step.kind == Kind::kScale) later_scale *= step.number;
@@ -351,10 +357,9 @@ class AttentionReader {
       kept.push_back(step);
       const bool fills = step.kind == Kind::kFill;
       const double factor = step.number * later_scale;
-      Extremes own = fills ? ExtremesOfNumber(factor) : masks_.ExtremesOfTerm(step.tensor);
-      if (!fills &&
-          (own == Extremes::kNone ? ExtremesOfNumber(factor) != own : factor <= 0 || factor > 1))
-        own = Extremes::kAny;
+      if (step.is_rounded) sum_dtype = dtype;
+      const Numbers term = fills ? Only(factor) : Times(numbers.Of(step.tensor), Only(factor));
+      const Extremes own = ExtremesOf(term, fills ? DType::kF64 : sum_dtype);
       if ((own != Extremes::kNone && later_row_scale) || (fills && !Hides(factor, dtype)))
         return Refuse(INT32_MAX, "the scores are scaled after they are masked");
       const bool causal = effect && effect->IsCausal() && effect->inside == 0 &&
@@ -363,10 +368,12 @@ class AttentionReader {
       found_.is_causal = found_.is_causal || causal;
       only_causal = only_causal && causal;
       sees_a_key = sees_a_key && (causal || own == Extremes::kNone);
-      found_.extremes = Together(found_.extremes, own);
       found_.has_finite_fill = found_.has_finite_fill || (fills && own != Extremes::kInfinity);
-      if (!fills) added = Together(added, own);
+      if (fills) found_.extremes = Together(found_.extremes, own);
+      if (!fills) sum = Plus(sum, term);
     }
+    const Extremes added = ExtremesOf(sum, sum_dtype);
+    found_.extremes = Together(found_.extremes, added);
     // In a row that both hide, some keys would have a gradient and others none.
     if (!sees_a_key && found_.has_finite_fill && added != Extremes::kNone)
       return Refuse(

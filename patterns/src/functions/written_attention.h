@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graphopt/patterns/match.h"
-#include "patterns/src/functions/masks.h"
+#include "patterns/src/functions/extremes.h"
 
 namespace graphopt {
 

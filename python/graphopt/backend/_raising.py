@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_map_only
@@ -32,8 +34,8 @@ from ._regions import (
     Regions,
     current_autocast,
     dropout_chance,
-    is_weight,
     kind_of,
+    weight_behind,
 )
 
 # These keep every gradient, at corners and ties too.
@@ -54,6 +56,9 @@ _SPELLINGS = (
     "data.*",
 )
 _RAISING = ("raise.*", "affine.*", "attention.*")
+_SOFTMAXES = ("softmax", "exp")
+# The engine takes this bound for a weight whose elements it is not given.
+_LARGEST_BIAS = 256
 
 
 class _Raised(NamedTuple):
@@ -83,9 +88,22 @@ def _constant(leaf: Node) -> Any:
     return value
 
 
-def _is_learned(leaf: Node) -> bool:
-    """A parameter that takes no gradient may be a stored mask."""
-    return (is_weight(leaf) and example_of(leaf).requires_grad) or kind_of(leaf) == "embedding"
+def _is_learned(region: Region, leaf: Node) -> bool:
+    """Whether it is a bias, and no stored mask. A parameter that takes no gradient may become one."""
+    if region.seed not in _SOFTMAXES:
+        return False
+    sources = leaf.all_input_nodes if kind_of(leaf) == "embedding" else [leaf]
+    weights = [weight for one in sources if (weight := weight_behind(one)) is not None]
+    return any(weight.requires_grad and _is_moderate(weight) for weight in weights)
+
+
+def _is_moderate(fake: torch.Tensor) -> bool:
+    for node in InstructionTranslator.current_tx().output.placeholders:
+        if example_of(node) is fake:
+            with unset_fake_temporarily():
+                real = node.meta["grapharg"].example.detach()
+                return not real.is_meta and bool((real.abs() < _LARGEST_BIAS).all())
+    return False
 
 
 def _key(region: Region) -> str:
@@ -100,7 +118,8 @@ def _key(region: Region) -> str:
         (n.target, map_arg((n.args, n.kwargs), lambda one: f"%{numbers[one]}"))
         for n in region.members
     ]
-    return repr((types, [*map(_is_learned, region.leaves)], code, region.autocast))
+    learned = [_is_learned(region, leaf) for leaf in region.leaves]
+    return repr((types, learned, code, region.autocast))
 
 
 def _run(region: Region, given: Sequence[Any]) -> torch.Tensor:
@@ -142,7 +161,7 @@ def _record(region: Region, fakes: Fakes) -> _core.Draft:
     recording = Recording(fakes, to_run=True)
     tensors = [leaf for leaf in given if isinstance(example_of(leaf), torch.Tensor)]
     for node, leaf in zip(traced.inputs, tensors, strict=True):
-        recording.add_input(node, _is_learned(leaf))
+        recording.add_input(node, _is_learned(region, leaf))
     for node in traced.nodes:
         if not recording.add_item(node):
             recording.add_known(node)
@@ -221,7 +240,7 @@ class Raiser:
         draft = _record(region, fakes)
         fired = self._options.rules.rewrite(draft, _SPELLINGS, _RAISING)
         drawn = [call for call in draft.nodes() if "dropout" in draft.op(call)]
-        wanted = "raise.attention" if region.seed in ("softmax", "exp") else "raise."
+        wanted = "raise.attention" if region.seed in _SOFTMAXES else "raise."
         if drawn or not any(rule.startswith(wanted) for rule in fired):
             return None
         if draft.type(draft.outputs()[0]) != fakes.type_of(like):

@@ -111,14 +111,15 @@ def _may_write(node: Node) -> list[Node]:
     return operands[:1] if name.endswith("_") or (given | dict(node.kwargs)).get("inplace") else []
 
 
-def is_weight(node: Node) -> bool:
+def weight_behind(node: Node) -> torch.nn.Parameter | None:
     while (
         node.op != "placeholder"
         and kind_of(node) in ("t", "transpose", "to")
         and node.all_input_nodes
     ):
         node = node.all_input_nodes[0]
-    return isinstance(example_of(node), torch.nn.Parameter)
+    value = example_of(node)
+    return value if isinstance(value, torch.nn.Parameter) else None
 
 
 class Region(NamedTuple):
@@ -180,7 +181,7 @@ class Regions:
             return False
         if any(_tensors(one) and not isinstance(example_of(one), torch.Tensor) for one in operands):
             return False
-        if kind in _PRODUCTS and any(map(is_weight, operands)):
+        if kind in _PRODUCTS and any(weight_behind(one) is not None for one in operands):
             return False
         if dropout_chance(node) != 0 and not (
             self.may_draw and _is_tracked(node) and not _may_write(node)
