@@ -61,6 +61,11 @@ def filled(q, k, v, keep, mask):
     return scores(q, k).masked_fill(~seen(q, keep), -1e9).softmax(-1) @ v
 
 
+def zeroed(q, k, v, keep, mask):
+    hidden = ~seen(q, keep)
+    return scores(q, k).masked_fill(hidden, LEAST).softmax(-1).masked_fill(hidden, 0.0) @ v
+
+
 def in_place(q, k, v, keep, mask):
     q, k = torch.cat([q, k], -1).chunk(2, -1)
     s = (q * 0.5) @ k.mT
@@ -93,6 +98,7 @@ ATTENTIONS = [
     given_mask,
     mask_of_keys,
     filled,
+    zeroed,
     in_place,
     biased,
     by_einsum,
@@ -162,7 +168,7 @@ def test_attention_is_written_as_one_op(function):
     assert_same_outcome(program.module(), function, given)
 
 
-@pytest.mark.parametrize("function", [causal, grouped, given_mask, filled, in_place])
+@pytest.mark.parametrize("function", [causal, grouped, given_mask, filled, zeroed, in_place])
 def test_attention_is_raised_before_it_is_differentiated(function):
     assert_same_outcome(compiled(function), function, inputs())
     assert rules_of_backend()["raise.attention"] == 1

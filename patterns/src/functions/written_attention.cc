@@ -52,7 +52,7 @@ class AttentionReader {
   explicit AttentionReader(const Match& match) : match_(match) {}
 
   std::optional<WrittenAttention> Read(ValueId result) {
-    if (ReadWeights(result) && HasOneBatch() && KeepsPrecision() && ReadMasks())
+    if (ReadWeights(result) && HasOneBatch() && KeepsPrecision() && ReadZeroing() && ReadMasks())
       return std::move(found_);
     if (match_.explaining()) match_.Explain(reason_);
     return std::nullopt;
@@ -140,14 +140,23 @@ class AttentionReader {
             graph_.op_def(node).name == "aten.native_dropout.default");
   }
 
-  // Behind reshapes, casts and a dropout.
+  // The operand that a node after the softmax passes on: through a reshape, a cast, a dropout, or a
+  // mask that makes weights zero.
+  ValueId WeightsOf(NodeId node) const {
+    const Op op = OpOf(graph_, node);
+    if (op == Op::kReshape || op == Op::kCast || IsDropout(node)) return graph_.operand(node, 0);
+    for (int side = 1; op == Op::kWhere && side <= 2; ++side) {
+      const Arg other = Splat(match_, graph_.arg(node, 3 - side));
+      if (other.is_number() && other.number() == 0) return graph_.value_arg(node, side);
+    }
+    return {};
+  }
+
   NodeId SoftmaxBehind(ValueId value) const {
-    for (int depth = 0; graph_.producer(value) && depth < kMostScoreNodes; ++depth) {
+    for (int depth = 0; value && graph_.producer(value) && depth < kMostScoreNodes; ++depth) {
       const NodeId node = graph_.producer(value);
-      const Op op = OpOf(graph_, node);
-      if (op == Op::kSoftmax || NameOf(node) == "_safe_softmax") return node;
-      if (op != Op::kReshape && op != Op::kCast && !IsDropout(node)) break;
-      value = graph_.operand(node, 0);
+      if (OpOf(graph_, node) == Op::kSoftmax || NameOf(node) == "_safe_softmax") return node;
+      value = WeightsOf(node);
     }
     return {};
   }
@@ -164,10 +173,11 @@ class AttentionReader {
         *WrapDim(graph_.arg(softmax, 1).integer(), type.rank()) != type.rank() - 1)
       return Refuse(0, "the softmax is not over the keys");
     for (NodeId node = graph_.producer(mixing->left.value);;
-         node = graph_.producer(graph_.operand(node, 0))) {
+         node = graph_.producer(WeightsOf(node))) {
       if (graph_.num_uses(graph_.result(node)) > 1)
         return Refuse(0, "the weights have another user");
       if (IsDropout(node)) found_.dropout = graph_.arg(node, 1).number();
+      if (OpOf(graph_, node) == Op::kWhere) zeroing_.push_back(node);
       dtypes_.insert(graph_.type(graph_.result(node)).dtype);
       if (node == softmax) break;
     }
@@ -327,6 +337,35 @@ class AttentionReader {
     return halves->inside < halves->outside ? halves->Flipped() : halves;
   }
 
+  // Two comparisons with constant tensors are not merged.
+  bool IsSameTest(ValueId a, ValueId b) const {
+    const NodeId first = graph_.producer(a);
+    const NodeId second = graph_.producer(b);
+    if (a == b || !first || !second) return a == b;
+    return OpOf(graph_, first) == Op::kEq && OpOf(graph_, second) == Op::kEq &&
+           graph_.type(a) == graph_.type(b) && graph_.arg(first, 0) == graph_.arg(second, 0) &&
+           Splat(match_, graph_.arg(first, 1)).is_number() &&
+           Splat(match_, graph_.arg(first, 1)) == Splat(match_, graph_.arg(second, 1));
+  }
+
+  // Keys that a mask hides before the softmax and again after it are as if at -inf, and a row of
+  // them gives zeros.
+  bool ReadZeroing() {
+    for (const NodeId node : zeroing_) {
+      const auto hides_the_same = [&](const ScoreStep& step) {
+        return step.kind == Kind::kFill && IsSameTest(step.tensor, graph_.operand(node, 0)) &&
+               step.inverted == (graph_.value_arg(node, 1) == WeightsOf(node)) &&
+               step.frame == ShapeOf(graph_.result(node)) && step.frame == ShapeOf(WeightsOf(node));
+      };
+      const auto fill = std::ranges::find_if(found_.steps, hides_the_same);
+      if (fill == found_.steps.end())
+        return Refuse(INT32_MAX, "a mask makes weights zero that it did not hide from the softmax");
+      fill->number = -HUGE_VAL;
+      found_.is_safe = true;
+    }
+    return true;
+  }
+
   bool ReadMasks() {
     if (weak_fill_)
       return Refuse(INT32_MAX, "a mask puts ", Arg(*weak_fill_),
@@ -379,6 +418,8 @@ class AttentionReader {
       return Refuse(
           INT32_MAX,
           "one mask replaces scores and another is added, and together they may hide a whole row");
+    if (!zeroing_.empty() && !sees_a_key && found_.extremes != Extremes::kInfinity)
+      return Refuse(INT32_MAX, "one mask makes weights zero, and another may hide a whole row");
     if (sees_a_key) {
       found_.extremes = Extremes::kNone;
       found_.has_finite_fill = false;
@@ -398,6 +439,7 @@ class AttentionReader {
   WrittenAttention found_;
   Ints weights_;  // their shape in the second product
   std::vector<Ints> frames_;
+  std::vector<NodeId> zeroing_;
   std::set<DType> dtypes_;
   std::optional<double> weak_fill_;
   std::string reason_ = "the softmax is not of a matrix product";
