@@ -4,6 +4,8 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
+#include <memory>
+#include <stdexcept>
 
 #include "absl/hash/hash.h"
 #include "absl/strings/escaping.h"
@@ -27,10 +29,31 @@ uint64_t Bits(const Arg& arg) { return std::bit_cast<uint64_t>(arg.number()); }
 
 }  // namespace
 
-bool Arg::operator==(const Arg& other) const {
-  if (kind() != other.kind()) return false;
-  return kind() == Kind::kFloat ? Bits(*this) == Bits(other) : held_ == other.held_;
+void Arg::CopyItems(const Arg& other) {
+  if (kind_ == Kind::kInts) std::construct_at(&ints_, other.ints_);
+  if (kind_ == Kind::kString) std::construct_at(&text_, other.text_);
+  if (kind_ == Kind::kValues) std::construct_at(&values_, other.values_);
 }
+
+void Arg::MoveItems(Arg& other) noexcept {
+  if (kind_ == Kind::kInts) std::construct_at(&ints_, std::move(other.ints_));
+  if (kind_ == Kind::kString) std::construct_at(&text_, std::move(other.text_));
+  if (kind_ == Kind::kValues) std::construct_at(&values_, std::move(other.values_));
+}
+
+void Arg::DestroyItems() noexcept {
+  if (kind_ == Kind::kInts) std::destroy_at(&ints_);
+  if (kind_ == Kind::kString) std::destroy_at(&text_);
+  if (kind_ == Kind::kValues) std::destroy_at(&values_);
+}
+
+bool Arg::SameItems(const Arg& other) const {
+  if (kind_ == Kind::kInts) return ints_ == other.ints_;
+  return kind_ == Kind::kString ? text_ == other.text_ : values_ == other.values_;
+}
+
+// Only a bug gets here. As with std::get, a host such as Python survives it.
+void Arg::WrongKind() { throw std::logic_error("an argument was read as one of another kind"); }
 
 bool SameValue(const Arg& a, const Arg& b) {
   if (a.kind() == b.kind() || !a.is_number() || !b.is_number()) return a == b;
@@ -75,6 +98,8 @@ size_t Graph::ContentHash::operator()(const TensorType& type) const {
   return absl::HashOf(type.dtype, type.shape);
 }
 
-size_t Graph::ContentHash::operator()(const std::string& text) const { return absl::HashOf(text); }
+size_t Graph::ContentHash::operator()(std::string_view text) const {
+  return absl::HashOf(absl::string_view(text.data(), text.size()));
+}
 
 }  // namespace graphopt

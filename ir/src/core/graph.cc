@@ -1,6 +1,7 @@
 #include "graphopt/ir/graph.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "ir/internal/core/dtypes.h"
@@ -26,14 +27,27 @@ absl::Status CheckData(const Input& input, const TensorType& type, const Tensor&
 const TensorType& Call::type(int index) const { return graph_.type(args_[index].value()); }
 
 template <typename T>
-uint32_t Graph::Interned<T>::Add(const T& item) {
-  const auto [entry, added] = ids.try_emplace(item, items.size());
-  if (added) items.push_back(item);
-  return entry->second;
+template <typename Key>
+uint32_t Graph::Interned<T>::Add(const Key& key) {
+  const auto place_of = [&](const Key& wanted) -> uint32_t& {
+    const size_t mask = table.size() - 1;
+    size_t place = ContentHash()(wanted) & mask;
+    while (table[place] != 0 && items[table[place] - 1] != wanted) place = (place + 1) & mask;
+    return table[place];
+  };
+  if (!table.empty()) {
+    if (const uint32_t found = place_of(key); found != 0) return found - 1;
+  }
+  items.emplace_back(key);
+  const auto count = static_cast<uint32_t>(items.size());
+  const bool grows = table.size() < size_t{2} * count;
+  if (grows) table = std::vector<uint32_t>(std::bit_ceil(size_t{4} * count));
+  for (uint32_t i = grows ? 0 : count - 1; i < count; ++i) place_of(items[i]) = i + 1;
+  return count - 1;
 }
 
 Graph::Graph(std::shared_ptr<const OpTable> ops) : ops_(std::move(ops)), strings_(1) {
-  origin_texts_.Add("");
+  origin_texts_.Add(std::string_view());
 }
 
 absl::StatusOr<ValueId> Graph::AddInput(Input input, const TensorType& type) {
@@ -72,8 +86,9 @@ absl::Status Graph::SetData(int input, Tensor data) {
 }
 
 absl::StatusOr<NodeId> Graph::AddNode(OpId op, Args args, NodeId before) {
-  GO_ASSIGN_OR_RETURN(const ResultTypes types, CheckCall(*this, (*ops_)[op], args));
-  return Insert(op, args, types, before);
+  const absl::StatusOr<ResultTypes> types = CheckCall(*this, (*ops_)[op], args);
+  if (!types.ok()) return types.status();
+  return Insert(op, args, *types, before);
 }
 
 absl::StatusOr<NodeId> Graph::AddNodeAs(OpId op, Args args, const ResultTypes& declared) {
@@ -204,7 +219,7 @@ Origin Graph::origin(NodeId node) const {
 
 void Graph::SetOrigin(NodeId node, Origin origin) {
   const auto intern = [&](std::string_view text) {
-    return text.empty() ? 0 : origin_texts_.Add(std::string(text));
+    return text.empty() ? 0 : origin_texts_.Add(text);
   };
   origins_[node.index] = {intern(origin.source), intern(origin.rule)};
 }
@@ -251,7 +266,8 @@ Graph::Slot Graph::AddSlot(const Arg& arg, NodeId user) {
     add_use(arg.value());
     return {first, Slot::kValue};
   }
-  if (arg.kind() == Arg::Kind::kInt) NoteSizes({arg.integer()});
+  if (arg.kind() == Arg::Kind::kInt && arg.integer() >= kFirstSymbolicSize)
+    NoteSizes({arg.integer()});
   if (arg.kind() == Arg::Kind::kInts) NoteSizes(arg.ints());
   if (arg.kind() != Arg::Kind::kValues) return {constants_.Add(arg), Slot::kConstant};
   for (const ValueId value : arg.values()) add_use(value);

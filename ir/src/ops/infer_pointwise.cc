@@ -40,7 +40,12 @@ absl::StatusOr<Ints> BroadcastOperands(const Call& call) {
   Ints shape;
   for (int i = 0; i < call.size(); ++i) {
     if (!call[i].is_value()) continue;
-    GO_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, call.type(i).shape));
+    const Ints& other = call.type(i).shape;
+    if (shape.empty()) {
+      shape = other;
+    } else if (!other.empty() && other != shape) {
+      GO_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, other));
+    }
   }
   return shape;
 }

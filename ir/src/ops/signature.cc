@@ -95,13 +95,10 @@ absl::StatusOr<ResultTypes> Infer(const Graph& graph, const OpDef& def, Args& ar
                                                 : std::ranges::any_of(args, IsSymbolicArg);
   const bool given = declared != nullptr && !declared->empty();
   // A declared op's inference takes symbolic sizes as they are.
-  GO_ASSIGN_OR_RETURN(ResultTypes types,
-                      opaque                          ? CheckOpaque(Call(graph, args), declared)
-                      : schema != nullptr && given    ? schema->Check(Call(graph, args), *declared)
-                      : schema == nullptr && symbolic ? InferSymbolic(graph, def, args, declared)
-                                                      : def.infer(Call(graph, args)));
-  for (const TensorType& type : types) GO_RETURN_IF_ERROR(CheckType(type));
-  return types;
+  return opaque                          ? CheckOpaque(Call(graph, args), declared)
+         : schema != nullptr && given    ? schema->Check(Call(graph, args), *declared)
+         : schema == nullptr && symbolic ? InferSymbolic(graph, def, args, declared)
+                                         : def.infer(Call(graph, args));
 }
 
 }  // namespace
@@ -129,7 +126,11 @@ absl::Status Coerce(const Param& param, Arg& arg) {
 
 absl::StatusOr<ResultTypes> CheckCall(const Graph& graph, const OpDef& def, Args& args,
                                       const ResultTypes* declared) {
-  return At(Infer(graph, def, args, declared), def.short_name);
+  absl::StatusOr<ResultTypes> types = Infer(graph, def, args, declared);
+  absl::Status status = types.status();
+  for (size_t i = 0; status.ok() && i < types->size(); ++i) status = CheckType((*types)[i]);
+  if (!status.ok()) types = At(status, def.short_name);
+  return types;
 }
 
 }  // namespace graphopt

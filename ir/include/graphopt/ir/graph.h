@@ -166,7 +166,7 @@ class Graph {
   struct ContentHash {
     size_t operator()(const Arg& arg) const;
     size_t operator()(const TensorType& type) const;
-    size_t operator()(const std::string& text) const;
+    size_t operator()(std::string_view text) const;
   };
   struct Node {
     uint64_t order = 0;  // rises along the list, with gaps; 0 once erased
@@ -201,9 +201,11 @@ class Graph {
   template <typename T>
   struct Interned {
     std::deque<T> items;
-    std::unordered_map<T, uint32_t, ContentHash> ids;
+    // Open addressing, at most half full. A place is empty, or holds an item's position plus one.
+    std::vector<uint32_t> table;
 
-    uint32_t Add(const T& item);
+    template <typename Key>
+    uint32_t Add(const Key& key);
   };
 
   const Node& at(NodeId node) const { return nodes_[node.index]; }
