@@ -50,24 +50,33 @@ bool IsViewResult(const Graph& graph, ValueId value) {
   return value && graph.producer(value) && IsView(OpOf(graph, graph.producer(value)));
 }
 
+bool IsLeaf(const Pattern& pattern) {
+  return pattern.kind == Kind::kAny || pattern.kind == Kind::kName ||
+         pattern.kind == Kind::kLiteral;
+}
+
 }  // namespace
 
 bool Matcher::Run(const Rule& rule, int root, NodeId node, absl::FunctionRef<bool()> accept) {
   rule_ = &rule;
   accept_ = &accept;
-  bindings_.assign(rule.names.size(), {});
-  roots_.assign(rule.roots.size(), {});
+  // A try that fails leaves nothing bound.
+  if (matched_) std::ranges::fill(bindings_, Subject());
+  if (bindings_.size() < rule.names.size()) bindings_.resize(rule.names.size());
+  roots_.resize(rule.roots.size());
+  if (matched_) std::ranges::fill(roots_, NodeId());
   if (std::exchange(has_siblings_, false)) siblings_.clear();
   if (siblings_.size() < roots_.size()) siblings_.resize(roots_.size());
   Pop(0);
   steps_ = 0;
   dispatches_ = 0;
   failed_far_ = false;
-  return SolveRoot(root, node);
+  matched_ = SolveRoot(root, node);
+  return matched_;
 }
 
 void Matcher::CopyBindings(std::span<Arg> frame) const {
-  for (size_t slot = 0; slot < bindings_.size(); ++slot) {
+  for (size_t slot = 0; slot < rule_->names.size(); ++slot) {
     const Subject& subject = bindings_[slot];
     if (subject.other != nullptr) {
       frame[slot] = *subject.other;
@@ -79,7 +88,7 @@ void Matcher::CopyBindings(std::span<Arg> frame) const {
   }
 }
 
-void Matcher::Push(NodeId node, const Pattern& pattern) {
+[[gnu::flatten]] void Matcher::Push(NodeId node, const Pattern& pattern) {
   nodes_.push_back(node);
   sharing_.push_back(pattern.sharing);
 }
@@ -91,77 +100,147 @@ void Matcher::Pop(size_t size) {
 
 bool Matcher::Solve(const Goal* goal) {
   if (goal == nullptr) return SolveOtherRoots();
+  if (goal->child >= 0) {
+    return goal->pattern->kind == Kind::kAll
+               ? SolveAll(*goal, goal->child)
+               : SolveArguments(*goal->pattern, goal->next, goal->place, goal->child);
+  }
   if (goal->then != nullptr) return (*goal->then)();
   ++steps_;
-  const bool matched = Dispatch(*goal);
+  const bool matched = Dispatch(*goal->pattern, goal->subject, goal->next, goal->place);
   --steps_;
   return matched;
 }
 
-bool Matcher::SolveWith(const Goal& goal, const Pattern& pattern, Subject subject) {
-  const Goal inner{&pattern, subject, goal.next, goal.owner, goal.position};
-  return Dispatch(inner);
-}
-
-bool Matcher::Dispatch(const Goal& goal) {
+bool Matcher::Dispatch(const Pattern& pattern, Subject subject, const Goal* next, Place place) {
   if (++dispatches_ > kMaxRuleSteps) return false;
-  const Pattern& pattern = *goal.pattern;
   switch (pattern.kind) {
-    case Kind::kAny: return Solve(goal.next);
-    case Kind::kName: return SolveName(goal);
-    case Kind::kLiteral:
-      if (goal.subject.other != nullptr && SameValue(*goal.subject.other, pattern.literal))
-        return Solve(goal.next);
-      return Fail([&] { return Mismatch(goal, ToString(pattern.literal)); });
-    case Kind::kCall: return SolveCall(goal);
-    case Kind::kAll: return SolveAll(goal, pattern.children.size(), goal.next);
-    case Kind::kEither:
-      // If no alternative gets anywhere, this names them all.
-      Fail([&] { return Mismatch(goal, Summary(pattern, graph_.ops())); });
-      return std::ranges::any_of(pattern.children, [&](const Pattern& child) {
-        return SolveWith(goal, child, goal.subject);
-      });
+    case Kind::kAny:
+    case Kind::kName:
+    case Kind::kLiteral: return SolveLeaf(pattern, subject, next, place);
+    case Kind::kCall: return SolveCall(pattern, subject, next, place);
+    case Kind::kAll: return SolveAll({&pattern, subject, next, place}, 0);
+    case Kind::kEither: return SolveEither(pattern, subject, next, place);
     case Kind::kDType:
-    case Kind::kShape: return SolveType(goal);
-    case Kind::kList: return SolveList(goal);
-    case Kind::kRest: return SolveWith(goal, pattern.children[0], goal.subject);
-    case Kind::kViews: return SolveViews(goal);
-    case Kind::kEach: return SolveEach(goal);
+    case Kind::kShape: return SolveType({&pattern, subject, next, place});
+    case Kind::kList: return SolveList({&pattern, subject, next, place});
+    case Kind::kRest: return Dispatch(pattern.children[0], subject, next, place);
+    case Kind::kViews: return SolveViews({&pattern, subject, next, place});
+    case Kind::kEach: return SolveEach({&pattern, subject, next, place});
   }
   return false;
 }
 
-// Chains the first `count` children before `next`.
-bool Matcher::SolveAll(const Goal& goal, size_t count, const Goal* next) {
-  if (count == 0) return Solve(next);
-  const Goal child{&goal.pattern->children[count - 1], goal.subject, next, goal.owner,
-                   goal.position};
-  return SolveAll(goal, count - 1, &child);
+// Matches the children of a kAll, from `child` on. Here and among arguments, a run of leaves takes
+// a loop and no stack, since it leaves no choice to come back to.
+bool Matcher::SolveAll(const Goal& goal, int child) {
+  const std::span<const Pattern> children = goal.pattern->children;
+  const Mark mark = Here();
+  for (; child < std::ssize(children); ++child) {
+    const Pattern& pattern = children[child];
+    const Subject subject{goal.subject.value, goal.subject.other};
+    ++steps_;
+    if (!IsLeaf(pattern)) {
+      const Goal rest{goal.pattern, subject, goal.next, goal.place, child + 1};
+      return Leave(mark,
+                   Dispatch(pattern, subject, rest.child < std::ssize(children) ? &rest : goal.next,
+                            goal.place));
+    }
+    ++dispatches_;
+    if (!MatchLeaf(pattern, subject, goal.place)) return Leave(mark, false);
+  }
+  return Leave(mark, Solve(goal.next));
 }
 
-bool Matcher::SolveName(const Goal& goal) {
-  Subject& bound = bindings_[goal.pattern->slot];
-  const Subject& subject = goal.subject;
-  if (!bound.value && bound.other == nullptr) {
-    bound = subject;
-    if (Solve(goal.next)) return true;
-    bound = {};
-    return false;
+// From `child` on. `first` is the argument that the first child takes, which is number 0 or 1.
+bool Matcher::SolveArguments(const Pattern& call, const Goal* next, Place first, int child) {
+  const std::span<const Pattern> children = call.children;
+  const Mark mark = Here();
+  for (; child < std::ssize(children); ++child) {
+    const Pattern& pattern = children[child];
+    if (pattern.kind == Kind::kAny) continue;
+    const Place place{first.owner, child < 2 ? child ^ first.position : child};
+    const Subject subject{graph_.value_arg(place.owner, place.position),
+                          graph_.constant_arg(place.owner, place.position)};
+    const bool is_list = !subject.value && subject.other == nullptr;
+    ++steps_;
+    if (is_list || !IsLeaf(pattern)) {
+      const Goal rest{&call, {}, next, first, child + 1};
+      if (rest.child < std::ssize(children)) next = &rest;
+      if (!is_list) return Leave(mark, Dispatch(pattern, subject, next, place));
+      const Arg list = graph_.arg(place.owner, place.position);
+      return Leave(mark, Dispatch(pattern, {{}, &list}, next, place));
+    }
+    ++dispatches_;
+    if (!MatchLeaf(pattern, subject, place)) return Leave(mark, false);
   }
-  const bool same = bound.value
-                        ? bound.value == subject.value
-                        : subject.other != nullptr && SameValue(*bound.other, *subject.other);
-  if (same) return Solve(goal.next);
+  return Leave(mark, Solve(next));
+}
+
+bool Matcher::SolveEither(const Pattern& either, Subject subject, const Goal* next, Place place) {
+  // If no alternative gets anywhere, this names them all.
+  if (miss != nullptr) FailAt(either, subject, place);
+  const NodeId node = subject.value ? graph_.producer(subject.value) : NodeId{};
+  for (const Pattern& child : either.children) {
+    if (node && child.kind == Kind::kCall && child.op && child.op != graph_.op(node)) {
+      ++dispatches_;
+    } else if (Dispatch(child, subject, next, place)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool Matcher::SolveLeaf(const Pattern& leaf, Subject subject, const Goal* next, Place place) {
+  const Mark mark = Here();
+  return MatchLeaf(leaf, subject, place) && Leave(mark, Solve(next));
+}
+
+// GCC inlines little of its own accord in a unit as large as the engine, hence the attributes.
+[[gnu::always_inline]] inline bool Matcher::MatchLeaf(const Pattern& leaf, Subject subject,
+                                                      Place place) {
+  if (leaf.kind == Kind::kAny) return true;
+  const Subject wanted =
+      leaf.kind == Kind::kName ? bindings_[leaf.slot] : Subject{{}, &leaf.literal};
+  if (!wanted.value && wanted.other == nullptr) {
+    bindings_[leaf.slot] = subject;
+    if (bound_ == std::ssize(trail_)) trail_.resize(2 * trail_.size() + 1);
+    trail_[bound_++] = leaf.slot;
+    return true;
+  }
+  const bool same = wanted.value
+                        ? wanted.value == subject.value
+                        : subject.other != nullptr && SameValue(*wanted.other, *subject.other);
+  return same || (miss != nullptr && FailAt(leaf, subject, place));
+}
+
+// For a subject that is not what the top of `pattern` demands.
+[[gnu::cold]] bool Matcher::FailAt(const Pattern& pattern, Subject subject, Place place) {
   return Fail([&] {
-    return Mismatch(goal, Cat(rule_->names[goal.pattern->slot], ", which is ", Describe(bound)));
+    const bool is_list = !subject.value && subject.other->kind() == Arg::Kind::kValues;
+    return Mismatch(
+        {&pattern, subject, nullptr, place},
+        pattern.kind == Kind::kName
+            ? Cat(rule_->names[pattern.slot], ", which is ", Describe(bindings_[pattern.slot]))
+            : Cat(is_list && pattern.kind == Kind::kCall ? "all the results, in order, of " : "",
+                  Summary(pattern, graph_.ops())));
   });
+}
+
+// Undoes the bindings made since `mark`, unless `matched`, which it gives.
+[[gnu::always_inline]] inline bool Matcher::Leave(Mark mark, bool matched) {
+  steps_ = mark.steps;
+  for (; bound_ > mark.bound; --bound_) {
+    if (!matched) bindings_[trail_[bound_ - 1]] = {};
+  }
+  return matched;
 }
 
 bool Matcher::SolveType(const Goal& goal) {
   if (!goal.subject.value) return Fail([&] { return Mismatch(goal, "a tensor"); });
   const TensorType& type = graph_.type(goal.subject.value);
   const Arg part = goal.pattern->kind == Kind::kDType ? Arg(type.dtype) : Arg(type.shape);
-  return SolveWith(goal, goal.pattern->children[0], {{}, &part});
+  return Dispatch(goal.pattern->children[0], {{}, &part}, goal.next, goal.place);
 }
 
 bool Matcher::SolveList(const Goal& goal) {
@@ -192,7 +271,7 @@ bool Matcher::SolveList(const Goal& goal) {
     const Subject subject =
         items[i].is_value() ? Subject{items[i].value()} : Subject{{}, &items[i]};
     goals[i] = {&patterns[i], subject, i + 1 < std::ssize(patterns) ? &goals[i + 1] : goal.next,
-                goal.owner, goal.position};
+                goal.place};
   }
   return Solve(goals.empty() ? goal.next : goals.data());
 }
@@ -205,7 +284,7 @@ bool Matcher::SolveViews(const Goal& goal) {
     Push(graph_.producer(subject.value), *goal.pattern);
     subject.value = graph_.operand(nodes_.back(), 0);
   }
-  while (!SolveWith(goal, goal.pattern->children[0], subject)) {
+  while (!Dispatch(goal.pattern->children[0], subject, goal.next, goal.place)) {
     if (nodes_.size() == size) return false;
     Pop(nodes_.size() - 1);
     subject = nodes_.size() == size ? goal.subject : Subject{graph_.operand(nodes_.back(), 0)};
@@ -213,56 +292,28 @@ bool Matcher::SolveViews(const Goal& goal) {
   return true;
 }
 
-bool Matcher::SolveCall(const Goal& goal) {
-  const Pattern& pattern = *goal.pattern;
-  const ValueId value = goal.subject.value   ? goal.subject.value
-                        : pattern.result < 0 ? FirstOfAllResults(graph_, *goal.subject.other)
-                                             : ValueId{};
+bool Matcher::SolveCall(const Pattern& call, Subject subject, const Goal* next, Place place) {
+  const ValueId value = subject.value     ? subject.value
+                        : call.result < 0 ? FirstOfAllResults(graph_, *subject.other)
+                                          : ValueId{};
   const NodeId node = value ? graph_.producer(value) : NodeId{};
   const bool fits =
       node &&
-      (pattern.op
-           ? graph_.op(node) == pattern.op
-           : (pattern.any_op || graph_.op_def(node).pointwise) && graph_.op_def(node).pure) &&
-      value.index - graph_.result(node).index == static_cast<uint32_t>(std::max(pattern.result, 0));
-  if (!fits) {
-    return Fail([&] {
-      const bool list = !goal.subject.value && goal.subject.other->kind() == Arg::Kind::kValues;
-      return Mismatch(
-          goal, Cat(list ? "all the results, in order, of " : "", Summary(pattern, graph_.ops())));
-    });
-  }
+      (call.op ? graph_.op(node) == call.op
+               : (call.any_op || graph_.op_def(node).pointwise) && graph_.op_def(node).pure) &&
+      value.index - graph_.result(node).index == static_cast<uint32_t>(std::max(call.result, 0));
+  if (!fits) return miss != nullptr && FailAt(call, subject, place);
 
   const size_t size = nodes_.size();
-  Push(node, pattern);
-  if (SolveArguments(goal, node, false)) return true;
-  const auto commutes = pattern.op ? graph_.op_def(node).commutes : nullptr;
+  Push(node, call);
+  if (SolveArguments(call, next, {node, 0}, 0)) return true;
+  const auto commutes = call.op ? graph_.op_def(node).commutes : nullptr;
   if (commutes != nullptr && graph_.value_arg(node, 0) != graph_.value_arg(node, 1) &&
-      commutes(graph_, node) && SolveArguments(goal, node, true)) {
+      commutes(graph_, node) && SolveArguments(call, next, {node, 1}, 0)) {
     return true;
   }
   Pop(size);
   return false;
-}
-
-bool Matcher::SolveArguments(const Goal& goal, NodeId node, bool swap) {
-  const std::vector<Pattern>& patterns = goal.pattern->children;
-  absl::InlinedVector<Goal, 8> goals(patterns.size());
-  // Reserved at first use, so that the goals can point into it.
-  std::vector<Arg> lists;
-  const Goal* next = goal.next;
-  for (int i = static_cast<int>(patterns.size()); i-- > 0;) {
-    if (patterns[i].kind == Kind::kAny) continue;
-    const int position = swap && i < 2 ? 1 - i : i;
-    Subject subject{graph_.value_arg(node, position), graph_.constant_arg(node, position)};
-    if (!subject.value && subject.other == nullptr) {
-      lists.reserve(patterns.size());
-      subject.other = &lists.emplace_back(graph_.arg(node, position));
-    }
-    goals[i] = {&patterns[i], subject, next, node, position};
-    next = &goals[i];
-  }
-  return Solve(next);
 }
 
 // Whether the node has what that root picks, and no other root has taken it.
@@ -272,6 +323,7 @@ bool Matcher::IsFree(int root, NodeId node) const {
   // Replacing a result that nobody uses would change nothing, for ever.
   if (result >= 0 && graph_.num_uses(graph_.result(node, result)) == 0) return false;
   for (size_t other = 0; other < roots_.size(); ++other) {
+    if (!roots_[other]) continue;
     const int picked = rule_->roots[other].result;
     if ((result < 0 || picked < 0 || picked == result) &&
         std::ranges::count(NodesOfRoot(other), node) > 0)
@@ -284,21 +336,22 @@ bool Matcher::SolveRoot(int root, NodeId node) {
   if (!IsFree(root, node)) return false;
   const int result = rule_->roots[root].result;
   roots_[root] = node;
-  const Goal goal{
-      &rule_->roots[root].pattern, {graph_.result(node, std::max(result, 0))}, nullptr, {}, 0};
-  if (Solve(&goal)) return true;
+  ++steps_;
+  const bool matched =
+      Dispatch(rule_->roots[root].pattern, {graph_.result(node, std::max(result, 0))}, nullptr, {});
+  --steps_;
+  if (matched) return true;
   roots_[root] = {};
   return false;
 }
 
 // Finds one more root by climbing from the least used tensor that it shares with the match so far.
 bool Matcher::SolveOtherRoots() {
+  if (std::ranges::all_of(roots_, &NodeId::operator bool)) return Finish();
   int root = -1;
   int link = -1;
-  bool complete = true;
   for (int i = 0; i < std::ssize(roots_); ++i) {
     if (roots_[i]) continue;
-    complete = false;
     for (const int slot : rule_->roots[i].links) {
       const ValueId value = bindings_[slot].value;
       if (!value || (link >= 0 && graph_.num_uses(value) >= graph_.num_uses(bindings_[link].value)))
@@ -307,7 +360,6 @@ bool Matcher::SolveOtherRoots() {
       link = slot;
     }
   }
-  if (complete) return Finish();
   if (root < 0) return Fail([] { return std::string("the roots share no tensor"); }, 1);
 
   const Pattern& pattern = rule_->roots[root].pattern;
@@ -360,8 +412,10 @@ bool Matcher::Finish() {
   // Only the items of a list, and siblings, can be so many that a scan is slow.
   constexpr size_t kManyNodes = 64;
   std::vector<NodeId> sorted;
-  if (nodes_.size() > kManyNodes) sorted = nodes_;
-  std::ranges::sort(sorted);
+  if (nodes_.size() > kManyNodes) {
+    sorted = nodes_;
+    std::ranges::sort(sorted);
+  }
   const auto is_matched = [&](NodeId node) {
     return sorted.empty() ? std::ranges::count(nodes_, node) > 0
                           : std::ranges::binary_search(sorted, node);
@@ -408,9 +462,10 @@ std::string Matcher::Describe(Subject subject) const {
 
 std::string Matcher::Mismatch(const Goal& goal, const std::string& expected) const {
   std::string found = Cat("expected ", expected, ", found ", Describe(goal.subject));
-  if (!goal.owner) return found;
-  return Cat("'", graph_.op_def(goal.owner).params[goal.position].name, "' of ",
-             miss->names[graph_.result(goal.owner).index], ": ", found);
+  const auto [owner, position] = goal.place;
+  if (!owner) return found;
+  return Cat("'", graph_.op_def(owner).params[position].name, "' of ",
+             miss->names[graph_.result(owner).index], ": ", found);
 }
 
 }  // namespace graphopt

@@ -65,31 +65,47 @@ class Matcher {
     ValueId value;
     const Arg* other = nullptr;
   };
+  // Whose argument a subject is.
+  struct Place {
+    NodeId owner;
+    int position = 0;
+  };
   // The work that is left. Goals live on the stack, so backtracking is returning.
   struct Goal {
-    const Pattern* pattern;
-    Subject subject;
-    const Goal* next;
-    // For messages: whose argument this is.
-    NodeId owner;
-    int position;
+    const Pattern* pattern = nullptr;
+    Subject subject = {};
+    const Goal* next = nullptr;
+    Place place = {};
+    // If not negative, the goal is the rest of SolveAll() or SolveArguments(), from this child on.
+    int child = -1;
     // If set, the goal is only that this gives true.
     const absl::FunctionRef<bool()>* then = nullptr;
   };
 
+  // What backtracking returns to.
+  struct Mark {
+    int bound;
+    int steps;
+  };
+
+  Mark Here() const { return {bound_, steps_}; }
+  bool Leave(Mark mark, bool matched);
   int progress() const {
     return static_cast<int>(nodes_.size()) * NearestMiss::kProgressOfNode + steps_;
   }
   bool Solve(const Goal* goal);
-  bool Dispatch(const Goal& goal);
-  bool SolveWith(const Goal& goal, const Pattern& pattern, Subject subject);
-  bool SolveAll(const Goal& goal, size_t count, const Goal* next);
-  bool SolveName(const Goal& goal);
+  // These take the parts of a goal, which then stay in registers.
+  bool Dispatch(const Pattern& pattern, Subject subject, const Goal* next, Place place);
+  bool SolveCall(const Pattern& call, Subject subject, const Goal* next, Place place);
+  bool SolveArguments(const Pattern& call, const Goal* next, Place first, int child);
+  bool SolveEither(const Pattern& either, Subject subject, const Goal* next, Place place);
+  bool SolveLeaf(const Pattern& leaf, Subject subject, const Goal* next, Place place);
+  bool MatchLeaf(const Pattern& leaf, Subject subject, Place place);
+  bool FailAt(const Pattern& pattern, Subject subject, Place place);
+  bool SolveAll(const Goal& goal, int child);
   bool SolveType(const Goal& goal);
   bool SolveList(const Goal& goal);
   bool SolveViews(const Goal& goal);
-  bool SolveCall(const Goal& goal);
-  bool SolveArguments(const Goal& goal, NodeId node, bool swap);
   bool IsFree(int root, NodeId node) const;
   bool SolveRoot(int root, NodeId node);
   bool SolveOtherRoots();
@@ -115,6 +131,8 @@ class Matcher {
   const Rule* rule_ = nullptr;
   const absl::FunctionRef<bool()>* accept_ = nullptr;
   std::vector<Subject> bindings_;
+  std::vector<int> trail_;  // starts with the `bound_` slots that the goals in hand have bound
+  int bound_ = 0;
   std::vector<NodeId> roots_;
   std::vector<std::vector<NodeId>> siblings_;  // by root
   bool has_siblings_ = false;
@@ -123,6 +141,7 @@ class Matcher {
   int steps_ = 0;
   int64_t dispatches_ = 0;
   bool failed_far_ = false;
+  bool matched_ = false;
 };
 
 }  // namespace graphopt

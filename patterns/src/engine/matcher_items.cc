@@ -20,11 +20,11 @@ bool Matcher::SolveEach(const Goal& goal) {
     return Fail([&] { return Mismatch(goal, "a list of at least one tensor"); });
   const ValueId first = list != nullptr ? list->values()[0] : goal.subject.value;
   // An alternative may stand where a tensor does, and only a root has siblings.
-  if (list == nullptr && goal.owner) return Fail([&] { return Mismatch(goal, "a list"); });
+  if (list == nullptr && goal.place.owner) return Fail([&] { return Mismatch(goal, "a list"); });
   const auto go_on = [&] { return SolveOtherItems(goal, first); };
   const absl::FunctionRef<bool()> then = go_on;
-  const Goal rest{nullptr, {}, nullptr, {}, 0, &then};
-  const Goal item{goal.pattern->children.data(), {first}, &rest, goal.owner, goal.position};
+  const Goal rest{.then = &then};
+  const Goal item{goal.pattern->children.data(), {first}, &rest, goal.place};
   return Solve(&item);
 }
 
@@ -75,14 +75,14 @@ bool Matcher::SolveOtherItems(const Goal& goal, ValueId first) {
     return true;
   };
   const absl::FunctionRef<bool()> then = take;
-  const Goal taken{nullptr, {}, nullptr, {}, 0, &then};
+  const Goal taken{.then = &then};
 
   const size_t size = nodes_.size();
   bool fits = take();
   for (size_t i = 0; fits && i < others.size(); ++i) {
     std::ranges::copy(shared, bindings_.begin());
     current = others[i];
-    const Goal item{each.children.data(), {current}, &taken, goal.owner, goal.position};
+    const Goal item{each.children.data(), {current}, &taken, goal.place};
     fits = Solve(&item) || list == nullptr;
   }
   std::ranges::copy(shared, bindings_.begin());
@@ -121,7 +121,7 @@ bool Matcher::SolveListsOfItems(const Goal& goal, const std::vector<Item>& items
       });
     }
     lists[i] = values.empty() ? Arg(std::move(ints)) : Arg(std::move(values));
-    goals[i] = {&pattern, {{}, &lists[i]}, next, goal.owner, goal.position};
+    goals[i] = {&pattern, {{}, &lists[i]}, next, goal.place};
     next = &goals[i];
   }
   return Solve(next);
