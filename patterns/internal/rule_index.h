@@ -17,14 +17,18 @@ class RuleIndex {
     const Rule* rule;
     int root;
   };
-  // Positions in entries(), which is in the order that rules are to be tried.
+  // Positions in entries().
   using Candidates = absl::InlinedVector<uint32_t, 8>;
 
-  RuleIndex(const OpTable& ops, std::vector<const Rule*> rules);
+  explicit RuleIndex(const OpTable& ops) : ops_(ops), trie_(ops.size()), depths_(ops.size()) {}
+
+  // Their entries go after those that are there.
+  void Add(const std::vector<const Rule*>& rules);
 
   const std::vector<Entry>& entries() const { return entries_; }
-  // Ascending. Includes every entry that matches at `node`.
-  Candidates Find(const Graph& graph, NodeId node) const;
+  // Includes every entry from `first` on that matches at `node`. They are in the order to try them:
+  // by priority, and then as they were added.
+  Candidates Find(const Graph& graph, NodeId node, uint32_t first = 0) const;
 
   // How far below a root some pattern has this op, or 0.
   int DepthOf(OpId op) const { return depths_[op.index]; }
@@ -42,6 +46,8 @@ class RuleIndex {
   struct Branch {
     Path path;
     absl::flat_hash_map<uint64_t, uint32_t> children;
+    uint64_t filter = 0;      // has the bit of each child's key, which spares most searches
+    uint32_t last_entry = 0;  // of all that it leads to
   };
   struct TrieNode {
     std::vector<uint32_t> entries;
@@ -52,7 +58,8 @@ class RuleIndex {
   Signatures SignaturesOfCall(const Pattern& call, const Path& path) const;
   void Insert(OpId op, const std::vector<Test>& tests, uint32_t entry);
   void NoteInner(const Pattern& pattern, int depth);
-  void Collect(const Graph& graph, NodeId node, uint32_t trie_node, Candidates& found) const;
+  void Collect(const Graph& graph, NodeId node, uint32_t trie_node, uint32_t first,
+               Candidates& found) const;
 
   const OpTable& ops_;
   std::vector<Entry> entries_;

@@ -131,7 +131,8 @@ TEST(Matcher, FindsWhatANaiveOneFindsFromEitherRoot) {
     }
     std::vector<const Rule*> rules;
     for (const auto& rule : RegistryContents::Of(registry).rules) rules.push_back(rule.get());
-    const RuleIndex index(graph.ops(), rules);
+    RuleIndex index(graph.ops());
+    index.Add(rules);
     UserIndex users(graph);
     Matcher matcher(graph, users);
     std::vector<Found> found(index.entries().size());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "ir/internal/formats/recognition.h"
@@ -45,27 +46,16 @@ class Driver final : private Rewriter::Listener {
   // Adds `rules` to those of the passes before, and reaches the fixpoint of them all.
   absl::Status RunPass(const std::vector<const Rule*>& rules, bool first) {
     if (!first && rules.empty()) return absl::OkStatus();
-    active_.insert(active_.end(), rules.begin(), rules.end());
     for (const Rule* rule : rules) {
       if (!rule->built_in) users_rules_.insert(rule->info.name);
     }
-    const RuleIndex index(graph_.ops(), active_);
-    index_ = &index;
-    fired_.assign(index.entries().size(), 0);
-    const std::set<const Rule*> added(rules.begin(), rules.end());
-    is_new_.clear();
-    gates_.clear();
-    for (const RuleIndex::Entry& entry : index.entries()) {
-      is_new_.push_back(added.contains(entry.rule));
+    first_new_ = index_.entries().size();
+    index_.Add(rules);
+    for (const RuleIndex::Entry& entry : std::span(index_.entries()).subspan(first_new_))
       gates_.push_back(GateOf(*entry.rule));
-    }
+    fired_.resize(gates_.size());
     Seed(rules, first);
-    const absl::Status status = Drain();
-    for (size_t i = 0; i < fired_.size(); ++i) {
-      if (fired_[i] > 0) report_.rules[index.entries()[i].rule->info.name] += fired_[i];
-    }
-    index_ = nullptr;
-    return status;
+    return Drain();
   }
 
   // Keeps canonicalizing rules from replacing the nodes that this rule makes, or has made.
@@ -78,6 +68,9 @@ class Driver final : private Rewriter::Listener {
 
   Report Finish() {
     rewriter_.folder().RemoveOrphans();
+    for (size_t i = 0; i < fired_.size(); ++i) {
+      if (fired_[i] > 0) report_.rules[index_.entries()[i].rule->info.name] += fired_[i];
+    }
     std::vector<int64_t> counts(graph_.ops().size());
     for (NodeId node = graph_.first(); node; node = graph_.next(node))
       ++(OpOf(graph_, node) == Op::kOpaque ? report_.ops[TargetOf(graph_, node)]
@@ -164,7 +157,7 @@ class Driver final : private Rewriter::Listener {
   // Gives false if a rule gave up.
   bool Visit(NodeId node) {
     State& state = StateOf(node);
-    const int reach = std::min<int>(state.reach, index_->DepthOf(graph_.op(node)));
+    const int reach = std::min<int>(state.reach, index_.DepthOf(graph_.op(node)));
     const bool settled = state.settled;
     state.queued = false;
     state.reach = 0;
@@ -175,9 +168,9 @@ class Driver final : private Rewriter::Listener {
 
     const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
     const bool is_users = !users_rules_.empty() && users_rules_.contains(graph_.origin(node).rule);
-    for (const uint32_t candidate : index_->Find(graph_, node)) {
-      if ((settled && !is_new_[candidate]) || IsShut(gates_[candidate], node)) continue;
-      const auto [rule, root] = index_->entries()[candidate];
+    for (const uint32_t candidate : index_.Find(graph_, node, settled ? first_new_ : 0)) {
+      if (IsShut(gates_[candidate], node)) continue;
+      const auto [rule, root] = index_.entries()[candidate];
       if (kept && rule->InPhase(Phase::kCanonicalize)) continue;
       // A user's rule may write a layer out on purpose, and would then do so again.
       if (is_users && rule->built_in && rule->InPhase(Phase::kRaise)) continue;
@@ -248,10 +241,9 @@ class Driver final : private Rewriter::Listener {
   const OptimizeOptions& options_;
   const int64_t loop_limit_;
   Rewriter rewriter_{graph_, *this, options_.evaluate_constants, options_.freeze};
-  std::vector<const Rule*> active_;
-  const RuleIndex* index_ = nullptr;
+  RuleIndex index_{graph_.ops()};
+  uint32_t first_new_ = 0;                 // the first of its entries that this pass added
   std::vector<int64_t> fired_;             // by entry of the index
-  std::vector<bool> is_new_;               // likewise: whether this pass added the rule
   std::vector<const FunctionDef*> gates_;  // likewise
   std::vector<State> states_;
   std::vector<NodeId> worklist_;

@@ -19,6 +19,7 @@ constexpr size_t kMaxSignatures = 32;
 // path then goes through the wrong op. So their lowest bits differ.
 uint64_t KeyOf(OpId op) { return uint64_t{op.index} << 1; }
 uint64_t KeyOf(const Arg& constant) { return GraphInternals::Hash(constant) | 1; }
+uint64_t BitOf(uint64_t key) { return uint64_t{1} << (key / 2 % 64); }
 
 // Narrows `all` to what also passes one of `more`.
 template <typename Signatures>
@@ -54,10 +55,7 @@ void MarkOps(const OpTable& ops, const Root& root, std::vector<bool>& flags) {
   });
 }
 
-RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
-    : ops_(ops), trie_(ops.size()), depths_(ops.size()) {
-  std::ranges::stable_sort(rules, std::greater(),
-                           [](const Rule* rule) { return rule->info.priority; });
+void RuleIndex::Add(const std::vector<const Rule*>& rules) {
   for (const Rule* rule : rules) {
     for (int root = 0; root < std::ssize(rule->roots); ++root) {
       const auto entry = static_cast<uint32_t>(entries_.size());
@@ -71,7 +69,7 @@ RuleIndex::RuleIndex(const OpTable& ops, std::vector<const Rule*> rules)
           std::ranges::sort(tests, [](const Test& a, const Test& b) {
             return a.is_op != b.is_op ? a.is_op : a.path < b.path;
           });
-          ForEachOp(ops, call, [&](OpId op) { Insert(op, tests, entry); });
+          ForEachOp(ops_, call, [&](OpId op) { Insert(op, tests, entry); });
         }
       });
     }
@@ -133,6 +131,8 @@ void RuleIndex::Insert(OpId op, const std::vector<Test>& tests, uint32_t entry) 
     std::vector<Branch>& branches = trie_[at].branches;
     auto branch = std::ranges::find(branches, test.path, &Branch::path);
     if (branch == branches.end()) branch = branches.insert(branch, {test.path, {}});
+    branch->filter |= BitOf(test.key);
+    branch->last_entry = entry;
     at = branch->children.try_emplace(test.key, trie_.size()).first->second;
     if (at == trie_.size()) trie_.emplace_back();
   }
@@ -149,21 +149,26 @@ void RuleIndex::NoteInner(const Pattern& pattern, int depth) {
   for (const Pattern& child : pattern.children) NoteInner(child, depth + (is_node ? 1 : 0));
 }
 
-RuleIndex::Candidates RuleIndex::Find(const Graph& graph, NodeId node) const {
+RuleIndex::Candidates RuleIndex::Find(const Graph& graph, NodeId node, uint32_t first) const {
   Candidates found;
-  Collect(graph, node, graph.op(node).index, found);
+  Collect(graph, node, graph.op(node).index, first, found);
   if (found.size() > 1) {
-    std::ranges::sort(found);
+    std::ranges::sort(found, {}, [&](uint32_t entry) {
+      return std::pair(-int64_t{entries_[entry].rule->info.priority}, entry);
+    });
     found.erase(std::ranges::unique(found).begin(), found.end());
   }
   return found;
 }
 
-void RuleIndex::Collect(const Graph& graph, NodeId node, uint32_t trie_node,
+void RuleIndex::Collect(const Graph& graph, NodeId node, uint32_t trie_node, uint32_t first,
                         Candidates& found) const {
   const TrieNode& at = trie_[trie_node];
-  for (const uint32_t entry : at.entries) found.push_back(entry);
+  for (const uint32_t entry : at.entries) {
+    if (entry >= first) found.push_back(entry);
+  }
   for (const Branch& branch : at.branches) {
+    if (branch.last_entry < first) continue;
     // Tests higher in the trie have checked the ops on the way.
     NodeId owner = node;
     for (size_t i = 0; i + 1 < branch.path.size(); ++i)
@@ -177,8 +182,9 @@ void RuleIndex::Collect(const Graph& graph, NodeId node, uint32_t trie_node,
     } else {
       continue;
     }
+    if ((branch.filter & BitOf(key)) == 0) continue;
     if (const auto child = branch.children.find(key); child != branch.children.end()) {
-      Collect(graph, node, child->second, found);
+      Collect(graph, node, child->second, first, found);
     }
   }
 }
