@@ -2,7 +2,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 graphopt_library(patterns ${sources})
 target_link_libraries(graphopt_patterns
   PUBLIC graphopt::ir
-  PRIVATE absl::flat_hash_map absl::function_ref absl::strings)
+  PRIVATE absl::cleanup absl::flat_hash_map absl::function_ref absl::strings)
 
 # In this order: a file may call what an earlier one defines, and earlier rules are tried first.
 set(rule_files common

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <compare>
+#include <iterator>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/signature.h"
@@ -168,42 +170,52 @@ absl::StatusOr<Arg> Evaluator::Evaluate(const Expr& expr, std::span<Arg> frame) 
   return value;
 }
 
-absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr, std::span<Arg> frame) {
+[[gnu::always_inline]] inline absl::StatusOr<Arg> Evaluator::Compute(const Expr& expr,
+                                                                     std::span<Arg> frame) {
+  // Most calls ask one thing of one name.
+  if (expr.kind == ExprKind::kFunction && expr.children.size() == 1) {
+    if (const Arg* only = Stored(expr.children[0], frame)) return CallFunction(expr, {only, 1});
+  }
   if (const Arg* stored = Stored(expr, frame)) return *stored;
   if (IsCondition(expr.kind)) return Test(expr, frame);
   if (expr.kind == ExprKind::kIf) {
     GO_ASSIGN_OR_RETURN(const bool condition, Test(expr.children[0], frame));
     return Evaluate(expr.children[condition ? 1 : 2], frame);
   }
-  if (expr.kind == ExprKind::kFor) {
-    GO_ASSIGN_OR_RETURN(const Arg list, Evaluate(expr.children[0], frame));
-    if (!IsList(list)) return Invalid("expected a list after 'in', found ", list);
-    Args items = Items(list);
-    for (Arg& item : items) {
-      frame[expr.slot] = item;
-      GO_ASSIGN_OR_RETURN(item, Evaluate(expr.children[1], frame));
-    }
-    return MakeList(items);
+  return expr.kind == ExprKind::kFor ? ComputeItems(expr, frame) : ComputeFromChildren(expr, frame);
+}
+
+absl::StatusOr<Arg> Evaluator::ComputeItems(const Expr& loop, std::span<Arg> frame) {
+  GO_ASSIGN_OR_RETURN(const Arg list, Evaluate(loop.children[0], frame));
+  if (!IsList(list)) return Invalid("expected a list after 'in', found ", list);
+  Args items = Items(list);
+  for (Arg& item : items) {
+    frame[loop.slot] = item;
+    GO_ASSIGN_OR_RETURN(item, Evaluate(loop.children[1], frame));
   }
-  // Most calls ask one thing of one name.
-  if (expr.kind == ExprKind::kFunction && expr.children.size() == 1) {
-    if (const Arg* only = Stored(expr.children[0], frame)) return CallFunction(expr, {only, 1});
-  }
-  Args operands;
-  operands.reserve(expr.kind == ExprKind::kDefinition ? expr.definition->num_slots
-                                                      : expr.children.size());
+  return MakeList(items);
+}
+
+absl::StatusOr<Arg> Evaluator::ComputeFromChildren(const Expr& expr, std::span<Arg> frame) {
+  const size_t size =
+      expr.kind == ExprKind::kDefinition ? expr.definition->num_slots : expr.children.size();
+  if (depth_ == operands_.size()) operands_.emplace_back();
+  if (operands_[depth_].size() < size) operands_[depth_].resize(size);
+  const std::span<Arg> operands(operands_[depth_++].data(), size);
+  const absl::Cleanup leave = [this] { --depth_; };
+  auto operand = operands.begin();
   for (const Expr& child : expr.children) {
     if (const Arg* stored = Stored(child, frame)) {
       // A plain copy, and so far cheaper than making the items.
       steps += Length(*stored) / 64;
-      operands.push_back(*stored);
+      *operand++ = *stored;
     } else {
       absl::StatusOr<Arg> value = Evaluate(child, frame);
       if (!value.ok()) return value;
-      operands.push_back(*std::move(value));
+      *operand++ = *std::move(value);
     }
   }
-  return Apply(expr, operands);
+  return expr.kind == ExprKind::kFunction ? CallFunction(expr, operands) : Apply(expr, operands);
 }
 
 absl::StatusOr<bool> Evaluator::Test(const Expr& expr, std::span<Arg> frame) {
@@ -256,16 +268,14 @@ absl::Status Evaluator::Let(const Statement& statement, std::span<Arg> frame) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
+absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, std::span<Arg> operands) {
   switch (expr.kind) {
     case ExprKind::kList: return MakeList(operands);
     case ExprKind::kOp:
       // So that a loop which adds nodes stops before they fill memory.
       steps += 8;
-      return match_.Add(expr.op, std::move(operands));
-    case ExprKind::kFunction: return CallFunction(expr, operands);
+      return AddNode(expr.op, operands);
     case ExprKind::kDefinition:
-      operands.resize(expr.definition->num_slots);
       for (const Statement& let : expr.definition->lets) GO_RETURN_IF_ERROR(Let(let, operands));
       return Evaluate(expr.definition->result, operands);
     case ExprKind::kIndex: return Index(operands[0], operands[1]);
@@ -278,20 +288,25 @@ absl::StatusOr<Arg> Evaluator::Apply(const Expr& expr, Args& operands) {
   return ConstantArithmetic(expr.kind, operands[0], operands[1]);
 }
 
-absl::StatusOr<Arg> Evaluator::TensorArithmetic(ExprKind kind, Args& operands) {
+absl::StatusOr<Arg> Evaluator::TensorArithmetic(ExprKind kind, std::span<Arg> operands) {
   if (!building) return Invalid("arithmetic on tensors adds a node, which a check cannot do");
   // PyTorch, and so every pattern, has the number second.
   if ((kind == ExprKind::kAdd || kind == ExprKind::kMultiply) && !operands[0].is_value()) {
     std::swap(operands[0], operands[1]);
   }
   switch (kind) {
-    case ExprKind::kNegate: return match_.Add(IdOf(Op::kNeg), std::move(operands));
-    case ExprKind::kAdd: return match_.Add(IdOf(Op::kAdd), std::move(operands));
-    case ExprKind::kSubtract: return match_.Add(IdOf(Op::kSub), std::move(operands));
-    case ExprKind::kMultiply: return match_.Add(IdOf(Op::kMul), std::move(operands));
-    case ExprKind::kDivide: return match_.Add(IdOf(Op::kDiv), std::move(operands));
+    case ExprKind::kNegate: return AddNode(IdOf(Op::kNeg), operands);
+    case ExprKind::kAdd: return AddNode(IdOf(Op::kAdd), operands);
+    case ExprKind::kSubtract: return AddNode(IdOf(Op::kSub), operands);
+    case ExprKind::kMultiply: return AddNode(IdOf(Op::kMul), operands);
+    case ExprKind::kDivide: return AddNode(IdOf(Op::kDiv), operands);
     default: return Invalid("'//' takes integers, not tensors");
   }
+}
+
+absl::StatusOr<Arg> Evaluator::AddNode(OpId op, std::span<Arg> operands) {
+  return match_.Add(op, Args(std::make_move_iterator(operands.data()),
+                             std::make_move_iterator(operands.data() + operands.size())));
 }
 
 std::string Evaluator::WhyFalse(const Expr& expr, std::span<Arg> frame) {

@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "ir/internal/support/status.h"
 #include "patterns/internal/rule.h"
@@ -32,15 +33,21 @@ class Evaluator {
 
  private:
   absl::StatusOr<Arg> Compute(const Expr& expr, std::span<Arg> frame);
+  absl::StatusOr<Arg> ComputeItems(const Expr& loop, std::span<Arg> frame);
+  absl::StatusOr<Arg> ComputeFromChildren(const Expr& expr, std::span<Arg> frame);
   // Gives `test` the value of `expr`.
   template <typename F>
   absl::StatusOr<bool> With(const Expr& expr, std::span<Arg> frame, const F& test);
   absl::StatusOr<Arg> CallFunction(const Expr& call, std::span<const Arg> operands);
-  // These use up their operands.
-  absl::StatusOr<Arg> Apply(const Expr& expr, Args& operands);
-  absl::StatusOr<Arg> TensorArithmetic(Expr::Kind kind, Args& operands);
+  // These use up their operands. Those of a definition are the start of its frame.
+  absl::StatusOr<Arg> Apply(const Expr& expr, std::span<Arg> operands);
+  absl::StatusOr<Arg> TensorArithmetic(Expr::Kind kind, std::span<Arg> operands);
+  absl::StatusOr<Arg> AddNode(OpId op, std::span<Arg> operands);
 
   Match& match_;
+  // The operands of the expressions in hand, by depth. They are kept, so that few are allocated.
+  std::vector<std::vector<Arg>> operands_;
+  size_t depth_ = 0;
 };
 
 }  // namespace graphopt
