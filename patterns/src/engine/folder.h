@@ -64,14 +64,14 @@ class Folder {
   std::set<ValueId> made_;
 };
 
-// The engine's own matches, as the built-in functions see them.
+// The engine's own matches, which are all that the built-in functions are given.
 class FoldingMatch : public Match {
  public:
   virtual Folder& folder() const = 0;
 };
 
 inline Folder& FolderOf(const Match& match) {
-  return dynamic_cast<const FoldingMatch&>(match).folder();
+  return static_cast<const FoldingMatch&>(match).folder();
 }
 
 }  // namespace graphopt

@@ -1,12 +1,12 @@
 #include "patterns/src/engine/rewriter.h"
 
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <ranges>
 #include <set>
 #include <utility>
 
-#include "absl/strings/str_split.h"
 #include "ir/internal/core/graph_internals.h"
 #include "ir/internal/core/limits.h"
 #include "ir/internal/ops/declared.h"
@@ -309,30 +309,41 @@ absl::Status Rewriter::RestoreOrder() {
   return absl::OkStatus();
 }
 
-// The source lines of the matched nodes, each once.
-std::string Rewriter::Sources() const {
+// The source lines of the matched nodes, each once. The next call overwrites them.
+std::string_view Rewriter::Sources() {
   // Keeps the text short when rewrites feed one another down a long chain.
   constexpr size_t kMaxLines = 8;
-  std::vector<absl::string_view> lines;
+  constexpr std::string_view kSeparator = ", ";
+  const auto earlier = [](std::string_view a, std::string_view b) {
+    return a.size() != b.size() ? a.size() < b.size() : a < b;
+  };
+  std::array<std::string_view, kMaxLines> lines;
+  size_t count = 0;
   for (const NodeId node : matcher_.nodes()) {
     const std::string_view source = graph_.origin(node).source;
-    if (source.empty()) continue;
-    for (const absl::string_view line :
-         absl::StrSplit(absl::string_view(source.data(), source.size()), ", ")) {
-      if (lines.size() < kMaxLines && std::ranges::count(lines, line) == 0) lines.push_back(line);
+    for (size_t start = 0; !source.empty() && start <= source.size() && count < kMaxLines;) {
+      const std::string_view line = source.substr(start, source.find(kSeparator, start) - start);
+      start += line.size() + kSeparator.size();
+      size_t place = count;
+      while (place > 0 && earlier(line, lines[place - 1])) --place;
+      if (place > 0 && line == lines[place - 1]) continue;
+      for (size_t i = count++; i > place; --i) lines[i] = lines[i - 1];
+      lines[place] = line;
     }
   }
-  std::ranges::sort(lines, {}, [](absl::string_view line) { return std::pair(line.size(), line); });
-  return Join(lines);
+  if (count <= 1) return lines[0];
+  sources_ = lines[0];
+  for (size_t i = 1; i < count; ++i) Append(sources_, kSeparator, lines[i]);
+  return sources_;
 }
 
 void Rewriter::Commit() {
   if (!added_.empty()) {
-    const std::string sources = Sources();
+    const std::string_view sources = Sources();
     for (const NodeId node : added_) graph_.SetOrigin(node, {sources, rule_->info.name});
   }
   listener_.WillRewrite({rule_->info, matcher_.nodes(), added_});
-  const bool only_lowers = rule_->info.phases == std::vector{Phase::kLower};
+  const bool only_lowers = rule_->info.phases.size() == 1 && rule_->InPhase(Phase::kLower);
   Change change = rule_->info.respells || only_lowers ? Change::kNone : Change::kImproved;
   if (Lineage* lineage = EditLineage(graph_)) {
     for (const NodeId node : matcher_.nodes()) change = std::max(change, lineage->ChangeOf(node));
@@ -371,9 +382,9 @@ void Rewriter::ReplaceUses(ValueId from, ValueId to, Change change) {
   if (lineage != nullptr) lineage->cause = Change::kRequired;
 }
 
-void Rewriter::EraseIfDead(NodeId node) {
+[[gnu::flatten]] void Rewriter::EraseIfDead(NodeId node) {
   if (!IsDead(graph_, node, draw_)) return;
-  doomed_.assign(1, node);
+  doomed_.push_back(node);
   while (!doomed_.empty()) {
     const NodeId next = doomed_.back();
     doomed_.pop_back();

@@ -80,7 +80,7 @@ class Rewriter final : public FoldingMatch {
   absl::Status RestoreOrder();
   void Commit();
   void ReplaceUses(ValueId from, ValueId to, Change change);
-  std::string Sources() const;
+  std::string_view Sources();
   std::string Label(ValueId value) const;
 
   Graph& graph_;
@@ -101,6 +101,7 @@ class Rewriter final : public FoldingMatch {
   std::vector<NodeId> added_;
   std::vector<Replacement> replacements_;
   mutable std::string explanation_;
+  std::string sources_;
   std::vector<NodeId> doomed_;
 };
 

@@ -101,7 +101,7 @@ NodeId UserIndex::FindTwin(NodeId node) {
     if (!Has(key, kByContent)) {
       NodeId twin;
       ForEachUser(graph_, key, [&](NodeId user) {
-        if (AreTwins(node, user)) twin = user;
+        if (user != node && AreTwins(node, user)) twin = user;
       });
       return twin;
     }

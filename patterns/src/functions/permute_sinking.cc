@@ -10,11 +10,12 @@
 namespace graphopt {
 namespace {
 
-// The dims of a permute that computes `operand` in the full shape, or null. Equal constants have
-// one address.
-const Arg* FullPermute(const Graph& graph, ValueId operand, const Ints& shape) {
+// The dims of a permute that computes `operand` in the shape of `result`, or null. Equal constants
+// have one address.
+const Arg* FullPermute(const Graph& graph, ValueId operand, ValueId result) {
   const NodeId node = graph.producer(operand);
-  if (!node || OpOf(graph, node) != Op::kPermute || graph.type(operand).shape != shape)
+  if (!node || OpOf(graph, node) != Op::kPermute ||
+      graph.type(operand).shape != graph.type(result).shape)
     return nullptr;
   return graph.constant_arg(node, 1);
 }
@@ -27,14 +28,18 @@ const Arg* SharedPermute(const Graph& graph, ValueId value) {
   const Arg* shared = nullptr;
   for (int i = 0; i < graph.num_operands(node); ++i) {
     const ValueId operand = graph.operand(node, i);
-    if (const Arg* dims = FullPermute(graph, operand, graph.type(value).shape)) {
+    if (const Arg* dims = FullPermute(graph, operand, value)) {
       if (shared != nullptr && shared != dims) return nullptr;
       shared = dims;
-    } else if (std::ranges::count_if(graph.type(operand).shape,
-                                     [](int64_t size) { return size != 1; }) > 1) {
-      // It would need a permute of its own. A vector or a scalar needs only a reshape.
-      return nullptr;
     }
+  }
+  for (int i = 0; shared != nullptr && i < graph.num_operands(node); ++i) {
+    const ValueId operand = graph.operand(node, i);
+    // It would need a permute of its own. A vector or a scalar needs only a reshape.
+    if (FullPermute(graph, operand, value) == nullptr &&
+        std::ranges::count_if(graph.type(operand).shape, [](int64_t size) { return size != 1; }) >
+            1)
+      return nullptr;
   }
   return shared;
 }
@@ -56,7 +61,7 @@ absl::StatusOr<Arg> SinkPermute(Match& match, ValueId value) {
   for (Arg& arg : args) {
     if (arg.kind() == Arg::Kind::kValues) return Invalid("a pointwise op cannot take a list");
     if (!arg.is_value()) continue;
-    if (FullPermute(graph, arg.value(), type.shape) != nullptr) {
+    if (FullPermute(graph, arg.value(), value) != nullptr) {
       arg = graph.operand(graph.producer(arg.value()), 0);
     } else if (Ints shape = graph.type(arg.value()).shape; Product(shape) != 1) {
       shape.insert(shape.begin(), type.shape.size() - shape.size(), 1);
