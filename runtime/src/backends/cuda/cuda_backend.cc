@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <utility>
+#include <variant>
 
 #include "runtime/src/backends/cuda/dnn_attention.h"
 #include "runtime/src/backends/cuda/library_log.h"
