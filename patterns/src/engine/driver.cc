@@ -55,6 +55,7 @@ class Driver final : private Rewriter::Listener {
       gates_.push_back(GateOf(*entry.rule));
     fired_.resize(gates_.size());
     Seed(rules, first);
+    edits_before_pass_ = edits_;
     return Drain();
   }
 
@@ -126,7 +127,7 @@ class Driver final : private Rewriter::Listener {
         continue;
       }
       if (wanted[graph_.op(node).index]) {
-        const bool settled = !all && !StateOf(node).queued && !StateOf(node).parked;
+        const bool settled = !all && !StateOf(node).queued;
         Push(node, 0);
         StateOf(node).settled = settled;
       }
@@ -158,7 +159,8 @@ class Driver final : private Rewriter::Listener {
   bool Visit(NodeId node) {
     State& state = StateOf(node);
     const int reach = std::min<int>(state.reach, index_.DepthOf(graph_.op(node)));
-    const bool settled = state.settled;
+    // Any edit may undo a distant reason for failing.
+    const bool settled = state.settled && (!state.parked || edits_ == edits_before_pass_);
     state.queued = false;
     state.reach = 0;
     if (graph_.erased(node)) return true;
@@ -250,6 +252,7 @@ class Driver final : private Rewriter::Listener {
   std::vector<NodeId> parked_;
   int64_t rewrites_ = 0;
   int64_t edits_ = 0;
+  int64_t edits_before_pass_ = 0;
   std::set<std::string> looping_;
   std::set<std::string_view> protected_;
   std::set<std::string_view> users_rules_;
