@@ -187,6 +187,37 @@ def test_a_symbolic_length(function):
     assert rules_of_backend()["raise.attention"] == 1
 
 
+@pytest.mark.parametrize("function", [left_padded, given_mask, mask_of_keys])
+def test_a_written_program_keeps_its_gradients_when_it_is_processed_again(function):
+    given = inputs()
+    program = written(function, given)
+    assert_same_outcome(program.run_decompositions().module(), function, given)
+    again = graphopt.to_torch(graphopt.optimize(graphopt.from_torch(program)))
+    assert_same_outcome(again.run_decompositions().module(), function, given)
+
+
+def test_one_tensor_as_key_and_value():
+    def function(q, k):
+        return scores(q, k).softmax(-1) @ k
+
+    given = inputs()[:2]
+    program = written(function, given, core=True)
+    assert "_softmax" not in calls(program)
+    assert_same_outcome(program.module(), function, given)
+
+
+def test_a_layer_that_stays_written_out_is_told(caplog):
+    def function(x):
+        h = x + 1
+        return h.mul_(h.sigmoid())
+
+    assert "silu" not in calls(written(function, (torch.randn(3),)))
+    assert "1 of the recognized layers stay written out" in caplog.text
+    caplog.clear()
+    written(lambda x: x * x.sigmoid(), (torch.randn(3),))
+    assert "recognized" not in caplog.text
+
+
 def test_a_mask_of_16_bits_absorbs_its_rows():
     given = inputs(dtype=torch.float16)
     close = {"atol": 1e-2, "rtol": 1e-2}
@@ -284,7 +315,8 @@ def test_a_small_number_absorbs_the_scores_of_16_bits(dtype, is_given):
     assert scores(q, k)[0, :, :2].abs().max() < 4
     close = {"atol": 5e-2, "rtol": 5e-2}
     program = written(function, given)
-    assert "softmax" not in calls(program)
+    # In f16 it absorbs only small scores, so a mask that is known to hold it is left.
+    assert ("softmax" in calls(program)) == (dtype == torch.float16 and not is_given)
     assert_same_outcome(program.module(), function, given, **close)
     assert_same_outcome(compiled(function), function, given, **close)
     with torch.no_grad():
@@ -292,11 +324,16 @@ def test_a_small_number_absorbs_the_scores_of_16_bits(dtype, is_given):
 
 
 @pytest.mark.parametrize(
-    ("added_in", "mask_dtype"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.int64)]
+    ("added_in", "mask_dtype"),
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.int64),
+        (torch.bfloat16, torch.float32),
+    ],
 )
 def test_a_mask_absorbs_scores_by_the_dtype_of_their_sum(added_in, mask_dtype):
     def function(q, k, v, mask):
-        return (scores(q, k).to(added_in) + mask).softmax(-1).to(v.dtype) @ v
+        return (scores(q, k).to(added_in) + mask).to(added_in).softmax(-1).to(v.dtype) @ v
 
     q, k, v, keep, _ = inputs(dtype=torch.bfloat16)
     given = q, k, v, torch.where(seen(q, keep), 0, -10000).to(mask_dtype)
@@ -436,6 +473,30 @@ def test_a_constant_that_is_the_root_of_a_tensor():
 
     assert_same_outcome(compiled(function), function, (torch.randn(3, 8, requires_grad=True),))
     assert rules_of_backend()["raise.gelu_tanh"] == 1
+
+
+def test_a_root_that_is_a_power():
+    def function(x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).pow(-0.5)
+
+    assert_same_outcome(compiled(function), function, (torch.randn(3, 8, requires_grad=True),))
+    assert rules_of_backend()["raise.rms_norm"] == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t: F.nll_loss(x.log_softmax(-1).view(-1, 8), t.view(-1)),
+        lambda x, t: -x.log_softmax(-1).gather(2, t[..., None])[..., 0],
+        lambda x, t: -x.log_softmax(2).gather(-1, t[..., None]).mean(),
+        lambda x, t: -x.log_softmax(-1).gather(-1, t[..., None]).squeeze(-1).sum(1),
+    ],
+)
+def test_cross_entropy_of_a_batch_of_sequences(function):
+    given = torch.randn(2, 3, 8, requires_grad=True), torch.randint(8, (2, 3))
+    program = written(function, given)
+    assert (calls(program)["cross_entropy_loss"], calls(program)["log_softmax"]) == (1, 0)
+    assert_same_outcome(program.module(), function, given)
 
 
 def test_cross_entropy_with_a_detached_maximum():

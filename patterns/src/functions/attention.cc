@@ -175,9 +175,7 @@ class AttentionBuilder {
     const auto fits = [&](const ScoreStep& step) {
       if (step.kind == Kind::kFill)
         return std::isinf(step.number) || -step.number <= Info(dtype_).max_finite;
-      if (step.kind != Kind::kAdd) return true;
-      const DType own = graph_.type(Compact(step.tensor)).dtype;
-      return step.is_rounded && (!IsFloat(own) || HoldsEveryValue(dtype_, own));
+      return step.kind != Kind::kAdd || step.is_rounded;
     };
     return std::ranges::all_of(written_.steps, fits) ? dtype_ : ComputeDType(dtype_);
   }

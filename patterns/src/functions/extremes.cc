@@ -116,6 +116,12 @@ Numbers Stored(Numbers x, DType dtype) {
                                                                                       : x;
 }
 
+double LargestModerate(DType dtype) { return std::min(kLargestModerate, -AbsorbingNumber(dtype)); }
+// Between the numbers of that dtype around this one.
+double StepAt(double number, DType dtype) {
+  return std::ldexp(2.0, std::ilogb(number) - Info(dtype).digits);
+}
+
 }  // namespace
 
 Numbers Plus(Numbers a, Numbers b) {
@@ -149,13 +155,23 @@ Numbers Times(Numbers a, Numbers b) {
 
 Extremes ExtremesOf(const Numbers& numbers, DType dtype) {
   const Numbers x = SetApart(Stored(numbers, dtype));
-  if (std::max(-x.least, x.most) >= std::min(kLargestModerate, -AbsorbingNumber(dtype)))
-    return Extremes::kAny;
+  if (std::max(-x.least, x.most) >= LargestModerate(dtype)) return Extremes::kAny;
   if (!x.apart) return Extremes::kNone;
   if (std::isinf(*x.apart)) return Extremes::kInfinity;
-  const double half_a_step = std::ldexp(1.0, std::ilogb(*x.apart) - Info(dtype).digits);
-  const bool is_alike = x.spread < half_a_step || *x.apart - x.spread > AbsorbingNumber(dtype);
+  const bool is_alike =
+      2 * x.spread < StepAt(*x.apart, dtype) || *x.apart - x.spread > AbsorbingNumber(dtype);
   return is_alike ? Extremes::kOneNumber : Extremes::kAny;
+}
+
+std::optional<double> BlurringNumber(const Numbers& numbers, DType dtype) {
+  // As at the least value of f16.
+  constexpr double kAbsorbingStep = 32;
+  const Numbers x = Stored(numbers, dtype);
+  const double lowest = std::min(x.least, x.apart.value_or(0));
+  if (std::isinf(lowest) || -lowest < LargestModerate(dtype)) return std::nullopt;
+  const double step = StepAt(lowest, dtype);
+  return step > 1.0 / kAbsorbingStep && step < kAbsorbingStep ? std::optional(lowest)
+                                                              : std::nullopt;
 }
 
 Extremes Together(Extremes a, Extremes b) {

@@ -29,6 +29,8 @@ enum class Extremes : uint8_t { kNone, kInfinity, kOneNumber, kAny };
 
 // For a term that is added in that dtype.
 Extremes ExtremesOf(const Numbers& numbers, DType dtype);
+// The term's lowest number, if that rounds ordinary scores coarsely and does not absorb them.
+std::optional<double> BlurringNumber(const Numbers& numbers, DType dtype);
 // Of the sum of two such terms, or of a choice between them.
 Extremes Together(Extremes a, Extremes b);
 

@@ -240,6 +240,9 @@ class AttentionReader {
       return true;
     }
     const Op op = OpOf(graph_, node);
+    if (const Ints& before = op == Op::kReshape ? ShapeOf(args[0].value()) : frame;
+        !before.empty() && before.back() != frame.back())
+      return Refuse(depth, "the scores pass through a shape whose last dim is not the keys");
     if (op == Op::kReshape || op == Op::kCast) return ReadScores(args[0], depth + 1);
     if (op != Op::kMul && op != Op::kDiv && op != Op::kAdd && op != Op::kSub && op != Op::kWhere)
       return Refuse(depth, "the scores pass through ", NameOf(node),
@@ -413,11 +416,15 @@ class AttentionReader {
     }
     const Extremes added = ExtremesOf(sum, sum_dtype);
     found_.extremes = Together(found_.extremes, added);
+    if (const std::optional<double> number = BlurringNumber(sum, sum_dtype); number && !sees_a_key)
+      return Refuse(INT32_MAX, "a mask may add ", Arg(*number), " to a whole row, which in ",
+                    sum_dtype,
+                    " neither keeps its scores nor absorbs them; add the dtype's least value");
     // In a row that both hide, some keys would have a gradient and others none.
     if (!sees_a_key && found_.has_finite_fill && added != Extremes::kNone)
-      return Refuse(
-          INT32_MAX,
-          "one mask replaces scores and another is added, and together they may hide a whole row");
+      return Refuse(INT32_MAX,
+                    "a mask replaces scores by a finite number, and a mask or bias that is added "
+                    "may be as low; fill with -inf");
     if (!zeroing_.empty() && !sees_a_key && found_.extremes != Extremes::kInfinity)
       return Refuse(INT32_MAX, "one mask makes weights zero, and another may hide a whole row");
     if (sees_a_key) {

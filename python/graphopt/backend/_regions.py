@@ -90,6 +90,11 @@ def _is_tracked(node: Node) -> bool:
     return any(tensor.requires_grad for tensor in _tensors(node))
 
 
+def _is_seed(node: Node) -> bool:
+    is_root = kind_of(node) == "pow" and node.args[1:] in ((0.5,), (-0.5,))
+    return is_root or kind_of(node) in _SEEDS
+
+
 def _readers(node: Node) -> list[Node]:
     """Its users, but for those that only ask for its sizes."""
     sizes = ("size", "sym_size", "dim", "numel", "stride")
@@ -155,9 +160,7 @@ class Regions:
     def __iter__(self) -> Iterator[Region]:
         """The graph may be edited meanwhile. New nodes are leaves of later regions."""
         roots: set[Node] = set()
-        for seed in [
-            node for node in self._position if kind_of(node) in _SEEDS and _is_tracked(node)
-        ]:
+        for seed in [node for node in self._position if _is_seed(node) and _is_tracked(node)]:
             root = self._root_of(seed)
             if (
                 root is not None

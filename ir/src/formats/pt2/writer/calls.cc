@@ -50,6 +50,22 @@ TensorId WriteBitcast(Program& program, TensorId tensor, const TensorType& type)
   return ViewAs(program, same_size ? tensor : CopyWithStrides(program, tensor, {}), type);
 }
 
+// By way of its bits, since run_decompositions() drops a detach.
+TensorId StopGradient(Program& program, TensorId tensor) {
+  if (!program[tensor].differentiable) return tensor;
+  const TensorType type = program[tensor].type();
+  const int bytes = SizeBytes(type.dtype);
+  const DType bits = bytes == 8   ? DType::kI64
+                     : bytes == 4 ? DType::kI32
+                     : bytes == 2 ? DType::kI16
+                                  : DType::kI8;
+  const TensorId integers = ViewAs(program, tensor, {bits, type.shape});
+  program[integers].differentiable = false;
+  const TensorId result = ViewAs(program, integers, type);
+  program[result].differentiable = false;
+  return result;
+}
+
 int64_t OffsetIn(const Args& args) { return args[3].is_none() ? 0 : args[3].integer(); }
 
 // Without an `offset`, PyTorch counts from the tensor's own.
@@ -194,7 +210,7 @@ TensorIds WriteNode(Program& program, const Graph& graph, NodeId node, Args args
   if (graph.num_results(node) == 0 && (op != Op::kCustom || graph.op_def(node).pure)) return {};
   const TensorId self = !args.empty() && args[0].is_value() ? args[0].value() : TensorId{};
   const auto type = [&] { return graph.type(graph.result(node)); };
-  if (graph.op(node) == StopGradientOp()) return {Detach(program, self)};
+  if (graph.op(node) == StopGradientOp()) return {StopGradient(program, self)};
   if (graph.op(node) == CondOp()) {
     return {program.Call("where.self", {{"condition", self}, {"self", args[1]}, {"other", args[2]}},
                          Fresh(type(), Trust::kGuess))};

@@ -64,6 +64,26 @@ class Hander {
 
   const std::set<std::string>& missed() const { return missed_; }
   int64_t for_gradients() const { return handing_.for_gradients; }
+  // The ops of raised layers that the program does not call.
+  std::vector<NodeId> LayersLeftOut() const {
+    static const std::set<std::string_view> kLayers = {"scaled_dot_product_attention",
+                                                       "rms_norm",
+                                                       "native_layer_norm",
+                                                       "gelu",
+                                                       "silu",
+                                                       "softmax",
+                                                       "log_softmax",
+                                                       "cross_entropy_loss"};
+    std::vector<NodeId> nodes = graph_.nodes();
+    std::erase_if(nodes, [&](NodeId node) {
+      if (handing_.written.contains(node) || !kLayers.contains(graph_.op_def(node).short_name))
+        return true;
+      const Origin origin = graph_.origin(node);
+      return !origin.rule.starts_with("raise.") && !origin.rule.starts_with("affine.") &&
+             !origin.rule.starts_with("attention.");
+    });
+    return nodes;
+  }
   std::string Print() const { return edits_.Print(); }
 
  private:
@@ -209,6 +229,14 @@ absl::StatusOr<std::string> Edited(const Graph& graph, const Convention& convent
     notes.push_back(
         Cat(hander.for_gradients(),
             " of the rewritten calls are written as they came, to keep their gradients"));
+  }
+  if (const std::vector<NodeId> left = hander.LayersLeftOut(); !left.empty()) {
+    const Origin origin = graph.origin(left[0]);
+    notes.push_back(
+        Cat(left.size(),
+            " of the recognized layers stay written out, since the program detaches their "
+            "tensors or writes them in place. The first is ",
+            graph.op_def(left[0]).short_name, origin.source.empty() ? "" : " at ", origin.source));
   }
   return hander.Print();
 }

@@ -120,22 +120,26 @@ void Replacer::ReleaseUnused() {
   }
 }
 
-// The nearest tensor that the call depends on, for each value.
-std::map<ValueId, uint32_t> Replacer::Ancestors(const Original::Call* call) const {
-  std::map<ValueId, uint32_t> nearest;
+// A tensor that the call depends on, for each value.
+std::map<ValueId, uint32_t> Replacer::Ancestors(const Original::Call* call, Leaves leaves) const {
+  std::map<ValueId, uint32_t> found;
   std::vector<const Original::Call*> calls(call == nullptr ? 0 : 1, call);
   for (size_t next = 0; next < calls.size(); ++next) {
     for (const uint32_t id : calls[next]->operands) {
       if (!edit_.Sees(id)) continue;
-      if (const auto value = handing_.value_of.find(id); value != handing_.value_of.end())
-        nearest.emplace(value->second, id);
+      if (const auto value = handing_.value_of.find(id); value != handing_.value_of.end()) {
+        uint32_t& known = found.emplace(value->second, id).first->second;
+        const auto& tensors = handing_.original.tensors;
+        if (leaves == Leaves::kFarthest && tensors.at(id).time() < tensors.at(known).time())
+          known = id;
+      }
       const Original::Call* maker = handing_.original.tensors[id].call;
       if (maker != nullptr && calls.size() < kMostAncestors &&
           std::ranges::count(calls, maker) == 0)
         calls.push_back(maker);
     }
   }
-  return nearest;
+  return found;
 }
 
 // A draw that a rule made is written once, or else its users would see different numbers.
@@ -145,18 +149,19 @@ bool Replacer::MayDraw(NodeId node) const {
          (!drawn_.contains(node) || (cached != written_.end() && cached->first.first == node));
 }
 
-// Two tensors with one value may differ in their gradients. So unless `any_leaf`, a tensor that has
-// one serves only those that were computed from it.
+// Two tensors with one value may differ in their gradients. So unless any will do, a tensor that
+// has one serves only those that were computed from it.
 std::optional<Replacer::Recipe> Replacer::RecipeFor(ValueId value, const Original::Call* call,
-                                                    bool any_leaf) const {
+                                                    Leaves leaves) const {
   const Graph& graph = handing_.graph;
   const Original& original = handing_.original;
   const int64_t time = call == nullptr ? INT64_MAX : call->time;
-  const std::map<ValueId, uint32_t> ancestors = Ancestors(call);
+  const std::map<ValueId, uint32_t> ancestors = Ancestors(call, leaves);
   const auto is_at_hand = [&](uint32_t id) {
     const Original::Tensor& tensor = original.tensors.at(id);
     return edit_.Sees(id) && original.IsIntact(tensor, time) &&
-           (any_leaf || tensor.call == nullptr || (!tensor.differentiable && !tensor.stopped));
+           (leaves == Leaves::kAny || tensor.call == nullptr ||
+            (!tensor.differentiable && !tensor.stopped));
   };
   Recipe recipe{value};
   std::set<NodeId> nodes;
@@ -271,6 +276,7 @@ TensorId Replacer::Write(const Recipe& recipe, bool detached) {
     }
     const auto [entry, is_new] = written_.try_emplace({node, operands});
     if (!graph.op_def(node).pure) drawn_.insert(node);
+    handing_.written.insert(node);
     if (is_new) entry->second = WriteNode(program_, graph, node, std::move(args));
     for (int i = 0; i < std::ssize(entry->second); ++i)
       tensors.emplace(graph.result(node, i), entry->second[i]);
@@ -370,18 +376,24 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
       continue;
     }
     std::optional<Recipe> recipe;
-    if (value != handing_.value_of.end()) recipe = RecipeFor(value->second, &call, required);
+    if (value != handing_.value_of.end())
+      recipe = RecipeFor(value->second, &call, required ? Leaves::kAny : Leaves::kNearest);
     if (!recipe || (!required && !KeepsStructure(call, id, *recipe))) return false;
     if (!required && tensor.differentiable && !KeepsGradientOf(tensor, *recipe)) {
-      handing_.for_gradients += recipe->nodes.empty() ? 0 : 1;
-      return false;
+      const bool computes = !recipe->nodes.empty();
+      // One tensor in two roles, as key and value, may have a copy for each.
+      recipe = computes ? RecipeFor(value->second, &call, Leaves::kFarthest) : std::nullopt;
+      if (!recipe || !KeepsStructure(call, id, *recipe) || !KeepsGradientOf(tensor, *recipe)) {
+        handing_.for_gradients += computes ? 1 : 0;
+        return false;
+      }
     }
     results.emplace_back(id, *std::move(recipe));
   }
   for (const auto& [id, key] : call.updated) {
     const Lineage::Label* label = handing_.lineage.Find(key);
     std::optional<Recipe> recipe;
-    if (label != nullptr) recipe = RecipeFor(label->value, &call, true);
+    if (label != nullptr) recipe = RecipeFor(label->value, &call, Leaves::kAny);
     if (!recipe) return false;
     updates.emplace_back(id, *std::move(recipe));
   }
@@ -392,7 +404,7 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
       LeaveOutWrite(call, id);
       continue;
     }
-    std::optional<Recipe> recipe = RecipeFor(value, &call, true);
+    std::optional<Recipe> recipe = RecipeFor(value, &call, Leaves::kAny);
     const uint32_t root = handing_.original.tensors[id].version_of.value_or(id);
     if (!recipe || !edit_.Sees(root)) return false;
     (handing_.needless.erase(root) > 0 ? results : versions).emplace_back(id, *std::move(recipe));
@@ -429,7 +441,7 @@ bool Replacer::TryToReplace(const Original::Call& call, Change change) {
 bool Replacer::WriteBack(const std::map<uint32_t, ValueId>& writes) {
   std::map<uint32_t, TensorId> sources;
   for (const auto& [input, value] : writes) {
-    const std::optional<Recipe> recipe = RecipeFor(value, nullptr, true);
+    const std::optional<Recipe> recipe = RecipeFor(value, nullptr, Leaves::kAny);
     const TensorId source = recipe && !recipe->has_declared ? Write(*recipe, false) : TensorId{};
     if (!source) return false;
     const bool is_own = program_.MemoryOf(source).owner == Memory::kNobody;

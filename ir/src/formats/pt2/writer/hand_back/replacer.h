@@ -27,6 +27,7 @@ struct Handing {
   std::map<uint32_t, ValueId> value_of = {};
   bool preserves_signatures = false;
   int64_t for_gradients = 0;  // changes that were left out for their sake
+  std::set<NodeId> written = {};
 
   // The rest is for declared ops. Where the program wants a version that one gives: in the storage
   // of this tensor, which is a call's version or else an input.
@@ -79,6 +80,9 @@ class Replacer {
     bool has_declared = false;       // among them, or what it takes from `made_`
     std::vector<ValueId> made = {};
   };
+  // Which of the tensors with one value a recipe starts from: the nearest or the farthest that the
+  // call depends on, or else any at all.
+  enum class Leaves : uint8_t { kNearest, kFarthest, kAny };
   // What each of some tensors is to be.
   using Recipes = std::vector<std::pair<uint32_t, Recipe>>;
   // A result of a declared op that was written.
@@ -91,9 +95,9 @@ class Replacer {
   std::optional<Change> ChangeOfCall(const Original::Call& call) const;
   bool IsDead(const Original::Call& call) const;
   bool TryToReplace(const Original::Call& call, Change change);
-  std::map<ValueId, uint32_t> Ancestors(const Original::Call* call) const;
+  std::map<ValueId, uint32_t> Ancestors(const Original::Call* call, Leaves leaves) const;
   bool MayDraw(NodeId node) const;
-  std::optional<Recipe> RecipeFor(ValueId value, const Original::Call* call, bool any_leaf) const;
+  std::optional<Recipe> RecipeFor(ValueId value, const Original::Call* call, Leaves leaves) const;
   bool KeepsGradientOf(const Original::Tensor& tensor, const Recipe& recipe) const;
   bool IsAllRowMajor(const Recipe& recipe) const;
   TensorId Leaf(uint32_t tensor);
