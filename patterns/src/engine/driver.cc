@@ -12,27 +12,11 @@
 #include "ir/internal/ops/ops.h"
 #include "ir/internal/ops/scalar_ranges.h"
 #include "patterns/internal/rule_index.h"
+#include "patterns/src/engine/gate.h"
 #include "patterns/src/engine/rewriter.h"
 
 namespace graphopt {
 namespace {
-
-// A rule such as `match any_op(...) as r where f(r) and ...` is a candidate at nearly every node,
-// and asking f costs a fraction of a match. This gives f. A user's function may need the match.
-const FunctionDef* GateOf(const Rule& rule) {
-  const Pattern& root = rule.roots[0].pattern;
-  if (!rule.built_in || rule.roots.size() > 1 || rule.checks.empty() ||
-      !rule.checks[0].slots.empty() || root.kind != Pattern::Kind::kAll ||
-      root.children.size() != 2 || root.children[0].kind != Pattern::Kind::kCall ||
-      root.children[0].op || root.children[0].result > 0)
-    return nullptr;
-  const Expr* first = &rule.checks[0].expr;
-  while (first->kind == Expr::Kind::kAnd) first = first->children.data();
-  const bool asks_of_root = first->kind == Expr::Kind::kFunction && first->children.size() == 1 &&
-                            first->children[0].kind == Expr::Kind::kName &&
-                            first->children[0].slot == root.children[1].slot;
-  return asks_of_root && first->function->local ? first->function.get() : nullptr;
-}
 
 class Driver final : private Rewriter::Listener {
  public:
@@ -52,7 +36,7 @@ class Driver final : private Rewriter::Listener {
     first_new_ = index_.entries().size();
     index_.Add(rules);
     for (const RuleIndex::Entry& entry : std::span(index_.entries()).subspan(first_new_))
-      gates_.push_back(GateOf(*entry.rule));
+      gates_.emplace_back(graph_.ops(), *entry.rule);
     fired_.resize(gates_.size());
     Seed(rules, first);
     edits_before_pass_ = edits_;
@@ -171,7 +155,7 @@ class Driver final : private Rewriter::Listener {
     const bool kept = !protected_.empty() && protected_.contains(graph_.origin(node).rule);
     const bool is_users = !users_rules_.empty() && users_rules_.contains(graph_.origin(node).rule);
     for (const uint32_t candidate : index_.Find(graph_, node, settled ? first_new_ : 0)) {
-      if (IsShut(gates_[candidate], node)) continue;
+      if (gates_[candidate].IsShut(rewriter_, node)) continue;
       const auto [rule, root] = index_.entries()[candidate];
       if (kept && rule->InPhase(Phase::kCanonicalize)) continue;
       // A user's rule may write a layer out on purpose, and would then do so again.
@@ -188,13 +172,6 @@ class Driver final : private Rewriter::Listener {
       }
     }
     return true;
-  }
-
-  bool IsShut(const FunctionDef* gate, NodeId node) {
-    if (gate == nullptr || graph_.num_results(node) == 0) return false;
-    const Arg result = graph_.result(node);
-    const absl::StatusOr<Arg> answer = gate->call(rewriter_, {&result, 1});
-    return answer.ok() && answer->kind() == Arg::Kind::kBool && !answer->flag();
   }
 
   void PushUsers(NodeId node, int reach) {
@@ -244,9 +221,9 @@ class Driver final : private Rewriter::Listener {
   const int64_t loop_limit_;
   Rewriter rewriter_{graph_, *this, options_.evaluate_constants, options_.freeze};
   RuleIndex index_{graph_.ops()};
-  uint32_t first_new_ = 0;                 // the first of its entries that this pass added
-  std::vector<int64_t> fired_;             // by entry of the index
-  std::vector<const FunctionDef*> gates_;  // likewise
+  uint32_t first_new_ = 0;      // the first of its entries that this pass added
+  std::vector<int64_t> fired_;  // by entry of the index
+  std::vector<Gate> gates_;     // likewise
   std::vector<State> states_;
   std::vector<NodeId> worklist_;
   std::vector<NodeId> parked_;
