@@ -89,7 +89,7 @@ def _constant(leaf: Node) -> Any:
 
 
 def _is_learned(region: Region, leaf: Node) -> bool:
-    """Whether it is a bias, and no stored mask. A parameter that takes no gradient may become one."""
+    """Whether it is a bias, and no stored mask, which a parameter without a gradient may be."""
     if region.seed not in _SOFTMAXES:
         return False
     sources = leaf.all_input_nodes if kind_of(leaf) == "embedding" else [leaf]
