@@ -101,6 +101,7 @@ struct Statement {
   std::vector<int> slots;
   Expr expr;
   std::string text;
+  std::string reason = {};  // of a check: its author's words for why it is false
 };
 
 // A function written in the rule language. Its parameters are its first slots.

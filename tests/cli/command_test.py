@@ -133,6 +133,18 @@ class Command(unittest.TestCase):
         self.assertEqual((second["rules"], second["ops"]), ({}, first["ops"]))
         self.assertEqual((self.folder / "1.pb").read_bytes(), (self.folder / "3.pb").read_bytes())
 
+    def test_opt_ends_with_the_layers_that_it_recognized_or_nearly_did(self):
+        layers = b"""graph(x: f32[250]) {
+          gate = mul(x, sigmoid(x))
+          return gate, mul(mul(x, 0.5), add(erf(div(x, 1.41421)), 1))
+        }"""
+        done = self.call("opt", self.write("layers.graph", layers))
+        self.assertRegex(
+            done.stdout,
+            r"recognized:\n  SiLU +1 +saves 1.0 kB of results in between\n\nnearly recognized:\n"
+            r"  GELU at .*: its constant is not sqrt\(2\) to full precision\n$",
+        )
+
     def test_auto_says_which_device_it_took(self):
         done = self.call("run", "a.graph", "--seed", 3)
         self.assertIn("running on cpu", done.stderr)

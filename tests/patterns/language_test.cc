@@ -78,6 +78,19 @@ TEST(Patterns, ShareInnerValuesOnlyIfAsked) {
             "n is also used by c = cos(n), and the rule does not let it be shared");
 }
 
+TEST(Checks, ExplainThemselvesInTheirAuthorsWords) {
+  const Registry registry = Only(R"(rule r exact { match neg(neg(x))
+      where True if rank(x) == 2 else False else "it is no matrix"
+      where size(x, 0) == 1
+      replace x })");
+  EXPECT_EQ(WhyNot("r", "graph(x: f32[2]) { return neg(neg(x)) }", registry), "it is no matrix");
+  EXPECT_EQ(WhyNot("r", "graph(x: f32[2, 2]) { return neg(neg(x)) }", registry),
+            "size(x, 0) == 1 is false (size(x, 0) is 2)");
+  EXPECT_THAT(
+      Registry().AddRules("rule r exact { match neg(x) where True else 1 replace x }").message(),
+      testing::HasSubstr("expected a reason in quotes"));
+}
+
 TEST(Rules, GoByPriorityAndThenByOrder) {
   constexpr std::string_view kGraph = "graph(x: f32[2]) { y = neg(x) return y }";
   constexpr std::string_view kFirst = "rule a exact { match neg(x) replace mul(x, -1) }";

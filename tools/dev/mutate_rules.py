@@ -112,7 +112,7 @@ def built_in_rules(graphopt: str, only: str) -> Iterator[tuple[str, str, str, st
             yield (
                 name,
                 f"phase {phases.split(',')[0]}\n{head.replace(name, 'mutant')}",
-                body,
+                re.sub(r'\s+else "[^"]*"$', "", body, flags=re.MULTILINE),
                 examples,
             )
 

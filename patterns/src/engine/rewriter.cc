@@ -127,6 +127,7 @@ bool Rewriter::PassesChecks() {
 }
 
 std::string Rewriter::WhyNot(const Statement& check, const absl::Status& status) {
+  if (!check.reason.empty()) return check.reason;
   if (!status.ok()) return Cat("cannot evaluate '", check.text, "': ", status.message());
   return explanation_.empty() ? evaluator_.WhyFalse(check.expr, frame_) : explanation_;
 }

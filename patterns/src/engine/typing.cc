@@ -50,7 +50,8 @@ absl::StatusOr<ResultTypes> Typing::operator()(const Call& call) const {
       continue;
     }
     GO_ASSIGN_OR_RETURN(const bool holds, At(evaluator.Test(check.expr, frame), check.text));
-    if (!holds) return Invalid(evaluator.WhyFalse(check.expr, frame));
+    if (!holds)
+      return Invalid(check.reason.empty() ? evaluator.WhyFalse(check.expr, frame) : check.reason);
   }
   ResultTypes types;
   for (size_t i = 0; i < parts.size(); i += 2) {

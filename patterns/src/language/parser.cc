@@ -245,6 +245,11 @@ absl::Status RuleParser::ParseStatements(Rule& rule) {
       statement.text = lexer_.TextSince(start);
       if (builds_)
         return lexer_.Error(first, "a check cannot add nodes, or follow a 'let' that does");
+      if (lexer_.Accept("else")) {
+        if (lexer_.peek().kind != Token::Kind::kString)
+          return lexer_.Expected("a reason in quotes");
+        statement.reason = lexer_.Next().text;
+      }
     } else {
       return absl::OkStatus();
     }
