@@ -14,6 +14,10 @@ list(REMOVE_ITEM loops ${CMAKE_CURRENT_SOURCE_DIR}/src/cpu/fused_loops.cc)
 # No vector is passed to a function that is not inlined, so their ABI does not matter.
 set_source_files_properties(${loops} src/cpu/routines.cc src/cpu/worker.cc PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing;-O3;-Wno-psabi")
+# Clang takes minutes to unroll loops that a sanitizer has filled with checks.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  set_property(SOURCE ${loops} APPEND PROPERTY COMPILE_OPTIONS -O1 -mllvm -unroll-count=1 -Wno-pass-failed)
+endif()
 # A product's terms are never rounded on their own.
 set_property(SOURCE src/cpu/product_loops.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 

@@ -17,7 +17,20 @@ target_compile_definitions(graphopt_tests PRIVATE
 target_link_libraries(graphopt_tests PRIVATE
     graphopt::runtime graphopt::kernels graphopt_fuzz_readers absl::strings absl::flat_hash_map absl::flat_hash_set
   graphopt::openmp GTest::gmock GTest::gtest_main)
-gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -StandIn.*)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  # A sanitized process takes longer to start than most tests take to run, so they share a few.
+  # Left out are the longest sweeps, searches and proofs, whose code shorter tests also run.
+  string(JOIN : left_out StandIn.* TorchCases*/cuda* On/OnePassValues*/cuda* On/Fp8Recipes*/cuda*
+    On/Guesses*/cuda* Recipes/OnePassPlan.* RightRule*/DeMorgan RightRule*/LargeShape RightRule*/LeakyRelu
+    ProverMeanings.AreTheReferences* Prover.SaysWhy* Prover.FindsCounter* Search.DoesNotPass*
+    RuleCheck.FailsARuleThatNever*)
+  foreach(shard RANGE 15)
+    add_test(NAME Shard${shard} COMMAND graphopt_tests --gtest_filter=-${left_out})
+    set_tests_properties(Shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=16;GTEST_SHARD_INDEX=${shard}")
+  endforeach()
+else()
+  gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -StandIn.*)
+endif()
 
 # The stand-in has the signatures of CUDA 13.
 if(TARGET graphopt_cuda AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)

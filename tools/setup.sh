@@ -22,6 +22,9 @@ esac
 install_missing "${build_packages[@]}" libgtest-dev libgmock-dev libbenchmark-dev python3 graphviz libz3-4 \
   "${clang[@]}"
 
+# Two scripts that run side by side take turns to build.
+exec 9<CMakePresets.json
+flock 9
 targets=("${@:2}")
 cmake --preset "$preset" ${GRAPHOPT_PYTHON:+"-DPython_EXECUTABLE=$(command -v "$GRAPHOPT_PYTHON")"}
 # Ninja's default of two more jobs than cores only adds to the memory that a small machine needs.

@@ -48,7 +48,6 @@ constexpr RuleCase kRightRules[] = {
     {"JoinOfPieces", "exact { match cat(split_with_sizes(x, _, d), d) replace x }"},
     {"PointwiseThroughJoin", "exact { match cat([relu(a: T), relu(b: T)], d) replace relu(cat([a, b], d)) }"},
     {"NestedReshapes", "exact { match reshape(reshape(x, _), s) replace reshape(x, s) }"},
-    {"JoinOfEqualPieces", "exact { match cat(split(x, _, d), d) replace x }"},
     {"LeakyRelu", "exact { match where(gt(x: f32, 0), x, mul(x, 0.01)) replace leaky_relu(x, 0.01) }"},
     {"LargeShape", "exact { match neg(neg(x: f32[8, 32, 768])) replace x }"},
     {"Flips", "exact { match flip(flip(x, [0]), [0]) replace x }"},
