@@ -26,7 +26,9 @@ if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
     RuleCheck.FailsARuleThatNever*)
   foreach(shard RANGE 15)
     add_test(NAME Shard${shard} COMMAND graphopt_tests --gtest_filter=-${left_out})
-    set_tests_properties(Shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=16;GTEST_SHARD_INDEX=${shard}")
+    # LLVM's OpenMP leaks when a team that it has kept grows, so it keeps none.
+    set_tests_properties(Shard${shard} PROPERTIES
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=16;GTEST_SHARD_INDEX=${shard};KMP_HOT_TEAMS_MAX_LEVEL=0")
   endforeach()
 else()
   gtest_discover_tests(graphopt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -StandIn.*)
