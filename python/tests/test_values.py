@@ -222,6 +222,15 @@ def test_integers_meet_floats_in_the_default_dtype(dtype: torch.dtype, tmp_path:
     assert_close(graphopt.run(graphopt.load(tmp_path / "model.pt2"), i), expected, **bounds)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_logspace_rounds_its_start_unless_it_has_one_step(dtype, steps):
+    def function(x):
+        return x + torch.logspace(4.3, 1, steps, dtype=dtype)
+
+    assert_runs_like_eager(function, torch.zeros(steps, dtype=dtype))
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "plain": lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)),
     "normed": lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)),
